@@ -1,0 +1,135 @@
+"""Turns config files and overrides into single settings that remember where they were written."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import SecretStr
+
+from regraft.config import keys
+from regraft.config.keys import Key
+from regraft.config.yaml_text import Unquoted, parse_yaml
+from regraft.errors import InputError
+
+_REFERENCE = re.compile(r"\$(?P<escaped>\$)?\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\}")
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: Key
+    written: Any
+    """The value, with `${NAME}` references still in it."""
+    origin: str
+    folder: Path
+    """What a relative path in the value is relative to."""
+
+    @property
+    def value(self) -> Any:
+        return _map_text(self.written, self.expand)
+
+    def expand(self, text: str) -> str:
+        expanded = _REFERENCE.sub(self._look_up, text)
+        return Unquoted(expanded) if isinstance(text, Unquoted) or _REFERENCE.fullmatch(text) else expanded
+
+    def _look_up(self, reference: re.Match[str]) -> str:
+        name, default = reference["name"], reference["default"]
+        if reference["escaped"]:
+            return reference[0][1:]
+        if default is not None:
+            return os.environ.get(name) or default
+        if name not in os.environ:
+            raise InputError(
+                f"{self.origin}: {'.'.join(self.key)} needs the environment variable {name}, which is not set. "
+                f"Set it, give a default as ${{{name}:-value}}, or write $${{{name}}} to keep the text."
+            )
+        return os.environ[name]
+
+
+def file_settings(path: Path, prefix: Key = ()) -> Iterator[Setting]:
+    try:
+        content = parse_yaml(path.read_text(encoding="utf-8-sig"), str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if not isinstance(content, dict | None):
+        raise InputError(f"{path} is not a config: it must hold 'key: value' lines. Data files go under data.train.")
+    yield from _split(Setting(prefix, content or {}, str(path), path.absolute().parent), file=str(path))
+
+
+def override_settings(dotted_key: str, value: Any) -> Iterator[Setting]:
+    """An override's value is text as typed on a command line, or a JSON-like value."""
+    key, origin = tuple(dotted_key.split(".")), f"--{dotted_key}"
+    _require_known(key, origin)
+    if isinstance(value, SecretStr):
+        value = value.get_secret_value()
+    if not isinstance(value, str):
+        value = parse_yaml(json.dumps(value, default=os.fspath, ensure_ascii=False), origin)
+    elif value == "null" and keys.takes_null(key):
+        value = None
+    elif value.startswith(("[", "{")) and keys.takes_collection(key):
+        value = parse_yaml(value, origin)
+    else:
+        value = Unquoted(value)
+    yield from _split(Setting(key, value, origin, Path.cwd()), file=None)
+
+
+def _split(setting: Setting, file: str | None) -> Iterator[Setting]:
+    """Breaks mappings up, so that a later layer can change one key and leave its neighbours."""
+    key, written = setting.key, setting.written
+    if keys.is_section(key) and written is None:
+        return
+    if isinstance(written, dict) and (keys.is_section(key) or (keys.is_free_form(key) and written)):
+        for name, item in written.items():
+            origin = f"{file} line {written.lines[name]}" if file else setting.origin  # type: ignore[attr-defined]
+            inner = (*key, *name.split(".")) if keys.is_section(key) else (*key, name)
+            _require_known(inner, origin)
+            yield from _split(Setting(inner, item, origin, setting.folder), file)
+    elif key == ("train", "deepspeed") and isinstance(written, str):
+        yield from file_settings(setting.folder / Path(setting.value).expanduser(), key)
+    else:
+        yield _anchor_paths(setting)
+
+
+def _require_known(key: Key, origin: str) -> None:
+    if not keys.is_known(key):
+        raise InputError(f"{origin}: unknown key '{'.'.join(key)}'. Did you mean '{keys.nearest(key)}'?")
+
+
+def _anchor_paths(setting: Setting) -> Setting:
+    """Makes relative paths absolute, while it is still known which file named them."""
+    is_path = _PATH_TESTS.get(setting.key)
+    if is_path is None:
+        return setting
+
+    def anchor(written: Any) -> Any:
+        if isinstance(written, list):
+            return [anchor(item) for item in written]
+        if isinstance(written, dict):
+            return {name: anchor(item) if name == "path" else item for name, item in written.items()}
+        value = setting.expand(written) if isinstance(written, str) else ""
+        if not value or value.startswith(("/", "~")) or not is_path(value, setting.folder):
+            return written
+        return str(setting.folder / written)
+
+    return replace(setting, written=anchor(setting.written))
+
+
+_PATH_TESTS: dict[Key, Callable[[str, Path], bool]] = {
+    ("data", "train"): lambda value, _: "://" not in value,
+    ("data", "eval"): lambda value, _: "://" not in value,
+    ("data", "chat_template"): lambda value, _: value != "default" and "{" not in value,
+    ("model", "base"): lambda value, folder: value.startswith(".") or (folder / value).is_dir(),
+}
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

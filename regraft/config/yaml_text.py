@@ -1,0 +1,79 @@
+"""Reads YAML without guessing types, so that each value can be read by the type of its field.
+
+PyYAML's own guesses are traps: `1e-4` is a string to it, `no` is False and `007` is 7.
+"""
+
+import re
+from typing import Any
+
+import yaml
+
+from regraft.errors import InputError
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_WORDS = {"true": True, "false": False, "null": None}
+
+
+class Unquoted(str):
+    """A scalar that was written without quotes, and so may stand for a number or a boolean."""
+
+
+class LinedMapping(dict[str, Any]):
+    """A mapping that knows the line of each of its keys."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: dict[str, int] = {}
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        return None if root is None else _convert(root)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"{origin} line {line}: not valid YAML: {error.problem}. "
+            "Indent with spaces, and quote any value that holds braces or a colon."
+        ) from None
+    except (yaml.YAMLError, RecursionError):
+        raise InputError(f"{origin}: not valid YAML. Remove control characters and circular aliases.") from None
+
+
+def guess_types(value: Any) -> Any:
+    """For mappings without a schema: unquoted numbers and booleans become what they look like."""
+    if isinstance(value, dict):
+        return {key: guess_types(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [guess_types(item) for item in value]
+    if not isinstance(value, Unquoted):
+        return value
+    if _NUMBER.fullmatch(value):
+        return int(value) if value.lstrip("+-").isdigit() else float(value)
+    return _WORDS.get(value.lower(), str(value))
+
+
+def _convert(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return _convert_mapping(node)
+    if isinstance(node, yaml.SequenceNode):
+        return [_convert(item) for item in node.value]
+    if node.tag.endswith(":null"):
+        return None
+    return node.value if getattr(node, "style", None) else Unquoted(node.value)
+
+
+def _convert_mapping(node: yaml.MappingNode) -> LinedMapping:
+    seen = set()
+    for key, _ in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
+        if key.value in seen:
+            raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+        seen.add(key.value)
+    yaml.constructor.SafeConstructor().flatten_mapping(node)  # applies `<<: *anchor`
+    mapping = LinedMapping()
+    for key, value in node.value:
+        mapping[key.value] = _convert(value)
+        mapping.lines[key.value] = key.start_mark.line + 1
+    return mapping

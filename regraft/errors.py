@@ -1,0 +1,35 @@
+"""The errors that regraft raises on purpose. Each message names the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+from regraft.redaction import redact
+
+
+class RegraftError(Exception):
+    """A failure that is fully explained by its message."""
+
+    def __init__(self, message: str) -> None:
+        # Prefect stores exception messages, so they are cleaned here and not only where they are printed.
+        super().__init__(redact(message))
+
+
+class InputError(RegraftError):
+    """The config, the data or an argument is wrong. Trying again cannot help."""
+
+
+class TransientError(RegraftError):
+    """A server did not answer or a process was killed. Trying again may help."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or lists them when none is near."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

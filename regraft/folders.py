@@ -1,0 +1,123 @@
+"""Output folders that are complete or absent, and that can prove they are intact."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from regraft.records import StoredRecord, digest, file_digest
+
+log = logging.getLogger(__name__)
+
+MANIFEST = "manifest.json"
+
+
+class Manifest(StoredRecord):
+    key: str
+    """A digest of everything the folder was made from."""
+    files: dict[str, str]
+    """The SHA-256 of each file."""
+
+
+@contextmanager
+def publish(target: Path, key: str = "") -> Iterator[Path]:
+    """Yields an empty folder beside `target`, which takes its place, with a manifest, if the block succeeds."""
+    staging = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        _seal(staging, key)
+        discard(target)
+        staging.rename(target)
+        _flush(target.parent)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def discard(folder: Path) -> None:
+    """Deletes a folder, by way of a rename so that a kill cannot leave half of it under its own name."""
+    trash = folder.with_name(f".{folder.name}.discarded")
+    shutil.rmtree(trash, ignore_errors=True)
+    if folder.exists():
+        folder.rename(trash)
+        shutil.rmtree(trash)
+
+
+def find_damage(folder: Path) -> str | None:
+    """What is wrong with a published folder, or None when it is intact."""
+    try:
+        manifest = Manifest.load(folder / MANIFEST)
+    except (OSError, ValueError):
+        return f"{MANIFEST} is missing or unreadable"
+    for name, checksum in manifest.files.items():
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if file_digest(folder / name) != checksum:
+            return f"{name} does not match its checksum"
+    return None
+
+
+def content_digest(folder: Path) -> str:
+    return digest(Manifest.load(folder / MANIFEST).files)
+
+
+def ensure(target: Path, key: str, build: Callable[[Path], None]) -> bool:
+    """Builds `target` unless it is intact and was made from `key`. Returns whether it was reused."""
+    if target.exists():
+        damage = find_damage(target)
+        if damage:
+            log.warning("Rebuilding %s: %s.", target, damage)
+        elif Manifest.load(target / MANIFEST).key == key:
+            return True
+    with publish(target, key) as staging:
+        build(staging)
+    return False
+
+
+def used_before(folder: Path) -> bool:
+    """Notes that a run uses this cache entry, and says whether one did before.
+
+    Mere existence would not tell: the command line builds entries ahead of the flow, to find bad input early.
+    """
+    marker = folder / ".used"
+    existed = marker.exists()
+    marker.touch()
+    return existed
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other processes of this machine away from `path`. The lock ends with its holder, however that ends."""
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        log.info("Waiting for another regraft process that is using %s.", path)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _seal(folder: Path, key: str) -> None:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    for path in files:
+        _flush(path)
+    Manifest(key=key, files={str(path.relative_to(folder)): file_digest(path) for path in files}).save(
+        folder / MANIFEST
+    )
+    _flush(folder)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

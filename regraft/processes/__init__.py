@@ -1,0 +1,1 @@
+"""Child processes, which do all the heavy work and never outlive the flow."""

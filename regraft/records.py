@@ -1,0 +1,58 @@
+"""Small immutable records, their files, and the digests that key them."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import to_jsonable_python
+
+from regraft.errors import InputError
+
+
+class Record(BaseModel):
+    """What tasks and processes hand to one another."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class StoredRecord(Record):
+    """A record that outlives the program. A subclass raises `format_version` when its layout changes."""
+
+    format_version: int = 1
+
+    def content(self) -> dict[str, Any]:
+        """The fields, for use inside a record that has a version of its own."""
+        return self.model_dump(mode="json", exclude={"format_version"})
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=2) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        content = json.loads(path.read_bytes())
+        known = cls.model_fields["format_version"].default
+        if isinstance(content, dict) and content.get("format_version", known) > known:
+            raise InputError(f"{path} was written by a newer regraft (format {content['format_version']}). Upgrade it.")
+        return cls.model_validate(content)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def digest(*parts: Any) -> str:
+    """The SHA-256 of records and JSON-like values, whatever the order of their keys."""
+    return hashlib.sha256(json.dumps(to_jsonable_python(parts), sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
