@@ -1,0 +1,111 @@
+"""Finds the base model, pins its content and reads its shape, all without loading weights."""
+
+from functools import lru_cache
+from pathlib import Path
+
+import transformers
+
+from regraft import folders
+from regraft.config.schema import ModelConfig
+from regraft.errors import InputError, first_line
+from regraft.home import home
+from regraft.models import hub
+from regraft.records import Record, StoredRecord, digest, file_digest
+
+_WEIGHT_SUFFIXES = {".safetensors", ".bin"}
+_MODEL_SUFFIXES = _WEIGHT_SUFFIXES | {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py"}
+_RECORD = "shape.json"
+
+
+class Pin(Record):
+    """Which model, exactly."""
+
+    source: str
+    """A hub id or an absolute path."""
+    revision: str
+    """The hub's commit, or a digest of the folder's files."""
+    on_hub: bool
+
+
+class Shape(StoredRecord):
+    model_type: str
+    hidden_size: int | None
+    max_positions: int | None
+
+
+class Base(Record):
+    pin: Pin
+    shape: Shape
+    folder: Path
+    trust_remote_code: bool
+
+
+def describe_base(settings: ModelConfig) -> Base:
+    pin, folder = _locate(settings)
+    trusted = settings.trust_remote_code
+    entry = record_folder(pin)
+    with folders.locked(entry):
+        folders.ensure(entry, digest(trusted), lambda out: _read_shape(folder, pin, trusted).save(out / _RECORD))
+    return Base(pin=pin, shape=Shape.load(entry / _RECORD), folder=folder, trust_remote_code=trusted)
+
+
+def fetch_weights(base: Base) -> None:
+    if base.pin.on_hub:
+        hub.download_weights(base.pin.source, base.pin.revision)
+
+
+def record_folder(pin: Pin) -> Path:
+    return home("cache", "models") / pin.revision[:24]
+
+
+def _locate(settings: ModelConfig) -> tuple[Pin, Path]:
+    folder = Path(settings.base).expanduser()
+    if folder.is_absolute():
+        if settings.revision:
+            raise InputError(f"model.revision is for hub models, but model.base is the folder {folder}. Remove it.")
+        return Pin(source=str(folder.resolve()), revision=_folder_digest(folder), on_hub=False), folder.resolve()
+    commit = hub.resolve_revision(settings.base, settings.revision)
+    pin = Pin(source=settings.base, revision=commit, on_hub=True)
+    return pin, hub.download_description(settings.base, commit, with_code=settings.trust_remote_code)
+
+
+def _folder_digest(folder: Path) -> str:
+    if not (folder / "config.json").is_file():
+        problem = "has no config.json" if folder.is_dir() else "is not a folder"
+        raise InputError(f"model.base: {folder} {problem}. Name a hub id, or a folder written by save_pretrained.")
+    files = [path for path in folder.iterdir() if path.suffix in _MODEL_SUFFIXES and path.is_file()]
+    if not any(path.suffix in _WEIGHT_SUFFIXES for path in files):
+        raise InputError(f"model.base: {folder} has no weights. Copy the model's .safetensors files into it.")
+    return digest({path.name: _remembered_digest(path, path.stat().st_size, path.stat().st_ctime_ns) for path in files})
+
+
+@lru_cache(maxsize=1024)
+def _remembered_digest(path: Path, size: int, changed_at: int) -> str:
+    """A command pins its base twice, before the flow and in it, and weights are slow to hash."""
+    return file_digest(path)
+
+
+def _read_shape(folder: Path, pin: Pin, trust_remote_code: bool) -> Shape:
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, KeyError) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model.base: {pin.source} runs code of its own. Read it, then set model.trust_remote_code: true."
+            ) from None
+        raise InputError(f"model.base: transformers cannot read {pin.source}: {first_line(error)}.") from None
+    has_own_class = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    is_masked = any(name.endswith("ForMaskedLM") for name in config.architectures or [])
+    if (
+        is_masked
+        or config.is_encoder_decoder
+        or not (has_own_class or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
+    ):
+        raise InputError(f"model.base: {pin.source} ({config.model_type}) is not a causal language model. Choose one.")
+    text = config.get_text_config()
+    positions = getattr(text, "max_position_embeddings", None)
+    return Shape(
+        model_type=config.model_type,
+        hidden_size=getattr(text, "hidden_size", None),
+        max_positions=positions if positions and positions > 0 else None,
+    )

@@ -1,0 +1,57 @@
+"""The input table and the output head: growing them, starting new rows, and tying them."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def table_names(model: Any) -> list[str]:
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    return [name for name, module in model.named_modules() if any(module is table for table in tables)]
+
+
+@torch.no_grad()
+def grow_tables(model: Any, rows: int) -> None:
+    """Makes room for `rows` tokens. A padded table that already has the room keeps its size."""
+    old_rows = model.get_input_embeddings().weight.shape[0]
+    if rows <= old_rows:
+        return
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    head = model.get_output_embeddings()
+    # Means in place of random values: an adapter does not store a head's bias, so every load must give the same one.
+    for tensor in (model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
+        if tensor is not None:
+            tensor[old_rows:] = tensor[:old_rows].mean(dim=0, dtype=torch.float32)
+
+
+@torch.no_grad()
+def start_rows(model: Any, pieces: dict[int, list[int]]) -> None:
+    """Starts each new token as the mean of the tokens that used to spell it, so that it begins near its meaning."""
+    for table in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
+        for token_id, piece_ids in pieces.items():
+            table[token_id] = (table[piece_ids] if piece_ids else table).mean(dim=0, dtype=torch.float32)
+
+
+def separate_tables(model: Any) -> None:
+    """Gives every user of a shared weight its own copy, so that merging into one cannot change another."""
+    seen: set[int] = set()
+    for module in model.modules():
+        weight = module._parameters.get("weight")
+        if weight is not None:
+            if weight.data_ptr() in seen:
+                module.weight = nn.Parameter(weight.detach().clone(), requires_grad=False)
+            seen.add(weight.data_ptr())
+
+
+def is_tied(model: Any) -> bool:
+    return bool(model.get_input_embeddings().weight.data_ptr() == model.get_output_embeddings().weight.data_ptr())
+
+
+def tie_if_equal(model: Any) -> None:
+    """For separated tables: ties them again if they still agree, and makes the config's flag say which it is."""
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if torch.equal(table.weight, head.weight):
+        head.weight = table.weight
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = is_tied(model)

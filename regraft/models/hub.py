@@ -1,0 +1,86 @@
+"""Pins and downloads models from the Hugging Face hub."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from tqdm import tqdm
+
+from regraft.errors import InputError, TransientError, first_line
+
+log = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+# Repositories often hold the same weights again, in folders or files meant for other runtimes.
+_OTHER_RUNTIMES = ["*/*", "consolidated*"]
+_TIMEOUT_SECONDS = 30
+
+
+def resolve_revision(repo: str, revision: str | None) -> str:
+    """The commit that a branch or tag points to now."""
+    try:
+        with _explained(repo):
+            return str(huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS).sha)
+    except TransientError as error:
+        cached = huggingface_hub.try_to_load_from_cache(repo, "config.json", revision=revision)
+        if not isinstance(cached, str):
+            raise
+        commit = Path(cached).parent.name
+        log.debug("%s", error)
+        log.warning("The hub cannot be reached, so the cached revision %s of %s is used.", commit[:12], repo)
+        return commit
+
+
+def download_description(repo: str, commit: str, with_code: bool) -> Path:
+    """Fetches the config and the tokenizer, which are enough to check the data, and returns their folder."""
+    return _download(repo, commit, _SMALL_FILES + ["*.py"] * with_code)
+
+
+def download_weights(repo: str, commit: str) -> None:
+    for pattern in ("model*.safetensors", "pytorch_model*.bin"):
+        if any(_download(repo, commit, [pattern]).glob(pattern)):
+            return
+    raise InputError(f"{repo} has no weights that transformers loads. Set model.base to a model that has.")
+
+
+def _download(repo: str, commit: str, patterns: list[str]) -> Path:
+    with _explained(repo):
+        folder = huggingface_hub.snapshot_download(
+            repo, revision=commit, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES, tqdm_class=_FleetingBar
+        )
+    return Path(folder)
+
+
+class _FleetingBar(tqdm):  # type: ignore[misc]
+    """Shows only on a terminal and only for a real download, not for files that are found in the cache."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2, "leave": False, "disable": None})
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # The client reports some refusals as "not in the cache", with the refusal as the cause.
+        cause = error.__cause__ if isinstance(error, hub_errors.LocalEntryNotFoundError) else error
+        raise _explain(repo, cause or error) from None
+
+
+def _explain(repo: str, error: BaseException) -> InputError | TransientError:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, hub_errors.GatedRepoError):
+        return InputError(f"model.base: {repo} is gated. Accept its terms on the hub, and set HF_TOKEN to your token.")
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return InputError(f"model.revision: {repo} has no such revision. Name one of its branches, tags or commits.")
+    if isinstance(error, hub_errors.HFValidationError) or status in (401, 403, 404):
+        return InputError(
+            f"model.base: '{repo}' is neither a folder nor a model that the hub will serve. "
+            "Check the spelling; for a private or gated model, set HF_TOKEN."
+        )
+    return TransientError(f"Cannot fetch {repo} from the hub: {first_line(error)}. Check the network and the disk.")

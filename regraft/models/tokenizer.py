@@ -1,0 +1,43 @@
+"""Loads a tokenizer and extends it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+import transformers
+
+from regraft.errors import InputError, first_line
+
+if TYPE_CHECKING:  # Naming the class at run time imports torch, which a fully cached run never needs.
+    Tokenizer: TypeAlias = transformers.PreTrainedTokenizerBase
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False, new_tokens: Sequence[str] = ()) -> Tokenizer:
+    try:
+        tokenizer: Tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        raise InputError(f"Cannot load a tokenizer from {folder}: {first_line(error)}. Add its files.") from None
+    # Without tokenizer files, transformers builds one that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{folder} has no tokenizer files. Save the model's tokenizer into it.")
+    if tokenizer.eos_token_id is None:
+        raise InputError(f"The tokenizer in {folder} has no eos_token. Set one in its tokenizer_config.json.")
+    added = tokenizer.get_added_vocab()
+    # Ordinary tokens, not special ones: they are part of the user's text and must survive decoding.
+    tokenizer.add_tokens(
+        [transformers.AddedToken(token, normalized=False) for token in new_tokens if token not in added]
+    )
+    return tokenizer
+
+
+def declared_stop_ids(folder: Path) -> list[int]:
+    """The tokens that end generation according to the model's own files."""
+    for name in ("generation_config.json", "config.json"):
+        if (folder / name).is_file():
+            declared = json.loads((folder / name).read_bytes()).get("eos_token_id")
+            if declared is not None:
+                return declared if isinstance(declared, list) else [declared]
+    return []
