@@ -1,0 +1,111 @@
+"""Decides which tokens a row has and which of them are trained."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING
+
+from regraft.data.chat_template import ChatTemplate
+from regraft.data.examples import EMPTY, Encoded, Example, Question
+from regraft.data.layouts import Chat, Document, Layout, Pair
+from regraft.data.messages import is_trained
+from regraft.data.rows import Fields, Row, RowError
+from regraft.data.text_codec import TextCodec, unshield
+from regraft.models.card import PromptFormat
+
+if TYPE_CHECKING:
+    from regraft.models.tokenizer import Tokenizer
+
+
+class Encoder:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_format: PromptFormat, max_length: int, own_tokens: Collection[str] = ()
+    ) -> None:
+        self.codec = TextCodec(tokenizer, own_tokens)
+        self.layout = Layout(prompt_format)
+        self.chat_template = (
+            ChatTemplate(tokenizer, prompt_format.chat_template, prompt_format.chat_template_args)
+            if prompt_format.task == "chat"
+            else None
+        )
+        self._format, self._max_length = prompt_format, max_length
+        self._eos: int = tokenizer.eos_token_id
+
+    def encode(self, row: Row) -> Encoded:
+        try:
+            sample = self.layout.read(self.shielded(row.fields))
+            if isinstance(sample, Document):
+                return self._document(sample)
+            return self._pair(sample) if isinstance(sample, Pair) else self._chat(sample)
+        except RowError as error:
+            raise row.error(error) from None
+
+    def stop_ids(self, declared: list[int]) -> list[int]:
+        """The tokens that end an answer in this format, followed by those that the model declares."""
+        terminator = self.chat_template.terminator_id if self.chat_template else None
+        return list(dict.fromkeys([*([] if terminator is None else [terminator]), self._eos, *declared]))
+
+    def shielded(self, fields: Fields) -> Fields:
+        return fields if self._format.allow_special_tokens else self.codec.shield(fields)
+
+    def _document(self, document: Document) -> Encoded:
+        if not document.text.strip():
+            return Encoded(dropped_because="the text is empty")
+        if document.after:
+            ids = self.codec.encode(document.after)[-1:] + self.codec.encode_after(document.after, document.text)
+        else:
+            ids = self.codec.start_ids + self.codec.encode(document.text)
+        if document.is_last and ids[-1:] != [self._eos]:
+            ids.append(self._eos)
+        # Nothing predicts a window's first token, so each window begins with the last token of the one before.
+        windows = (ids[start : start + self._max_length] for start in range(0, len(ids) - 1, self._max_length - 1))
+        examples = [EMPTY.followed_by(window[:1], window[1:]) for window in windows]
+        return Encoded(examples) if examples else Encoded(dropped_because="the text is empty")
+
+    def _pair(self, pair: Pair) -> Encoded:
+        prompt = self.codec.start_ids + self.codec.encode(pair.prompt)
+        if not prompt or not pair.completion.strip():
+            return Encoded(dropped_because="the prompt or the completion is empty")
+        room = self._max_length - len(prompt)
+        if room <= 0:
+            return Encoded(dropped_because=f"the prompt alone fills data.max_length ({self._max_length} tokens)")
+        answer = self.codec.encode_after(pair.prompt, pair.completion)
+        if answer[-1:] != [self._eos]:
+            answer.append(self._eos)
+        question = Question(prompt, unshield(pair.completion), len(answer))
+        return Encoded([EMPTY.followed_by(prompt, answer[:room])], question, truncated=len(answer) > room)
+
+    def _chat(self, chat: Chat) -> Encoded:
+        examples: list[Example] = []
+        last: Question | None = None
+        for question, answer in self._turns(chat):
+            prompt = question.prompt_ids
+            if len(prompt) + len(answer) > self._max_length:
+                too_long = f"the first answer ends beyond data.max_length ({self._max_length} tokens)"
+                return Encoded(examples, last, truncated=True) if examples else Encoded(dropped_because=too_long)
+            # Where the template rewrites earlier turns, this answer needs a sequence of its own to see what it would
+            # see at inference.
+            extends = examples and prompt[: len(examples[-1])] == examples[-1].input_ids
+            so_far = examples.pop() if extends else EMPTY
+            examples.append(so_far.followed_by(prompt[len(so_far) :], answer))
+            last = question
+        return Encoded(examples, last) if examples else Encoded(dropped_because="there is no assistant answer to train")
+
+    def _turns(self, chat: Chat) -> Iterator[tuple[Question, list[int]]]:
+        """Each trained answer with its terminator, and the prompt that inference would give for it."""
+        template = self.chat_template
+        assert template
+        for index, message in enumerate(chat.messages):
+            if index == 0 or not is_trained(message) or not (message["content"].strip() or "tool_calls" in message):
+                continue
+            prompt = template.render(chat.messages[:index], chat.tools, for_answer=True)
+            whole = template.render(chat.messages[: index + 1], chat.tools, for_answer=False)
+            if not whole.startswith(prompt):
+                raise RowError(
+                    f"the chat template writes message {index + 1} differently from how it asks for it (its prompt "
+                    f"ends in {prompt[-40:]!r}). Set data.chat_template_args or data.chat_template so that they agree"
+                )
+            text = whole[len(prompt) :].removesuffix(template.trailer)
+            answer = self.codec.encode_after(prompt, text)
+            reference = unshield(text.removesuffix(template.terminator or ""))
+            yield Question(self.codec.encode(prompt), reference, len(answer)), answer

@@ -1,0 +1,159 @@
+"""Recognises what a row holds, and turns it into a document, a prompt with its completion, or a chat."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from regraft.config.schema import DataConfig, Task
+from regraft.data.messages import Message, is_trained, read_messages, read_tools
+from regraft.data.rows import PASSAGE, Fields, RowError
+from regraft.data.templates import Template, as_text
+from regraft.errors import InputError
+from regraft.models.card import PromptFormat
+
+# Beside any other column, "text" is as likely the input of a labelled row as a document.
+_DOCUMENT_COLUMNS = {"text", PASSAGE, "id", "_id", "title", "url", "source", "date", "timestamp", "meta", "metadata"}
+
+
+@dataclass(frozen=True)
+class Document:
+    inputs: Any
+    """The raw values that the model is given. Rows that agree in them stay on one side of the split."""
+    text: str
+    after: str = ""
+    """The end of the preceding passage of the same file."""
+    is_last: bool = True
+
+
+@dataclass(frozen=True)
+class Pair:
+    inputs: Any
+    prompt: str
+    completion: str
+
+
+@dataclass(frozen=True)
+class Chat:
+    inputs: Any
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any("tool_calls" in turn or turn["role"] == "tool" for turn in self.messages)
+
+
+Sample = Document | Pair | Chat
+
+
+def infer_task(fields: Fields, data: DataConfig) -> Task:
+    wants_chat = bool(data.system or data.chat_template or data.chat_template_args)
+    if data.text:
+        return "text"
+    layout = "pair" if data.prompt else _recognise(fields)
+    if layout == "pair":
+        return "chat" if wants_chat else "completion"
+    if layout in ("chat", "alpaca"):
+        return "chat"
+    if layout == "text" and set(fields) <= _DOCUMENT_COLUMNS:
+        return "text"
+    raise _unrecognised(fields)
+
+
+def check_settings(task: Task, data: DataConfig) -> None:
+    """A setting that the task would ignore is a mistake."""
+    tasks_by_key = {"prompt": ["completion", "chat"], "text": ["text"]}
+    tasks_by_key |= {key: ["chat"] for key in ("system", "chat_template", "chat_template_args")}
+    for key, tasks in tasks_by_key.items():
+        if getattr(data, key) and task not in tasks:
+            raise InputError(f"data.{key} has no effect on the task '{task}'. Remove it, or set task: {tasks[0]}.")
+
+
+class Layout:
+    """Reads rows for one prompt format."""
+
+    def __init__(self, prompt_format: PromptFormat) -> None:
+        self._format = prompt_format
+        self._prompt = Template(prompt_format.prompt or "{prompt}", "data.prompt")
+        self._completion = Template(prompt_format.completion or "{completion}", "data.completion")
+        self._text = Template(prompt_format.text or "{text}", "data.text")
+
+    def read(self, fields: Fields) -> Sample:
+        if self._format.task == "text":
+            return Document(self._text.values(fields), self._text.render(fields), **fields.get(PASSAGE, {}))
+        layout = "pair" if self._format.prompt else _recognise(fields)
+        if layout not in ("pair", "alpaca", "chat"):
+            raise _unrecognised(fields, self._format.task)
+        if self._format.task == "chat":
+            return self._chat(fields, layout)
+        if layout == "chat" or (layout == "alpaca" and (fields.get("history") or fields.get("system"))):
+            raise RowError("this row is a conversation, but the task is 'completion'. Set task: chat")
+        return self._pair(fields) if layout == "pair" else _alpaca_pair(fields, ending="\n\n")
+
+    def _pair(self, fields: Fields) -> Pair:
+        inputs = self._prompt.values(fields)
+        if self._completion.columns and all(value is None for value in self._completion.values(fields)):
+            raise RowError(f"'{self._completion.columns[0]}' is null. Give the row an answer, or remove it")
+        return Pair([as_text(value) for value in inputs], self._prompt.render(fields), self._completion.render(fields))
+
+    def _chat(self, fields: Fields, layout: str) -> Chat:
+        if layout == "chat":
+            messages = _conversation(fields)
+            last_answer = max((i for i, message in enumerate(messages) if is_trained(message)), default=0)
+            inputs: list[Any] = [
+                [turn["role"], turn["content"], turn.get("tool_calls")] for turn in messages[:last_answer]
+            ]
+        else:
+            pair = self._pair(fields) if layout == "pair" else _alpaca_pair(fields, ending="")
+            history = _alpaca_history(fields) if layout == "alpaca" else []
+            messages, inputs = [*history, *_exchange(pair.prompt, pair.completion)], [*pair.inputs, *history]
+        # Templates say which columns matter. Only the well-known layouts bring their own system prompt and tools.
+        extras = {} if self._format.prompt else fields
+        system = as_text(extras.get("system")) or self._format.system
+        if system and not any(message["role"] == "system" for message in messages[:1]):
+            messages = [{"role": "system", "content": system}, *messages]
+        return Chat(inputs, messages, read_tools(extras.get("tools") or extras.get("functions")))
+
+
+def _recognise(fields: Fields) -> str | None:
+    if fields.get("messages") is not None or fields.get("conversations") is not None:
+        return "chat"
+    if "instruction" in fields and "output" in fields:
+        return "alpaca"
+    if "prompt" in fields and "completion" in fields:
+        return "chat" if isinstance(fields["prompt"], list) else "pair"
+    return "text" if "text" in fields else None
+
+
+def _unrecognised(fields: Fields, task: Task | None = None) -> RowError:
+    columns = ", ".join(repr(name) for name in fields if name != PASSAGE) or "none"
+    return RowError(
+        f"its columns ({columns}) are no known layout{f' for the task {task!r}' if task else ''}. Name the columns in "
+        'templates, as in data.prompt: "{question}\\n" and data.completion: "{answer}", or for documents set task: text'
+    )
+
+
+def _conversation(fields: Fields) -> list[Message]:
+    for name in ("messages", "conversations"):
+        if fields.get(name) is not None:
+            return read_messages(fields[name])
+    return [{**message, "weight": 0} for message in read_messages(fields["prompt"])] + read_messages(
+        fields["completion"]
+    )
+
+
+def _alpaca_pair(fields: Fields, ending: str) -> Pair:
+    if fields["output"] is None:
+        raise RowError("'output' is null. Give the row an answer, or remove it")
+    parts = [text for text in (as_text(fields["instruction"]), as_text(fields.get("input"))) if text]
+    return Pair(parts, "\n\n".join(parts) + ending, as_text(fields["output"]))
+
+
+def _alpaca_history(fields: Fields) -> list[Message]:
+    history = fields.get("history") or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise RowError("'history' must be a list of [instruction, answer] pairs")
+    return [message for question, answer in history for message in _exchange(as_text(question), as_text(answer))]
+
+
+def _exchange(question: str, answer: str) -> list[Message]:
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]

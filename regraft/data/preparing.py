@@ -1,0 +1,55 @@
+"""Prepares the data that a config names, or reuses what was prepared from the same content."""
+
+import logging
+from pathlib import Path
+
+import regraft
+from regraft import folders
+from regraft.config import Config
+from regraft.data.building import DataBuilder
+from regraft.data.chat_template import read_chat_template
+from regraft.data.sources import DataFile, find_files
+from regraft.data.summary import SUMMARY, DataSummary, PreparedData
+from regraft.errors import InputError, TransientError
+from regraft.home import home
+from regraft.models.base import Base
+from regraft.records import digest, file_digest
+
+log = logging.getLogger(__name__)
+
+
+def prepare_data(config: Config, base: Base) -> PreparedData:
+    train, held_out = find_files(config.data.train, "train"), find_files(config.data.eval, "eval")
+    key = _cache_key(config, base, train, held_out)
+
+    def build(out: Path) -> None:
+        log.info("Reading and tokenising the data.")
+        DataBuilder(config, base, train, held_out).write(out)
+        _require_unchanged(train + held_out)
+
+    folder = home("cache", "data") / key[:24]
+    with folders.locked(folder):
+        folders.ensure(folder, key, build)
+    summary = DataSummary.load(folder / SUMMARY)
+    if summary.prompt_format.task == "text" and "exact_match" in (config.evaluate.metrics or []):
+        raise InputError("evaluate.metrics: exact_match needs prompts with answers, but the task is 'text'. Remove it.")
+    return PreparedData(folder=folder, summary=summary)
+
+
+def _cache_key(config: Config, base: Base, train: list[DataFile], held_out: list[DataFile]) -> str:
+    return digest(
+        regraft.__version__,
+        [[(file.label, file.digest, file.weight) for file in side] for side in (train, held_out)],
+        config.data.model_dump(exclude={"train", "eval"}),
+        read_chat_template(config.data.chat_template),
+        config.task,
+        base.pin.revision,
+        config.model.new_tokens,
+    )
+
+
+def _require_unchanged(files: list[DataFile]) -> None:
+    """Otherwise the tokens would be cached under a key that describes other content."""
+    for file in files:
+        if file_digest(file.path) != file.digest:
+            raise TransientError(f"{file.label} changed while it was read. Run again when the export has finished.")

@@ -1,0 +1,75 @@
+"""Training examples on disk, written as a stream and read through memory maps."""
+
+import hashlib
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from regraft.data.examples import UNTRAINED, Example
+
+_TOKEN = np.dtype([("id", "<u4"), ("trained", "?")])
+_ENTRY = np.dtype(
+    [
+        ("row", "<u8"),  # the row's id
+        ("part", "<u4"),  # which of the row's examples
+        ("content", "<u8"),  # a hash of the tokens and their mask
+        ("weight", "<f8"),
+        ("inputs", "<u8"),  # a hash of the row's input fields
+        ("start", "<u8"),
+        ("length", "<u4"),
+        ("labels", "<u4"),
+    ]
+)
+_IDENTITY = ["row", "part", "content", "weight"]
+_TOKENS, _INDEX = "tokens.bin", "index.bin"
+
+
+class StoreWriter(ExitStack):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._tokens = self.enter_context((folder / _TOKENS).open("wb"))
+        self._index = self.enter_context((folder / _INDEX).open("wb"))
+        self._written = 0
+
+    def add(self, examples: list[Example], row_id: int, inputs: int, weight: float) -> None:
+        for part, example in enumerate(examples):
+            tokens = np.empty(len(example), _TOKEN)
+            tokens["id"], tokens["trained"] = example.input_ids, np.not_equal(example.labels, UNTRAINED)
+            content = int.from_bytes(hashlib.sha256(tokens.tobytes()).digest()[:8])
+            entry = (row_id, part, content, weight, inputs, self._written, len(example), example.label_count)
+            self._tokens.write(tokens.tobytes())
+            self._index.write(np.array(entry, _ENTRY).tobytes())
+            self._written += len(example)
+
+
+class TokenStore:
+    """The examples, in the order of the files."""
+
+    def __init__(self, folder: Path) -> None:
+        self._tokens = np.memmap(folder / _TOKENS, _TOKEN, mode="r")
+        self.index = np.memmap(folder / _INDEX, _ENTRY, mode="r")
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, position: int) -> Example:
+        entry = self.index[position]
+        tokens = self._tokens[int(entry["start"]) :][: int(entry["length"])]
+        ids = tokens["id"].astype(np.int64)
+        return Example(ids.tolist(), np.where(tokens["trained"], ids, UNTRAINED).tolist())
+
+    def canonical_order(self) -> NDArray[np.intp]:
+        """Positions in an order that depends on the set of rows, not on the files' order."""
+        return np.lexsort([self.index[name] for name in reversed(_IDENTITY)])
+
+    def rows_digest(self) -> str:
+        return hashlib.sha256(np.sort(self.index["row"][self.index["part"] == 0]).tobytes()).hexdigest()
+
+    def tokens_digest(self) -> str:
+        """Changes whenever anything that is trained on changes, whatever the reason."""
+        order, digest = self.canonical_order(), hashlib.sha256()
+        for name in _IDENTITY:
+            digest.update(self.index[name][order].tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,32 @@
+"""Counts what happened to rows, for one warning of each kind instead of one for each row."""
+
+from collections import Counter
+
+from regraft.data.examples import Encoded
+from regraft.data.rows import Row
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.dropped = 0
+        self.truncated = 0
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def count(self, row: Row, encoded: Encoded) -> None:
+        if encoded.dropped_because:
+            self.dropped += 1
+            self.note(row.origin, f"dropped because {encoded.dropped_because}")
+        if encoded.truncated:
+            self.truncated += 1
+            self.note(row.origin, "truncated to data.max_length")
+
+    def note(self, origin: str, what: str) -> None:
+        self._counts[what] += 1
+        self._first.setdefault(what, origin)
+
+    def sentences(self) -> list[str]:
+        return [
+            f"{count:,} {'row' if count == 1 else 'rows'} {what} (first: {self._first[what]})."
+            for what, count in self._counts.items()
+        ]

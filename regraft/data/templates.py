@@ -1,0 +1,50 @@
+"""Templates over columns, such as "{question}\\n". Unlike `str.format`, they leave JSON's braces alone."""
+
+import json
+import re
+from typing import Any
+
+from regraft.data.rows import Fields, RowError
+from regraft.errors import suggest
+
+_COLUMN = r"\{(?P<column>[^\s{}\"':,][^{}\"':,\n]*)\}"
+_PLAIN = re.compile(_COLUMN)
+# JSON often holds "}}" but never "{{", so a template with "{{" is one whose author doubled the literal braces.
+_WITH_ESCAPES = re.compile(r"\{\{|\}\}|" + _COLUMN)
+
+
+class Template:
+    def __init__(self, source: str, key: str) -> None:
+        self._source, self._key = source, key
+        self._pattern = _WITH_ESCAPES if "{{" in source else _PLAIN
+        self.columns = sorted({match["column"] for match in self._pattern.finditer(source) if match["column"]})
+
+    def values(self, fields: Fields) -> list[Any]:
+        return [look_up(fields, column, self._key) for column in self.columns]
+
+    def render(self, fields: Fields) -> str:
+        def fill(match: re.Match[str]) -> str:
+            return as_text(look_up(fields, match["column"], self._key)) if match["column"] else match[0][0]
+
+        return self._pattern.sub(fill, self._source)
+
+
+def look_up(fields: Fields, column: str, key: str) -> Any:
+    """A column's value. Dots reach into objects and lists, as in `answers.text.0`."""
+    if column in fields:
+        return fields[column]
+    value: Any = fields
+    for part in column.split("."):
+        if isinstance(value, dict) and part in value:
+            value = value[part]
+        elif isinstance(value, list) and part.isdecimal() and int(part) < len(value):
+            value = value[int(part)]
+        else:
+            raise RowError(f"{key} needs the column '{column}', which this row lacks. {suggest(column, fields)}")
+    return value
+
+
+def as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
