@@ -1,0 +1,1 @@
+"""Training on DeepSpeed. It needs neither Prefect nor MLflow."""

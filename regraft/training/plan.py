@@ -1,0 +1,89 @@
+"""The experiment: every training setting that the weights depend on, with "auto" resolved."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from regraft.config import Config
+from regraft.config.schema import Auto, Precision, Schedule
+from regraft.data.store import TokenStore
+from regraft.models.base import Shape
+from regraft.records import Record
+
+# "auto" epochs: enough for this many steps, within these bounds.
+_WANTED_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 300, 1, 3
+# "auto" learning rate: the usual LoRA values, 1e-3 for a width of 576 and 2e-4 for 4,096, joined by a power law.
+_NARROW_WIDTH, _NARROW_LR, _LR_EXPONENT = 576, 1e-3, 0.82
+
+
+class Plan(Record):
+    seed: int
+    steps: int
+    batch_size: int
+    lr: float
+    schedule: Schedule
+    warmup_steps: int
+    min_lr_ratio: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    max_grad_norm: float
+    precision: Precision | Auto
+    """As configured: with "auto", a run that began on one kind of device may end on another."""
+
+    def lr_at(self, step: int) -> float:
+        """Steps count from 1. The peak is at the last warm-up step and the minimum at the last step."""
+        peak = max(self.warmup_steps, 1)
+        if step <= peak:
+            return self.lr * step / peak
+        progress = (step - peak) / (self.steps - peak)
+        left = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1}[self.schedule]
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)
+
+
+class BatchOrder:
+    """Which examples each step trains on. That depends only on the seed, the set of rows and the batch size."""
+
+    def __init__(self, store: TokenStore, seed: int, batch_size: int) -> None:
+        self._seed, self._batch_size = seed, batch_size
+        order = store.canonical_order()
+        weights = store.index["weight"][order]
+        self._by_weight = {float(weight): order[weights == weight] for weight in np.unique(weights)}
+        self._epoch = lru_cache(maxsize=1)(self._shuffle)
+        self.steps_per_epoch = math.ceil(len(self._epoch(0)) / batch_size)
+
+    def positions(self, step: int) -> list[int]:
+        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        return list(map(int, self._epoch(epoch)[batch * self._batch_size :][: self._batch_size]))
+
+    def _shuffle(self, epoch: int) -> NDArray[np.intp]:
+        """A weight of 2.5 gives each example twice, and a third time to a half that is drawn anew each epoch."""
+        # Unlike default_rng, RandomState promises the same numbers in every version of NumPy.
+        random = np.random.RandomState([self._seed, epoch])
+        drawn = [
+            np.resize(random.permutation(positions), max(1, round(weight * len(positions))))
+            for weight, positions in self._by_weight.items()
+        ]
+        return random.permutation(np.concatenate(drawn))
+
+
+def make_plan(config: Config, store: TokenStore, shape: Shape) -> Plan:
+    train = config.train
+    per_epoch = BatchOrder(store, config.seed, train.batch_size).steps_per_epoch
+    epochs = _auto_epochs(per_epoch) if train.epochs == "auto" else train.epochs
+    resolved = {
+        "seed": config.seed,
+        "steps": train.max_steps or max(1, math.ceil(round(epochs * per_epoch, 6))),
+        "lr": _auto_lr(shape.hidden_size or _NARROW_WIDTH) if train.lr == "auto" else train.lr,
+    }
+    return Plan(**train.model_dump(include=set(Plan.model_fields)) | resolved)
+
+
+def _auto_epochs(steps_per_epoch: int) -> int:
+    return min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, math.ceil(_WANTED_STEPS / steps_per_epoch)))
+
+
+def _auto_lr(width: int) -> float:
+    return float(f"{_NARROW_LR * min(1, _NARROW_WIDTH / width) ** _LR_EXPONENT:.2g}")

@@ -1,0 +1,42 @@
+"""Decides when a checkpoint is due, and writes it."""
+
+import time
+
+from safetensors.torch import load_file, save_file
+
+from regraft import folders
+from regraft.models.card import CARD, Card
+from regraft.models.jobs import ADAPTER_WEIGHTS
+from regraft.training import checkpoints
+from regraft.training.checkpoints import OPTIMIZER, STATE, TrainingState
+from regraft.training.engine import Engine
+from regraft.training.launch import TrainJob
+from regraft.training.world import World
+
+
+class Saver:
+    """Every rank must call each method."""
+
+    def __init__(self, job: TrainJob, card: Card, engine: Engine, world: World) -> None:
+        self._job, self._card, self._engine, self._world = job, card, engine, world
+        self._saved_at = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        setup = self._job.setup
+        if step == self._job.plan.steps or step % setup.save_every == 0:
+            return True
+        return self._world.any(time.monotonic() - self._saved_at >= setup.save_every_minutes * 60)
+
+    def save(self, state: TrainingState) -> None:
+        job, moments = self._job, self._engine.moments()
+        if self._world.is_first:
+            with folders.publish(checkpoints.checkpoint_path(job.checkpoints, state.steps)) as out:
+                checkpoints.copy_adapter(job.initial_adapter, out, leave_out=(ADAPTER_WEIGHTS,))
+                weights = load_file(job.initial_adapter / ADAPTER_WEIGHTS) | self._engine.weights()
+                save_file(weights, out / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+                save_file(moments, out / OPTIMIZER)
+                state.save(out / STATE)
+                self._card.save(out / CARD)
+            checkpoints.prune(job.checkpoints, state.steps, job.setup.keep_checkpoints)
+        self._world.total(0)  # Nobody leaves until the checkpoint is on disk.
+        self._saved_at = time.monotonic()
