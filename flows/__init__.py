@@ -1,0 +1,5 @@
+"""regraft's Prefect flows."""
+
+from regraft.flows.retraining import retrain
+
+__all__ = ["retrain"]

@@ -1,0 +1,97 @@
+"""The Prefect server that a command uses: the user's own, or one that lives as long as the command."""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from prefect.client.orchestration import get_client
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+from regraft import folders
+from regraft.errors import TransientError, first_line
+from regraft.home import home
+from regraft.processes.tether import spawn, stop
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 180
+
+
+@contextmanager
+def prefect_server() -> Iterator[None]:
+    if url := get_current_settings().api.url:
+        _require_reachable(url)
+        yield
+        return
+    with embedded_server() as url, temporary_settings({PREFECT_API_URL: url}):
+        try:
+            yield
+        finally:
+            # Task records and logs are sent in the background, and are lost if the server goes first.
+            EventsWorker.drain_all()
+            APILogWorker.drain_all()
+
+
+@contextmanager
+def embedded_server() -> Iterator[str]:
+    """Prefect's own temporary server would outlive a killed flow, and keep its database outside REGRAFT_HOME."""
+    log.info("Starting Prefect.")
+    # The server inherits a bound socket, so no other process can take the port while it starts.
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        server = None
+        try:
+            with folders.locked(home("prefect")):  # two servers must not migrate one database at once
+                server = _start(listener)
+                _wait_until_listening(server, listener)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        finally:
+            stop([server] if server else [], grace_seconds=10)
+
+
+def _start(listener: socket.socket) -> subprocess.Popen[str]:
+    app = ["--factory", "prefect.server.api.server:create_app", "--fd", str(listener.fileno()), "--log-level", "error"]
+    settings = {
+        "PREFECT_HOME": str(home("prefect")),
+        "PREFECT_UI_ENABLED": "false",
+        "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+        "PREFECT__SERVER_EPHEMERAL": "1",  # no scheduler or other background services
+        "PREFECT__SERVER_FINAL": "1",
+    }
+    with (home("prefect") / "server.log").open("w") as output:
+        return spawn(
+            [sys.executable, "-P", "-m", "uvicorn", *app],
+            env=os.environ | settings,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,  # Ctrl-C must not end it before it has recorded the interruption.
+        )
+
+
+def _wait_until_listening(server: subprocess.Popen[str], listener: socket.socket) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(ConnectionRefusedError), socket.create_connection(listener.getsockname()):
+            return
+        time.sleep(0.1)
+    raise TransientError(
+        f"Prefect's server did not start. See {home('prefect') / 'server.log'}, or set PREFECT_API_URL."
+    )
+
+
+def _require_reachable(url: str) -> None:
+    with get_client(sync_client=True) as client:
+        error = client.api_healthcheck()
+    if error:
+        raise TransientError(
+            f"Prefect at {url} does not answer: {first_line(error)}. Start it, or unset PREFECT_API_URL."
+        )

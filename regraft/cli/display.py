@@ -1,0 +1,73 @@
+"""Results as a person reads them. Users' text goes through `Text`, so that it is never taken for markup."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from regraft.data.examples import UNTRAINED, Example
+
+if TYPE_CHECKING:
+    from regraft.models.tokenizer import Tokenizer
+
+# Brackets as well as colour, so that the marks survive a pipe.
+_OPEN, _CLOSE = "⟦", "⟧"
+_VISIBLE = {code: repr(chr(code))[1:-1] for code in [*range(32), *range(127, 160)]} | {ord("\n"): "↵\n"}
+
+
+def result(document: dict[str, Any]) -> list[RenderableType]:
+    train, scores = document["train"], document["metrics"]
+    table = Table("metric", Column("base", justify="right"), Column("fine-tuned", justify="right"), box=box.SIMPLE)
+    for name, value in scores["candidate"].items():
+        table.add_row(name, f"{scores['base'].get(name, float('nan')):.4f}", f"{value:.4f}")
+    return [
+        Text(f"Trained {train['steps']:,} steps at {train['tokens_per_second']:,.0f} tokens/s."),
+        *([Text(f"Reused: {', '.join(document['cached'])}.")] if document["cached"] else []),
+        *merge(document),
+        Text(f"MLflow run {document['mlflow_run_id']}; see it with 'regraft ui'."),
+        table if table.row_count else Text("There were no rows to evaluate on."),
+    ]
+
+
+def merge(document: dict[str, Any]) -> list[RenderableType]:
+    report = document["merge"]
+    return [
+        Text(f"Merged model: {document['merged_dir']}"),
+        Text(
+            f"Against base + adapter, its {report['dtype']} logits differ by at most {report['max_logit_diff']:.2g}, "
+            f"and {report['top1_agreement']:.1%} of the top tokens agree."
+        ),
+    ]
+
+
+def check(document: dict[str, Any], examples: list[Example], tokenizer: Tokenizer) -> list[RenderableType]:
+    data, plan = document["data"], document["plan"]
+    shown: list[RenderableType] = []
+    for number, example in enumerate(examples, 1):
+        heading = f"Example {number}: {len(example)} tokens, {example.label_count} {_OPEN}trained{_CLOSE}"
+        shown += [Text(heading, style="bold"), _marked(example, tokenizer), Text()]
+    return [
+        *shown,
+        Text(
+            f"Task {document['config']['task']}: {data['train_rows']:,} rows to train on, {data['eval_rows']:,} to "
+            f"evaluate on, {data['dropped_rows']:,} dropped, {data['truncated_rows']:,} truncated."
+        ),
+        Text(f"{data['train_tokens']:,} training tokens, of which {data['label_tokens']:,} are trained."),
+        Text(f"The run {plan['run']} takes {plan['steps']:,} steps at a peak learning rate of {plan['lr']:g}."),
+    ]
+
+
+def _marked(example: Example, tokenizer: Tokenizer) -> Text:
+    marked, end, shown = Text(), 0, ""
+    for is_trained, labels in groupby(example.labels, key=lambda label: label != UNTRAINED):
+        end += len(list(labels))
+        # Decoding from the start keeps the spaces that a tokenizer drops at the start of a text.
+        so_far = str(tokenizer.decode(example.input_ids[:end], clean_up_tokenization_spaces=False))
+        span, shown = so_far[len(shown) :].translate(_VISIBLE), so_far
+        marked.append(f"{_OPEN}{span}{_CLOSE}" if is_trained else span, style="bold green" if is_trained else "dim")
+    return marked

@@ -1,0 +1,78 @@
+"""Runs a command, and turns its outcome into output and an exit status."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import traceback
+from contextlib import redirect_stdout
+
+from rich.console import Console
+from rich.text import Text
+
+from regraft.cli.arguments import parse_arguments
+from regraft.cli.commands import COMMANDS
+from regraft.errors import InputError, RegraftError
+from regraft.progress import console
+from regraft.redaction import redact
+
+_QUIET_LIBRARIES = {
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # Prefect's own records still reach its server
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+}
+
+
+def main(words: list[str] | None = None) -> int:
+    _set_up_output()
+    try:
+        _run_command(sys.argv[1:] if words is None else words)
+    except RegraftError as error:
+        return _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        return _fail(f"{error}. Check the disk's free space and the permissions.", 1)
+    except Exception:
+        return _fail(f"regraft has a bug. Please report this:\n{traceback.format_exc()}", 1)
+    except KeyboardInterrupt:
+        return _fail("Interrupted. The same command goes on from where this one stopped.", 1)
+    return 0
+
+
+def _run_command(words: list[str]) -> None:
+    arguments = parse_arguments(words)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with redirect_stdout(sys.stderr):  # Standard output is for the result alone, whatever libraries print.
+            output = COMMANDS[arguments.command](arguments)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if output and arguments.json:
+        print(json.dumps(output.document, indent=2))
+    elif output:
+        Console(highlight=False, soft_wrap=True).print(*output.display, sep="\n")
+
+
+def _fail(message: str, status: int) -> int:
+    console.print(Text.assemble(("Error: ", "bold red"), redact(message)), soft_wrap=True)
+    return status
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        console.print(Text.assemble((prefix, "yellow"), redact(record.getMessage())), soft_wrap=True)
+
+
+_CONSOLE_HANDLER = _ConsoleHandler(logging.INFO)
+
+
+def _set_up_output() -> None:
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    logger = logging.getLogger("regraft")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_CONSOLE_HANDLER)

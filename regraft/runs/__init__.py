@@ -1,0 +1,1 @@
+"""A run: its name, its folder, and what it reports."""

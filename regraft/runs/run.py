@@ -1,0 +1,109 @@
+"""Names a run by what its weights depend on, and lays out its folder."""
+
+from pathlib import Path
+
+from regraft.config import Config
+from regraft.data.preparing import prepare_data
+from regraft.data.store import TokenStore
+from regraft.data.summary import PreparedData
+from regraft.home import home
+from regraft.models.base import Base, describe_base
+from regraft.models.card import Card
+from regraft.models.targets import check_targets
+from regraft.records import Record, digest
+from regraft.training.launch import TrainJob
+from regraft.training.plan import Plan, make_plan
+from regraft.training.setup import Setup, make_setup
+
+
+class RunFolder(Record):
+    root: Path
+
+    @property
+    def config(self) -> Path:
+        return self.root / "config.yaml"
+
+    @property
+    def initial_adapter(self) -> Path:
+        return self.root / "initial"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def history(self) -> Path:
+        return self.root / "steps.jsonl"
+
+    @property
+    def adapter(self) -> Path:
+        return self.root / "adapter"
+
+    @property
+    def probe_rows(self) -> Path:
+        return self.root / "probe_rows.json"
+
+    @property
+    def merged(self) -> Path:
+        return self.root / "merged"
+
+    @property
+    def eval(self) -> Path:
+        return self.root / "eval"
+
+    @property
+    def result(self) -> Path:
+        return self.root / "result.json"
+
+
+class Run(Record):
+    """Everything that is decided before any weights load."""
+
+    config: Config
+    base: Base
+    data: PreparedData
+    plan: Plan
+    setup: Setup
+
+    @property
+    def id(self) -> str:
+        summary = self.data.summary
+        trained_on = summary.counts.digest, summary.tokens_digest, summary.prompt_format, summary.vocabulary
+        return digest(self.base.pin.revision, trained_on, self.config.lora, self.plan)[:12]
+
+    @property
+    def name(self) -> str:
+        return f"{self.config.name}-{self.id}"
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(root=home("runs") / self.name)
+
+    @property
+    def card(self) -> Card:
+        summary = self.data.summary
+        return Card(base=self.base.pin, prompt_format=summary.prompt_format, vocabulary=summary.vocabulary)
+
+    @property
+    def train_job(self) -> TrainJob:
+        return TrainJob(
+            base=self.base,
+            initial_adapter=self.folder.initial_adapter,
+            data=self.data.folder,
+            plan=self.plan,
+            setup=self.setup,
+            checkpoints=self.folder.checkpoints,
+            history=self.folder.history,
+        )
+
+
+def plan_run(config: Config, base: Base, data: PreparedData) -> Run:
+    check_targets(config.lora, base)
+    plan = make_plan(config, TokenStore(data.folder), base.shape)
+    return Run(config=config, base=base, data=data, plan=plan, setup=make_setup(config.train, plan))
+
+
+def rehearse(config: Config) -> Run:
+    """Finds bad input without a server or any weights. What it prepares is cached for the flow."""
+    base = describe_base(config.model)
+    return plan_run(config, base, prepare_data(config, base))

@@ -1,0 +1,51 @@
+"""Which MLflow is used: the one that MLFLOW_TRACKING_URI names, or a database in REGRAFT_HOME."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from sqlalchemy.exc import SQLAlchemyError
+
+from regraft import folders
+from regraft.errors import InputError, RegraftError, TransientError, first_line
+from regraft.home import home
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
+
+
+def artifact_root() -> str | None:
+    """A server decides this itself. For a database, MLflow would choose the working directory."""
+    return None if is_server() else home("mlartifacts").as_uri()
+
+
+def is_server() -> bool:
+    return tracking_uri().startswith(("http://", "https://", "databricks", "azureml://", "arn:"))
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except RegraftError:
+        raise
+    except (MlflowException, SQLAlchemyError, OSError) as error:
+        raise TransientError(
+            f"MLflow at {tracking_uri()} failed: {first_line(error)}. Check the server and MLFLOW_TRACKING_URI."
+        ) from None
+
+
+def open_experiment(name: str) -> tuple[MlflowClient, str]:
+    """A client, and the id of the experiment, which is created if need be."""
+    # Two processes that set up one new database at once crash one of them.
+    with folders.locked(home() / "mlflow.db"), explained():
+        client = MlflowClient(tracking_uri())
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None:
+            return client, client.create_experiment(name, artifact_root())
+    if experiment.lifecycle_stage != "active":
+        raise InputError(f"The MLflow experiment '{name}' was deleted. Restore it, or choose another name.")
+    return client, experiment.experiment_id

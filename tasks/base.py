@@ -1,0 +1,42 @@
+"""What all tasks share."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+from prefect.runtime import task_run
+from prefect.client.schemas.objects import State
+
+from regraft.errors import TransientError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_RETRY_DELAYS_SECONDS = [2.0, 10.0]
+
+reused_tasks: ContextVar[list[str]] = ContextVar("reused_tasks")
+"""The names of the current flow run's tasks that found their output in place."""
+
+
+def regraft_task(function: Callable[P, R]) -> Task[P, R]:
+    """Tried again only after a failure that may pass. Prefect's cache is off: it keys a path by name, not content."""
+    return task(
+        name=function.__name__,
+        task_run_name=function.__name__,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=len(_RETRY_DELAYS_SECONDS),
+        retry_delay_seconds=_RETRY_DELAYS_SECONDS,
+        retry_condition_fn=_may_pass,
+    )(function)
+
+
+def note_reuse(reused: bool, task_name: str | None = None) -> None:
+    if reused:
+        reused_tasks.get([]).append(task_name or task_run.task_name)
+
+
+def _may_pass(task: Any, task_run: Any, state: State[Any]) -> bool:
+    return isinstance(state.data, TransientError)

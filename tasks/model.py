@@ -1,0 +1,44 @@
+"""The tasks that make and judge the model. Each leaves one folder in the run's."""
+
+import logging
+
+from regraft.evaluation.jobs import ensure_evaluated
+from regraft.models.jobs import PARAMETER_COUNTS, ParameterCounts, ensure_initial_adapter
+from regraft.runs.merging import ensure_merged
+from regraft.runs.run import Run
+from regraft.tasks.base import note_reuse, regraft_task
+from regraft.tracking.tracker import Tracker, flatten
+from regraft.training.checkpoints import ensure_final_adapter, is_final
+from regraft.training.launch import ensure_trained
+
+log = logging.getLogger(__name__)
+
+
+@regraft_task
+def prepare_adapter(run: Run, tracker: Tracker) -> None:
+    target = run.folder.initial_adapter
+    note_reuse(ensure_initial_adapter(run.base, run.card, run.config.lora, run.plan.seed, target))
+    counts = ParameterCounts.load(target / PARAMETER_COUNTS)
+    share = counts.trainable / counts.total
+    log.info("%s", f"Adapter: {counts.trainable:,} trainable parameters of {counts.total:,} ({share:.2%}).")
+    tracker.log_params(flatten({"parameters": counts.content()}))
+
+
+@regraft_task
+def train(run: Run, tracker: Tracker) -> None:
+    note_reuse(is_final(run.folder.adapter, run.plan.steps) or ensure_trained(run.train_job, tracker.log_step))
+
+
+@regraft_task
+def find_latest_checkpoint(run: Run) -> None:
+    note_reuse(ensure_final_adapter(run.folder.checkpoints, run.plan.steps, run.folder.adapter))
+
+
+@regraft_task
+def merge(run: Run) -> None:
+    note_reuse(ensure_merged(run))
+
+
+@regraft_task
+def evaluate(run: Run) -> None:
+    note_reuse(ensure_evaluated(run.config.evaluate, run.data, run.base, run.folder.merged, run.folder.eval))
