@@ -6,8 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
-from prefect.runtime import task_run
 from prefect.client.schemas.objects import State
+from prefect.runtime import task_run
 
 from regraft.errors import TransientError
 

@@ -64,9 +64,8 @@ def _locate(settings: ModelConfig) -> tuple[Pin, Path]:
         if settings.revision:
             raise InputError(f"model.revision is for hub models, but model.base is the folder {folder}. Remove it.")
         return Pin(source=str(folder.resolve()), revision=_folder_digest(folder), on_hub=False), folder.resolve()
-    commit = hub.resolve_revision(settings.base, settings.revision)
-    pin = Pin(source=settings.base, revision=commit, on_hub=True)
-    return pin, hub.download_description(settings.base, commit, with_code=settings.trust_remote_code)
+    snapshot = hub.download_description(settings.base, settings.revision, with_code=settings.trust_remote_code)
+    return Pin(source=settings.base, revision=snapshot.name, on_hub=True), snapshot
 
 
 def _folder_digest(folder: Path) -> str:

@@ -20,24 +20,20 @@ _OTHER_RUNTIMES = ["*/*", "consolidated*"]
 _TIMEOUT_SECONDS = 30
 
 
-def resolve_revision(repo: str, revision: str | None) -> str:
-    """The commit that a branch or tag points to now."""
+def download_description(repo: str, revision: str | None, with_code: bool) -> Path:
+    """Fetches the config and the tokenizer, which are enough to check the data. The folder's name is the commit."""
     try:
+        # The download alone would fall back to the cache without a word.
         with _explained(repo):
-            return str(huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS).sha)
-    except TransientError as error:
+            huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+    except TransientError:
         cached = huggingface_hub.try_to_load_from_cache(repo, "config.json", revision=revision)
         if not isinstance(cached, str):
             raise
-        commit = Path(cached).parent.name
-        log.debug("%s", error)
-        log.warning("The hub cannot be reached, so the cached revision %s of %s is used.", commit[:12], repo)
-        return commit
-
-
-def download_description(repo: str, commit: str, with_code: bool) -> Path:
-    """Fetches the config and the tokenizer, which are enough to check the data, and returns their folder."""
-    return _download(repo, commit, _SMALL_FILES + ["*.py"] * with_code)
+        folder = Path(cached).parent
+        log.warning("The hub cannot be reached, so the cached revision %s of %s is used.", folder.name[:12], repo)
+        return folder
+    return _download(repo, revision, _SMALL_FILES + ["*.py"] * with_code)
 
 
 def download_weights(repo: str, commit: str) -> None:
@@ -47,10 +43,10 @@ def download_weights(repo: str, commit: str) -> None:
     raise InputError(f"{repo} has no weights that transformers loads. Set model.base to a model that has.")
 
 
-def _download(repo: str, commit: str, patterns: list[str]) -> Path:
+def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
     with _explained(repo):
         folder = huggingface_hub.snapshot_download(
-            repo, revision=commit, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES, tqdm_class=_FleetingBar
+            repo, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES, tqdm_class=_FleetingBar
         )
     return Path(folder)
 

@@ -33,6 +33,16 @@ log = logging.getLogger(__name__)
 
 def train_rank(job: TrainJob) -> Iterator[Step]:
     """Trains to the last step. The first rank yields each step's record."""
+    try:
+        yield from _train(job)
+    except torch.OutOfMemoryError:
+        raise RegraftError(
+            f"The GPU ran out of memory. Lower train.micro_batch_tokens (now {job.setup.micro_batch_tokens}) and run "
+            "again, which resumes. If one row is too much, lower data.max_length."
+        ) from None
+
+
+def _train(job: TrainJob) -> Iterator[Step]:
     world, store = World.join(job.setup.device), TokenStore(job.data)
     precision = best_precision() if job.plan.precision == "auto" else job.plan.precision
     model = _load(job, precision, world)

@@ -1,0 +1,133 @@
+import os
+import pkgutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+import regraft  # before any other library, since it switches their telemetry off
+
+os.environ["DS_ACCELERATOR"] = "cpu"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "PREFECT_PROFILE"):
+    os.environ.pop(name, None)
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def away_from_the_users_prefect(tmp_path_factory):
+    os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect-home"))
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("REGRAFT_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    from tiny import save_base
+
+    return save_base(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the real data sets are not beside this checkout")
+    return SHARED_DATA
+
+
+@pytest.fixture
+def config_file(tmp_path, base):
+    """A small experiment: 22 rows in batches of 5, so that an epoch ends in a short batch."""
+    from tiny import parity_rows, write_jsonl
+
+    write_jsonl(tmp_path / "train.jsonl", parity_rows(22))
+    write_jsonl(tmp_path / "eval.jsonl", parity_rows(7, start=100))
+    config = {
+        "name": "tiny",
+        "model": {"base": str(base)},
+        "data": {"train": "train.jsonl", "eval": "eval.jsonl"},
+        "lora": {"rank": 4, "alpha": 8},
+        # With a large epsilon Adam no longer hides a gradient's scale, nor magnifies rounding near zero.
+        "train": {"max_steps": 6, "batch_size": 5, "lr": 0.01, "warmup_steps": 2, "eps": 1e-4},
+    }
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    return tmp_path / "config.yaml"
+
+
+@pytest.fixture
+def plan(config_file, tmp_path):
+    """Prepares the small experiment, with other rows if given, and overrides written as `train__lr=0.1`."""
+    from regraft.runs.run import rehearse
+
+    from tiny import write_jsonl
+
+    def prepare(rows=None, **overrides):
+        dotted = {key.replace("__", "."): value for key, value in overrides.items()}
+        if rows is not None:
+            dotted = {"data.train": write_jsonl(tmp_path / "rows.jsonl", rows), "data.eval": None} | dotted
+        return rehearse(regraft.load_config(config_file, dotted))
+
+    return prepare
+
+
+@pytest.fixture
+def inline_jobs(monkeypatch):
+    """Runs one-process jobs in this process, which saves their seconds of imports. Several ranks stay real children."""
+    from regraft.processes.jobs import run_job
+
+    def run_inline(title, target, job, on_event=lambda event: None, environments=({},)):
+        if len(environments) > 1:
+            return run_job(title, target, job, on_event, environments)
+        with monkeypatch.context() as patch:
+            for name, value in environments[0].items():
+                patch.setenv(name, value)
+            for event in pkgutil.resolve_name(target)(job) or ():
+                on_event(event.model_dump(mode="json"))
+        return None
+
+    for module in ("models.jobs", "training.launch", "evaluation.jobs"):
+        monkeypatch.setattr(f"regraft.{module}.run_job", run_inline)
+
+
+@pytest.fixture(scope="session")
+def one_rank_world(tmp_path_factory):
+    from torch import distributed
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", f"file://{tmp_path_factory.mktemp('world') / 'store'}", rank=0, world_size=1)
+
+
+@pytest.fixture
+def train(inline_jobs, one_rank_world):
+    """Takes a planned run to its final adapter."""
+    from regraft.models.jobs import ensure_initial_adapter
+    from regraft.training.checkpoints import ensure_final_adapter
+    from regraft.training.launch import ensure_trained
+
+    def carry_out(run, on_step=lambda step: None):
+        ensure_initial_adapter(run.base, run.card, run.config.lora, run.plan.seed, run.folder.initial_adapter)
+        ensure_trained(run.train_job, on_step)
+        ensure_final_adapter(run.folder.checkpoints, run.plan.steps, run.folder.adapter)
+        return run
+
+    return carry_out
+
+
+@pytest.fixture
+def use_hub(monkeypatch, tmp_path):
+    """Points every address of the hub client at a local server, with an empty cache."""
+
+    def point_at(url):
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    return point_at

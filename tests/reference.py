@@ -1,0 +1,68 @@
+"""Independent computations with plain transformers, PEFT and torch, and ways to compare with them."""
+
+from itertools import groupby
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from regraft.data.store import TokenStore
+from regraft.training.plan import BatchOrder
+
+
+def with_adapter(base, adapter, **options):
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    tokens = len(AutoTokenizer.from_pretrained(adapter if (adapter / "tokenizer.json").exists() else base))
+    if tokens > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(tokens)
+    return PeftModel.from_pretrained(model, adapter, **options).eval()
+
+
+def mean_loss(model, sequences):
+    """Row by row, with the model's own loss. `sequences` are (input_ids, labels) pairs."""
+    total, count = 0, 0
+    for input_ids, labels in sequences:
+        trained = sum(label != -100 for label in labels[1:])
+        total = total + trained * model(input_ids=torch.tensor([input_ids]), labels=torch.tensor([labels])).loss
+        count += trained
+    return total / count
+
+
+def completion_sequences(tokenizer, rows):
+    for row in rows:
+        prompt = tokenizer(row["prompt"]).input_ids
+        answer = [*tokenizer(row["completion"], add_special_tokens=False).input_ids, tokenizer.eos_token_id]
+        yield prompt + answer, [-100] * len(prompt) + answer
+
+
+def plain_training(run):
+    """The run's experiment in a textbook loop. Returns the weights, and each step's loss and gradient norm."""
+    model = with_adapter(run.base.folder, run.folder.initial_adapter, is_trainable=True)
+    plan, store = run.plan, TokenStore(run.data.folder)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, betas=plan.betas, eps=plan.eps, weight_decay=plan.weight_decay)
+    order, losses, norms = BatchOrder(store, plan.seed, plan.batch_size), [], []
+    for step in range(1, plan.steps + 1):
+        loss = mean_loss(model, [(store[at].input_ids, store[at].labels) for at in order.positions(step)])
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(parameters, plan.max_grad_norm).item())
+        optimizer.param_groups[0]["lr"] = plan.lr_at(step)
+        optimizer.step()
+        optimizer.zero_grad()
+    return get_peft_model_state_dict(model, save_embedding_layers=False), losses, norms
+
+
+def weights_of(adapter):
+    return load_file(adapter / "adapter_model.safetensors")
+
+
+def assert_same_weights(actual, expected, tolerance=2e-5):
+    assert all(tensor.any() for tensor in expected.values()), "an untrained tensor would compare equal in any case"
+    torch.testing.assert_close(actual, dict(expected), atol=tolerance, rtol=0)
+
+
+def trained_spans(tokenizer, example):
+    runs = groupby(example.labels, key=lambda label: label != -100)
+    return [tokenizer.decode(list(labels)) for is_trained, labels in runs if is_trained]

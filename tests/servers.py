@@ -1,0 +1,97 @@
+"""Small servers on loopback."""
+
+import hashlib
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c" * 40
+
+
+@contextmanager
+def serve(respond):
+    """`respond(path, request)` returns a status, headers and a body."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, headers, body = respond(unquote(urlsplit(self.path).path), self)
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **headers}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(body)
+
+        do_HEAD = do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def serve_folder(folder):
+    def respond(path, _):
+        file = folder / path.lstrip("/")
+        return (200, {}, file.read_bytes()) if file.is_file() else (404, {}, b"")
+
+    return serve(respond)
+
+
+def serve_hub(repo, folder, token=None):
+    """The parts of the Hugging Face hub's API that serve one model or data set. With a token, it is gated."""
+
+    def entry(path):
+        name = str(path.relative_to(folder))
+        if path.is_dir():
+            return {"type": "directory", "path": name, "oid": "0" * 40}
+        return {
+            "type": "file",
+            "path": name,
+            "size": path.stat().st_size,
+            "oid": hashlib.sha1(path.read_bytes()).hexdigest(),
+        }
+
+    def respond(path, request):
+        _, found, rest = path.partition(f"/{repo}")
+        verb, _, name = [*rest.lstrip("/").split("/", 2), "", ""][:3]
+        if not found:
+            return 404, {"X-Error-Code": "RepoNotFound"}, b"{}"
+        if verb == "resolve":
+            if token and request.headers.get("Authorization") != f"Bearer {token}":
+                return 401, {"X-Error-Code": "GatedRepo"}, b"{}"
+            return 200, {"X-Repo-Commit": COMMIT, "ETag": entry(folder / name)["oid"]}, (folder / name).read_bytes()
+        if verb == "tree":
+            listed = (
+                (folder / name).rglob("*") if "recursive=true" in request.path.lower() else (folder / name).iterdir()
+            )
+            return 200, {}, json.dumps([entry(file) for file in listed]).encode()
+        if verb == "paths-info":
+            asked = unquote(request.body.decode())
+            return 200, {}, json.dumps([e for e in map(entry, folder.rglob("*")) if e["path"] in asked]).encode()
+        files = [{"rfilename": entry(file)["path"]} for file in folder.rglob("*") if file.is_file()]
+        return 200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": files}).encode()
+
+    return serve(respond)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)

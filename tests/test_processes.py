@@ -1,0 +1,77 @@
+"""Child processes and the folders that they publish. This module is also the children's code."""
+
+import logging
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from regraft import InputError, RegraftError, folders
+from regraft.errors import TransientError
+from regraft.processes.jobs import run_job
+from regraft.records import Record
+
+
+class Job(Record):
+    pid: int = 0
+
+
+def act(job: Job):
+    logging.getLogger("regraft.child").warning("hello")
+    print("error: noise from a library")
+    yield Job(pid=os.getpid())
+    match os.environ["ACTION"]:
+        case "refuse":
+            raise InputError("bad input")
+        case "crash":
+            raise KeyError("surprise")
+        case "die":
+            signal.raise_signal(signal.SIGKILL)
+        case "hang":
+            time.sleep(600)
+
+
+def run(*actions, on_event=lambda event: None):
+    environments = [{"ACTION": action, "PYTHONPATH": str(Path(__file__).parent)} for action in actions]
+    run_job("Acting", "test_processes:act", Job(), on_event, environments)
+
+
+def test_events_and_logs_come_back_and_noise_stays_in_the_debug_log(caplog):
+    events = []
+    with caplog.at_level(logging.DEBUG, "regraft"):
+        run("finish", "finish", on_event=events.append)
+    assert len({event["pid"] for event in events}) == 2
+    assert [record.message for record in caplog.records if record.levelno > logging.DEBUG] == ["hello"]
+    assert "noise from a library" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "message"),
+    [
+        ("refuse", InputError, "^bad input$"),
+        ("crash", RegraftError, "Acting failed with KeyError: 'surprise'"),
+        ("die", TransientError, "ended by SIGKILL.*memory"),
+    ],
+)
+def test_a_failure_keeps_its_kind_and_ends_the_other_children(action, error, message):
+    before = psutil.Process().children()
+    with pytest.raises(error, match=message) as raised:
+        run("hang", action)
+    assert raised.type is error
+    assert psutil.Process().children() == before
+
+
+def test_a_failed_build_leaves_the_earlier_folder_whole(tmp_path):
+    def fail(out):
+        (out / "file").write_text("half")
+        raise OSError("No space left on device")
+
+    target = tmp_path / "outputs" / "target"
+    assert not folders.ensure(target, "one", lambda out: (out / "file").write_text("whole"))
+    with pytest.raises(OSError, match="No space"):
+        folders.ensure(target, "two", fail)
+    assert folders.ensure(target, "one", fail)
+    assert [path.name for path in target.parent.iterdir()] == ["target"]

@@ -1,0 +1,22 @@
+import pytest
+
+from regraft import InputError
+from regraft.redaction import redact
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("GET https://me:hunter2@host/a.csv failed", "GET https://***@host/a.csv failed"),
+        ("postgresql://me:p@ss@host/db", "postgresql://***@host/db"),
+        ("https://host/a.csv?X-Amz-Signature=abc&v=2", "https://host/a.csv?X-Amz-Signature=***&v=***"),
+        ("--model.token=hf_" + "a" * 34, "--model.token=***"),
+        ("bearer correct-horse", "bearer ${STORE_API_KEY}"),
+        ("https://me:${PASSWORD}@host/a.csv?sig=${SIG}", "https://me:${PASSWORD}@host/a.csv?sig=${SIG}"),
+        ("hf://datasets/org/name@main/part-?.csv", "hf://datasets/org/name@main/part-?.csv"),
+    ],
+)
+def test_secrets_go_and_the_rest_stays(text, expected, monkeypatch):
+    monkeypatch.setenv("STORE_API_KEY", "correct-horse")
+    assert redact(text) == expected
+    assert str(InputError(text)) == expected

@@ -1,0 +1,84 @@
+import os
+import shutil
+import signal
+
+import pytest
+
+from regraft import InputError, RegraftError
+from regraft.training.checkpoints import TrainingState, ensure_final_adapter, list_checkpoints
+from regraft.training.history import read_history
+
+from reference import assert_same_weights, plain_training, weights_of
+
+
+def state_of(run):
+    return TrainingState.load(run.folder.adapter / "training.json")
+
+
+def forget_after(run, last_step):
+    """Leaves the folder as a kill would that came after later steps had run but before they were saved."""
+    shutil.rmtree(run.folder.adapter)
+    for step, path in list_checkpoints(run.folder.checkpoints).items():
+        if step > last_step:
+            shutil.rmtree(path)
+
+
+@pytest.mark.parametrize(("zero", "precision"), [(0, "fp32"), (2, "fp32"), (1, "bf16")])
+def test_schedule_order_and_dropout_go_on_exactly(plan, train, zero, precision):
+    run = train(plan(lora__dropout=0.3, train__save_every=3, train__zero=zero, train__precision=precision))
+    unbroken, tokens = weights_of(run.folder.adapter), state_of(run).tokens
+    forget_after(run, 3)
+    train(run)
+    assert_same_weights(weights_of(run.folder.adapter), unbroken, tolerance=0)
+    assert (state_of(run).resumed_from_step, state_of(run).tokens) == (3, tokens)
+    assert [step.step for step in read_history(run.folder.history)] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_checkpoint_resumes_on_another_number_of_ranks_and_another_stage(plan, train):
+    common = {"train__save_every": 2, "model__new_tokens": "really"}
+    run = train(plan(**common))
+    for step, ranks, zero in [(2, 2, 2), (4, 1, 1), (4, 1, 0)]:
+        forget_after(run, step)
+        state = state_of(train(plan(train__ranks=ranks, train__zero=zero, **common)))
+        assert (state.resumed_from_step, state.ranks, state.zero) == (step, ranks, zero)
+        assert_same_weights(weights_of(run.folder.adapter), plain_training(run)[0])
+
+
+def test_a_half_written_checkpoint_is_passed_over_with_the_reason(plan, train, caplog):
+    run = train(plan(train__max_steps=12, train__save_every=1, train__keep_checkpoints=4))
+    unbroken, folder = weights_of(run.folder.adapter), run.folder.checkpoints
+    assert list(list_checkpoints(folder)) == [12, 11, 10, 9]
+    shutil.copytree(folder / "checkpoint-12", folder / "tmp-checkpoint-99")
+    forget_after(run, 11)
+    os.truncate(folder / "checkpoint-11" / "optimizer.safetensors", 100)
+    train(run)
+    assert state_of(run).resumed_from_step == 10
+    assert "Skipping checkpoint-11: optimizer.safetensors does not match its checksum" in caplog.text
+    assert_same_weights(weights_of(run.folder.adapter), unbroken, tolerance=0)
+
+
+def test_an_older_checkpoint_never_becomes_the_final_adapter(plan, train):
+    run = train(plan(train__save_every=2))
+    forget_after(run, 4)
+    with pytest.raises(RegraftError, match="last step, 6, is missing or damaged"):
+        ensure_final_adapter(run.folder.checkpoints, run.plan.steps, run.folder.adapter)
+
+
+def test_sigterm_saves_the_step_in_progress(plan, train):
+    run = plan()
+    with pytest.raises(RegraftError, match="saved step 3"):
+        train(run, on_step=lambda step: step.step == 2 and signal.raise_signal(signal.SIGTERM))
+    assert state_of(train(run)).resumed_from_step == 3
+
+
+def test_the_timer_saves_between_the_regular_steps(plan, train):
+    assert list(list_checkpoints(train(plan(train__save_every_minutes=1e-9)).folder.checkpoints)) == [6, 5, 4]
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(plan, train):
+    run = train(plan())
+    manifest = run.folder.checkpoints / "checkpoint-6" / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
+    with pytest.raises(InputError, match="written by a newer regraft"):
+        train(run)
+    assert manifest.exists()

@@ -1,0 +1,164 @@
+"""Real DeepSpeed engines against a textbook loop."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from regraft import InputError, RegraftError
+from regraft.data.examples import EMPTY
+from regraft.training import packed_loss
+from regraft.training.checkpoints import TrainingState, list_checkpoints
+from regraft.training.history import read_history
+
+from reference import assert_same_weights, plain_training, weights_of, with_adapter
+from tiny import save_base
+
+ONE_AND_NINE_LABELS = [{"prompt": "7" * 11, "completion": "77"}, {"prompt": "Q", "completion": "12345678"}]
+
+
+def state_of(run):
+    return TrainingState.load(run.folder.adapter / "training.json")
+
+
+def assert_matches_plain_training(run):
+    weights, losses, norms = plain_training(run)
+    history = read_history(run.folder.history)
+    assert [step.loss for step in history] == pytest.approx(losses, rel=1e-5)
+    assert [step.grad_norm for step in history] == pytest.approx(norms, rel=1e-4)
+    assert_same_weights(weights_of(run.folder.adapter), weights)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"train__zero": 1, "train__weight_decay": 0.1},
+        {"train__zero": 2, "train__micro_batch_tokens": 24},
+        {"train__fast_path": False, "train__micro_batch_tokens": 40, "train__max_grad_norm": 0.05},
+        {
+            "train__deepspeed": {
+                "zero_optimization": {"offload_optimizer": {"device": "cpu"}},
+                "bf16": {"enabled": "auto"},
+            }
+        },
+        {"train__ranks": 2, "train__zero": 0},
+        {"train__ranks": 3, "train__zero": 2, "model__new_tokens": "really"},  # the short batch leaves a rank idle
+    ],
+    ids=str,
+)
+def test_every_engine_setting_gives_the_weights_of_a_plain_loop(plan, train, settings):
+    run = train(plan(**settings))
+    assert_matches_plain_training(run)
+    state = state_of(run)
+    assert (state.ranks, state.fast_path) == (settings.get("train__ranks", 1), settings.get("train__fast_path", True))
+    assert state.tokens == run.data.summary.counts.train_tokens + read_history(run.folder.history)[-1].tokens
+
+
+@pytest.mark.parametrize("settings", [{}, {"train__micro_batch_tokens": 12}, {"train__ranks": 2}], ids=str)
+def test_rows_with_one_and_nine_labels_give_the_mean_over_tokens(plan, train, settings):
+    run = plan(ONE_AND_NINE_LABELS, data__max_length=12, train__max_steps=2, **settings)
+    assert run.data.summary.counts.label_tokens == 10
+    assert_matches_plain_training(train(run))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "objection"),
+    [
+        ("gpt2", {"resid_pdrop": 0.5}, None),
+        ("qwen2", {"tie_word_embeddings": True}, None),
+        ("mistral", {"sliding_window": 4}, None),
+        ("phi3", {}, None),
+        ("gemma2", {"final_logit_softcapping": 30.0}, "scales or caps its logits"),
+        ("granite", {"logits_scaling": 4.0}, "scales or caps its logits"),
+        ("mamba", {}, "would see each other"),
+    ],
+)
+def test_other_architectures_train_right_on_the_path_that_suits_them(
+    plan, train, tmp_path, caplog, family, settings, objection
+):
+    base = save_base(tmp_path / family, family, **settings)
+    targets = "in_proj,x_proj" if family == "mamba" else "all-linear"
+    run = train(plan(model__base=base, model__new_tokens="really", lora__targets=targets, train__max_steps=3))
+    assert state_of(run).fast_path == (objection is None)
+    assert objection is None or objection in caplog.text
+    assert_matches_plain_training(run)
+
+
+def test_a_fault_that_no_exact_test_knows_is_caught_by_the_comparison(plan, train, monkeypatch, caplog):
+    sound = packed_loss.packed_hidden_states
+    monkeypatch.setattr(packed_loss, "packed_hidden_states", lambda *arguments: sound(*arguments) * 1.01)
+    assert_matches_plain_training(train(plan()))
+    assert "plain path, because on packed rows" in caplog.text
+
+
+def test_the_loss_is_the_same_in_several_chunks(plan, train, monkeypatch):
+    monkeypatch.setattr(packed_loss, "_CHUNK", 4)
+    run = train(plan(model__new_tokens="odd"))
+    assert state_of(run).fast_path
+    assert_matches_plain_training(run)
+
+
+def test_a_packed_row_does_not_see_the_one_before_it(plan, train, base):
+    model = with_adapter(base, train(plan()).folder.adapter)
+    second = EMPTY.followed_by([20, 21], [22, 23])
+    after_one, after_another = (
+        packed_loss.packed_hidden_states(model, [EMPTY.followed_by([token] * 3, [9]), second])[4:] for token in (30, 31)
+    )
+    assert torch.equal(after_one, after_another)
+
+
+def test_bf16_follows_fp32_and_keeps_fp32_weights(plan, train):
+    exact, rounded = (train(plan(train__precision=precision, train__zero=1)) for precision in ("fp32", "bf16"))
+    assert state_of(rounded).fast_path
+    assert state_of(rounded).final_loss == pytest.approx(state_of(exact).final_loss, rel=0.01)
+    assert state_of(rounded).final_loss != state_of(exact).final_loss
+    assert all((tensor != tensor.bfloat16().float()).any() for tensor in weights_of(rounded.folder.adapter).values())
+
+
+def test_lora_dropout_takes_effect(plan, train):
+    without, with_dropout = (state_of(train(plan(lora__dropout=share))).final_loss for share in (0, 0.5))
+    assert without != with_dropout
+
+
+@pytest.mark.parametrize("zero", [0, 2])
+def test_a_non_finite_loss_stops_the_run_before_anything_is_saved(plan, train, tmp_path, zero):
+    base = save_base(tmp_path / "broken")
+    weights = load_file(base / "model.safetensors")
+    weights["model.norm.weight"][0] = float("nan")
+    save_file(weights, base / "model.safetensors")
+    run = plan(model__base=base, train__zero=zero, train__save_every=1)
+    with pytest.raises(RegraftError, match="step 1: the loss is not finite"):
+        train(run)
+    assert list_checkpoints(run.folder.checkpoints) == {}
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("linear", [0.5, 1, 0.775, 0.55, 0.325, 0.1]),
+        ("cosine", [0.5, 1, 0.8682, 0.55, 0.2318, 0.1]),
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+    ],
+)
+def test_the_rate_warms_up_and_then_follows_its_schedule(plan, schedule, expected):
+    rates = plan(train__schedule=schedule, train__lr=1).plan
+    assert [rates.lr_at(step) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("epochs", "steps"), [(1, 5), (1.5, 8), ("auto", 15)])
+def test_epochs_count_the_short_batch(plan, epochs, steps):
+    assert plan(train__max_steps=None, train__epochs=epochs).plan.steps == steps
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"zero_optimization": {"stage": 2}}, r"train.zero is 1, but train.deepspeed asks for stage 2"),
+        ({"gradient_clipping": 5}, r"gradient_clipping is 5, .*train.max_grad_norm"),
+        ({"optimizer": {"type": "AdamW", "params": {"lr": 1e-5}}}, r"optimizer.params.lr is 1e-05, .*train.lr"),
+        ({"fp16": {"enabled": True}}, r"fp16.enabled is True, .*train.precision"),
+    ],
+)
+def test_deepspeed_settings_may_not_contradict_the_config(plan, given, message):
+    with pytest.raises(InputError, match=message):
+        plan(train__zero=1, train__deepspeed=given)

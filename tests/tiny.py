@@ -1,0 +1,76 @@
+"""Tiny tokenizers and models of real architectures, and rows to train them on."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CORPUS = [
+    "Answer: yes",
+    "Answer: no",
+    "is it an even number? odd\n",
+    "user assistant system",
+    "the quick brown fox",
+] * 9
+SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+ATTENTION = {"num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 4096}
+
+
+def byte_tokenizer(chat_template=CHATML):
+    """Like SmolLM2's: byte-level BPE without a BOS, whose pad token is its stop token."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    core.train_from_iterator(CORPUS, trainers.BpeTrainer(special_tokens=SPECIAL, initial_alphabet=alphabet))
+    eos = "<|im_end|>" if chat_template else "<|endoftext|>"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=eos, pad_token=eos, chat_template=chat_template
+    )
+
+
+def sentencepiece_tokenizer():
+    """Like Llama 2's: it puts a BOS and a space before every text."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    core.decoder = decoders.Metaspace(prepend_scheme="first")
+    alphabet = [chr(code) for code in range(10, 127)]
+    core.train_from_iterator(CORPUS, trainers.BpeTrainer(special_tokens=["<s>", "</s>"], initial_alphabet=alphabet))
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+
+
+def save_base(folder, family="llama", tokenizer=None, padding=0, **settings):
+    tokenizer = tokenizer or byte_tokenizer()
+    shape = {"gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4}, "mamba": SHAPE}.get(family, SHAPE | ATTENTION)
+    ids = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    sizes = {"vocab_size": len(tokenizer) + padding, "initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model(family, **shape | ids | sizes | settings)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def parity_rows(count, start=0):
+    """Prompts and answers of unequal lengths."""
+    return [
+        {"prompt": f"is {n}{' really' * (n % 3)} even?\n", "completion": "no, odd" if n % 2 else "yes"}
+        for n in range(start, start + count)
+    ]
+
+
+def chat(*contents, **extras):
+    roles = ("user", "assistant")
+    return {"messages": [{"role": roles[i % 2], "content": text} for i, text in enumerate(contents)], **extras}
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
