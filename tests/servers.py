@@ -67,6 +67,8 @@ def serve_hub(repo, folder, token=None):
         verb, _, name = [*rest.lstrip("/").split("/", 2), "", ""][:3]
         if not found:
             return 404, {"X-Error-Code": "RepoNotFound"}, b"{}"
+        if verb in ("resolve", "tree") and not (folder / name).exists():
+            return 404, {"X-Error-Code": "EntryNotFound"}, b"{}"
         if verb == "resolve":
             if token and request.headers.get("Authorization") != f"Bearer {token}":
                 return 401, {"X-Error-Code": "GatedRepo"}, b"{}"
