@@ -77,8 +77,7 @@ def test_other_architectures_train_right_on_the_path_that_suits_them(
     plan, train, tmp_path, caplog, family, settings, objection
 ):
     base = save_base(tmp_path / family, family, **settings)
-    targets = "in_proj,x_proj" if family == "mamba" else "all-linear"
-    run = train(plan(model__base=base, model__new_tokens="really", lora__targets=targets, train__max_steps=3))
+    run = train(plan(model__base=base, model__new_tokens="really", train__max_steps=3))
     assert state_of(run).fast_path == (objection is None)
     assert objection is None or objection in caplog.text
     assert_matches_plain_training(run)

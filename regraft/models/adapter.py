@@ -43,6 +43,7 @@ def _add_lora(model: Model, job: AdapterJob) -> Model:
         lora_alpha=int(job.lora.alpha) if job.lora.alpha.is_integer() else job.lora.alpha,  # type: ignore[arg-type]
         lora_dropout=job.lora.dropout,
         target_modules=job.lora.targets,
+        exclude_modules=_read_by_kernels(model) if job.lora.targets == "all-linear" else None,
         # Both tables are named: given a plain list, PEFT leaves the rows of an untied head untrained.
         trainable_token_indices=dict.fromkeys(embeddings.table_names(model), trained_ids) if trained_ids else None,
     )
@@ -55,3 +56,9 @@ def _add_lora(model: Model, job: AdapterJob) -> Model:
     saved.base_model_name_or_path = pin.source
     saved.revision = pin.revision if pin.on_hub else None
     return model
+
+
+def _read_by_kernels(model: Model) -> list[str] | None:
+    """Mamba reads these weights without calling their layers, so LoRA on them would do nothing."""
+    mixers = [name for name, module in model.named_modules() if type(module).__name__.endswith("Mixer")]
+    return [f"{name}.{layer}" for name in mixers for layer in ("out_proj", "dt_proj")] or None
