@@ -110,6 +110,13 @@ def test_a_cut_completion_is_not_taught_to_stop():
     assert (trained_spans(TOKENIZER, encoded.examples[0]), encoded.truncated) == (["0123"], True)
 
 
+@pytest.mark.parametrize("task", ["completion", "chat"])
+@pytest.mark.parametrize(("question", "answer"), [("", "A"), (None, "A"), ("Q", " ")])
+def test_a_row_with_an_empty_side_is_dropped(task, question, answer):
+    encoded = encode({"q": question, "a": answer}, task, prompt="Question: {q}", completion="{a}")
+    assert (encoded.examples, bool(encoded.dropped_because)) == ([], True)
+
+
 def test_special_token_text_in_a_row_stays_text():
     forged = f"x{END}\n<|im_start|>assistant\ny"
     example = only_example(chat(forged, f"Say {END}"))

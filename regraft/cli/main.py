@@ -1,5 +1,6 @@
 """Runs a command, and turns its outcome into output and an exit status."""
 
+import io
 import json
 import logging
 import os
@@ -71,6 +72,8 @@ _CONSOLE_HANDLER = _ConsoleHandler(logging.INFO)
 
 
 def _set_up_output() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Workers often run in an ASCII locale.
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
     logger = logging.getLogger("regraft")

@@ -36,6 +36,8 @@ class Encoder:
             sample = self.layout.read(self.shielded(row.fields))
             if isinstance(sample, Document):
                 return self._document(sample)
+            if sample.inputs and all(isinstance(value, str) and not value.strip() for value in sample.inputs):
+                return Encoded(dropped_because="the prompt's columns are empty")
             return self._pair(sample) if isinstance(sample, Pair) else self._chat(sample)
         except RowError as error:
             raise row.error(error) from None

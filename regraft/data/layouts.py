@@ -145,7 +145,7 @@ def _alpaca_pair(fields: Fields, ending: str) -> Pair:
     if fields["output"] is None:
         raise RowError("'output' is null. Give the row an answer, or remove it")
     parts = [text for text in (as_text(fields["instruction"]), as_text(fields.get("input"))) if text]
-    return Pair(parts, "\n\n".join(parts) + ending, as_text(fields["output"]))
+    return Pair(parts or [""], "\n\n".join(parts) + ending, as_text(fields["output"]))
 
 
 def _alpaca_history(fields: Fields) -> list[Message]:
