@@ -129,7 +129,7 @@ def test_environment_text_stays_a_reference_and_the_saved_config_loads_again(mon
     monkeypatch.setenv("SIGNATURE", "abc")
     monkeypatch.setenv("RATE", "3e-4")
     config = load(
-        "data: {eval: 'https://host/a.csv?sig=${SIGNATURE}', system: 'Pay $${RATE}'}\n"
+        "data: {eval: 'https://host/a.csv?sig=${SIGNATURE}', system: 'Pay $${RATE}', text: 'https://shop/?q={q}'}\n"
         "train:\n  lr: ${RATE}\n  batch_size: ${REGRAFT_UNSET:-3}"
     )
     assert (config.data.eval, config.data.system) == ("https://host/a.csv?sig=abc", "Pay ${RATE}")

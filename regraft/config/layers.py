@@ -12,8 +12,9 @@ from pydantic import SecretStr
 
 from regraft.config import keys
 from regraft.config.keys import Key
-from regraft.config.yaml_text import Unquoted, parse_yaml
+from regraft.config.yaml_text import Unquoted, map_text, parse_yaml
 from regraft.errors import InputError
+from regraft.home import user_path
 
 _REFERENCE = re.compile(r"\$(?P<escaped>\$)?\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\}")
 
@@ -29,7 +30,7 @@ class Setting:
 
     @property
     def value(self) -> Any:
-        return _map_text(self.written, self.expand)
+        return map_text(self.written, self.expand)
 
     def expand(self, text: str) -> str:
         expanded = _REFERENCE.sub(self._look_up, text)
@@ -90,7 +91,7 @@ def _split(setting: Setting, file: str | None) -> Iterator[Setting]:
             _require_known(inner, origin)
             yield from _split(Setting(inner, item, origin, setting.folder), file)
     elif key == ("train", "deepspeed") and isinstance(written, str):
-        yield from file_settings(setting.folder / Path(setting.value).expanduser(), key)
+        yield from file_settings(setting.folder / user_path(setting.value), key)
     else:
         yield _anchor_paths(setting)
 
@@ -112,7 +113,7 @@ def _anchor_paths(setting: Setting) -> Setting:
         if isinstance(written, dict):
             return {name: anchor(item) if name == "path" else item for name, item in written.items()}
         value = setting.expand(written) if isinstance(written, str) else ""
-        if not value or value.startswith(("/", "~")) or not is_path(value, setting.folder):
+        if not value or value.startswith(("/", "~/")) or not is_path(value, setting.folder):
             return written
         return str(setting.folder / written)
 
@@ -125,11 +126,3 @@ _PATH_TESTS: dict[Key, Callable[[str, Path], bool]] = {
     ("data", "chat_template"): lambda value, _: value != "default" and "{" not in value,
     ("model", "base"): lambda value, folder: value.startswith(".") or (folder / value).is_dir(),
 }
-
-
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _map_text(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_text(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value

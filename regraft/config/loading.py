@@ -14,13 +14,14 @@ from regraft.config.keys import Key
 from regraft.config.layers import Setting, file_settings, override_settings
 from regraft.config.schema import Config, Source
 from regraft.errors import InputError, suggest
+from regraft.home import user_path
 
 
 def load_config(files: Iterable[str | Path] | str | Path = (), overrides: Mapping[str, Any] | None = None) -> Config:
     """Later files win over earlier ones, and overrides, such as `{"train.lr": 1e-4}`, win over all files."""
     paths = [files] if isinstance(files, str | Path) else files
     layers = chain(
-        *(file_settings(Path(path).expanduser()) for path in paths),
+        *(file_settings(user_path(path)) for path in paths),
         *(override_settings(key, value) for key, value in (overrides or {}).items()),
     )
     settings = _keep_winners(layers)

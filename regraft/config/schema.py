@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
-from regraft.config.yaml_text import guess_types
-from regraft.redaction import redact_all
+from regraft.config.yaml_text import guess_types, map_text
+from regraft.redaction import redact, redact_tokens
+
+_PROMPT_KEYS = ("system", "prompt", "completion", "text", "chat_template", "chat_template_args")
 
 
 def _split_commas(value: Any) -> Any:
@@ -50,7 +52,7 @@ class ModelConfig(Section):
 
 class Source(Section):
     path: Text
-    weight: Positive = 1.0
+    weight: Annotated[float, Field(gt=0, le=1000)] = 1.0
 
 
 Sources = Text | Source | Annotated[list[Text | Source], Field(min_length=1)]
@@ -86,6 +88,12 @@ class LoraConfig(Section):
     targets: Annotated[
         Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)], BeforeValidator(_split_targets)
     ] = "all-linear"
+
+    def identity(self) -> dict[str, Any]:
+        """The settings in a form that ignores the order of the targets."""
+        return self.model_dump() | {
+            "targets": self.targets if self.targets == "all-linear" else sorted({*self.targets})
+        }
 
 
 class TrainConfig(Section):
@@ -144,4 +152,8 @@ class Config(Section):
                 section = section[name]
             if not isinstance(section[key], int | float):
                 section[key] = written
-        return dict(redact_all(content))
+        # A URL in a prompt is the user's text, and the saved config must give the same prompt again.
+        prompts = {key: map_text(content["data"][key], redact_tokens) for key in _PROMPT_KEYS}
+        hidden: dict[str, Any] = map_text(content, redact)
+        hidden["data"] |= prompts
+        return hidden

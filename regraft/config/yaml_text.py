@@ -4,6 +4,7 @@ PyYAML's own guesses are traps: `1e-4` is a string to it, `no` is False and `007
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import yaml
@@ -40,12 +41,21 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise InputError(f"{origin}: not valid YAML. Remove control characters and circular aliases.") from None
 
 
+def map_text(value: Any, change: Callable[[str], Any]) -> Any:
+    """A JSON-like value with `change` applied to every string in it."""
+    if isinstance(value, dict):
+        return {key: map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
 def guess_types(value: Any) -> Any:
     """For mappings without a schema: unquoted numbers and booleans become what they look like."""
-    if isinstance(value, dict):
-        return {key: guess_types(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [guess_types(item) for item in value]
+    return map_text(value, _guess_type)
+
+
+def _guess_type(value: str) -> Any:
     if not isinstance(value, Unquoted):
         return value
     if _NUMBER.fullmatch(value):
