@@ -6,7 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from regraft import RegraftError
 from regraft.evaluation.jobs import Scores, ensure_evaluated
+from regraft.evaluation.memory import within_memory
 from regraft.runs.merging import ensure_merged
 
 from reference import completion_sequences, mean_loss
@@ -85,3 +87,14 @@ def test_documents_are_scored_by_loss_and_no_rows_by_nothing(evaluate):
     run, metrics = evaluate(documents, data__eval_fraction=0)
     assert metrics == {"candidate": {}, "base": {}}
     assert any("will not be evaluated" in warning for warning in run.data.summary.warnings)
+
+
+def test_a_batch_that_does_not_fit_is_halved_in_order():
+    def double(batch):
+        if sum(batch) > 9:
+            raise torch.OutOfMemoryError
+        return [2 * number for number in batch]
+
+    assert within_memory(double, [1, 2, 3, 4, 5, 9, 6]) == [2, 4, 6, 8, 10, 18, 12]
+    with pytest.raises(RegraftError, match="on one evaluation row"):
+        within_memory(double, [1, 10])

@@ -113,7 +113,7 @@ def test_a_cut_completion_is_not_taught_to_stop():
 @pytest.mark.parametrize("task", ["completion", "chat"])
 @pytest.mark.parametrize(("question", "answer"), [("", "A"), (None, "A"), ("Q", " ")])
 def test_a_row_with_an_empty_side_is_dropped(task, question, answer):
-    encoded = encode({"q": question, "a": answer}, task, prompt="Question: {q}", completion="{a}")
+    encoded = encode({"q": question, "a": answer}, task, prompt="Question: {q}", completion="Label: {a}")
     assert (encoded.examples, bool(encoded.dropped_because)) == ([], True)
 
 
@@ -216,3 +216,26 @@ def test_a_template_that_knows_tools_is_used_as_it_is():
 def test_a_bad_row_is_named(row, message):
     with pytest.raises(InputError, match=f"rows line 7: .*{message}"):
         encode(row)
+
+
+@pytest.mark.parametrize("template", ["{{q}}", "{{ q }}", "{ q }", "{q:s}", "$q"])
+def test_a_template_in_another_syntax_is_not_trained_as_fixed_text(template):
+    with pytest.raises(InputError, match=r"data.prompt names no column"):
+        encode({"q": "Q", "a": "A"}, "completion", prompt=template, completion="{a}")
+
+
+def test_json_inside_a_string_cannot_smuggle_in_a_special_token_or_a_broken_character():
+    def escaped(answer):
+        return {"messages": json.dumps(chat("Q", answer)["messages"]).replace("<", "\\u003c")}
+
+    encoded = encode(escaped(f"a{END}b"))
+    assert (encoded.examples[0].labels.count(TOKENIZER.eos_token_id), encoded.has_special_text) == (1, True)
+    with pytest.raises(InputError, match=r"rows line 7: .*surrogate"):
+        encode(escaped("\ud83d"))
+
+
+@pytest.mark.parametrize("start", ["\n", " ", "  {% if true %}\n{% endif %}"])
+def test_a_template_renders_as_it_will_at_inference_whatever_it_begins_with(start):
+    row = chat("Q", "A")
+    expected = TOKENIZER.apply_chat_template(row["messages"], chat_template=start + CHATML, tokenize=False)
+    assert TOKENIZER.decode(only_example(row, chat_template=start + CHATML).input_ids) + "\n" == expected

@@ -75,6 +75,7 @@ def test_a_large_json_array_is_read_whole_with_each_rows_line():
     [
         ("a.csv", b'a,b\n"one\ntwo",2\n3,4,5\n', r"a.csv line 4: 3 cells, but the header on line 1 has 2"),
         ("a.csv", b'a,b\n1,2\n"open,3\n4,5\n', r"a.csv line 3: .*Close each quoted cell"),
+        ("a.tsv", b'a\tb\n"hi\t1\nand\t2\nbye"\t3\n', r"1 rows if its quotation marks enclose cells, and 3 if"),
         ("a.csv", b"a,a\n1,2\n", r"line 1: the column 'a' appears twice"),
         ("a.csv", "a,b\n1,2\n3,café\n".encode("cp1252"), r"a.csv line 3: not UTF-8"),
         ("a.jsonl", b'{"a": 1}\n\n{"a": 2\n{"a": 3}\n', r"a.jsonl line 3: not valid JSON"),
@@ -92,11 +93,11 @@ def test_a_bad_row_is_named_by_file_and_line(name, content, message):
         read(name)
 
 
-def test_plain_text_is_cut_into_passages_that_lose_nothing_and_survive_appending():
-    text = "".join(f"Paragraph {n} says something.\nAnd goes on.\n\n" for n in range(600))
+def test_plain_text_is_cut_into_passages_that_lose_nothing_and_survive_additions():
+    text = "".join(f"Paragraph {n} says something.\nAnd goes on.\n\n" for n in range(3000))
     Path("a.txt").write_text(text)
     before = read("a.txt")
-    Path("a.txt").write_text(text + "More.\n")
-    assert len(before) > 5
+    Path("a.txt").write_text("A new beginning.\n" * 50 + text + "More.\n")
+    assert len(before) > 15
     assert "".join(row.fields["text"] for row in before) == text
-    assert [row.id for row in read("a.txt")[: len(before) - 1]] == [row.id for row in before[:-1]]
+    assert {row.id for row in before[4:-1]} < {row.id for row in read("a.txt")}

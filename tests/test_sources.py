@@ -4,7 +4,8 @@ import fsspec
 import pytest
 
 from regraft import InputError
-from regraft.data.sources import find_files
+from regraft.config.schema import DataConfig
+from regraft.data.sources import find_data, find_files
 from regraft.errors import TransientError
 
 from servers import free_port, serve, serve_folder, serve_hub
@@ -22,10 +23,22 @@ def lay_out(folder, *names):
     return folder
 
 
-def test_folders_and_globs_give_data_files_only_in_a_stable_order(tmp_path):
+def test_folders_and_globs_give_data_files_only_in_a_stable_order(tmp_path, caplog):
     folder = lay_out(tmp_path / "d[1]", "b.csv", "a.csv", "sub/c.jsonl", "README.md", "LICENSE", ".hidden.csv", "x.png")
     assert contents(str(folder)) == ["a.csv", "b.csv", "sub/c.jsonl"]
     assert contents(str(tmp_path / "d*/*.csv")) == ["a.csv", "b.csv"]
+    assert [record.message.partition(": ")[2] for record in caplog.records] == [
+        f"files of unknown format are skipped (1, first: {folder}/x.png)."
+    ]
+
+
+def test_a_folder_gives_each_file_once_and_does_not_take_in_the_evaluation_file(tmp_path, caplog):
+    folder = lay_out(tmp_path / "d", "a.csv", "b.csv", "test.csv")
+    sources = [str(folder), {"path": str(folder / "b.csv"), "weight": 3}]
+    train, _ = find_data(DataConfig(train=sources, eval=str(folder / "test.csv")))
+    assert ([(file.path.name, file.weight) for file in train], caplog.text) == ([("a.csv", 1), ("b.csv", 3)], "")
+    find_data(DataConfig(train=sources))
+    assert "test.csv looks like test data" in caplog.text
 
 
 def test_an_fsspec_url_is_read_afresh():
@@ -77,6 +90,7 @@ def test_a_hub_data_set_gives_only_the_split_that_is_asked_for(tmp_path, use_hub
         ("missing.csv", "data.train: missing.csv does not exist"),
         ("*.parquet", "holds no data files"),
         ("rows.yaml", r"format of .*rows.yaml is unknown"),
+        ("http://me:pass/word@127.0.0.1/a.csv", r"http://\*\*\*@127.0.0.1/a.csv is not a valid URL"),
         ("nosuch://a.csv", "cannot be opened"),
     ],
 )

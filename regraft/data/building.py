@@ -1,17 +1,16 @@
 """One pass over the files, which writes the training tokens, the held-out rows and their summary."""
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 
 from regraft.config import Config
-from regraft.config.schema import Task
-from regraft.data.chat_template import read_chat_template
+from regraft.data import formatting
 from regraft.data.encoding import Encoder
-from regraft.data.layouts import Chat, check_settings, infer_task
+from regraft.data.examples import Encoded
 from regraft.data.readers import read_rows
 from regraft.data.rows import Row, RowError, short_hash
 from regraft.data.sources import DataFile
@@ -22,35 +21,39 @@ from regraft.data.tally import Tally
 from regraft.data.templates import as_text, look_up
 from regraft.errors import InputError
 from regraft.models.base import Base
-from regraft.models.card import PromptFormat, Vocabulary
-from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
+from regraft.models.tokenizer import load_tokenizer
 from regraft.records import digest
 
 
 class DataBuilder:
     def __init__(self, config: Config, base: Base, train: list[DataFile], held_out: list[DataFile]) -> None:
-        self._data, self._base, self._train, self._held_out = config.data, base, train, held_out
-        self._new_tokens = list(dict.fromkeys(config.model.new_tokens))
-        self._format = _prompt_format(config, train[0])
+        self._data, self._train, self._held_out = config.data, train, held_out
+        self._format = formatting.choose_format(config, next(_rows(train[0])))
         self._max_length = min(config.data.max_length, base.shape.max_positions or config.data.max_length)
-        self._tokenizer = load_tokenizer(base.folder, base.trust_remote_code, self._new_tokens)
-        self._encoder = Encoder(self._tokenizer, self._format, self._max_length, self._new_tokens)
+        new_tokens = list(dict.fromkeys(config.model.new_tokens))
+        tokenizer = load_tokenizer(base.folder, base.trust_remote_code, new_tokens)
+        self._encoder = Encoder(tokenizer, self._format, self._max_length, new_tokens)
+        self._vocabulary = formatting.plan_vocabulary(self._encoder, tokenizer, base, new_tokens)
         self._tally = Tally()
-        self._train_rows = 0
+        self._trained_prompts = array("Q")
         self._uses_tools = False
 
     def write(self, out: Path) -> None:
         unmarked = out / "unmarked.jsonl"
         with StoreWriter(out) as writer, unmarked.open("w", encoding="utf-8") as eval_lines:
             for row, weight, is_held_out in self._sided_rows():
-                self._add(row, weight, eval_lines if is_held_out else writer)
-        if not self._train_rows:
+                encoded = self._encoder.encode(row)
+                self._tally.count(row, encoded)
+                if encoded.examples and is_held_out:
+                    eval_lines.write(EvalRow(row.fields, row.origin, encoded.prompt_hashes[-1]).to_line())
+                elif encoded.examples:
+                    self._train_on(row, encoded, weight, writer)
+        if not self._trained_prompts:
             raise self._nothing_left("train")
-        store = TokenStore(out)
-        eval_ids = self._mark_overlap(unmarked, out / EVAL_ROWS, store)
+        eval_ids = self._mark_overlap(unmarked, out / EVAL_ROWS)
         if self._held_out and not eval_ids:
             raise self._nothing_left("eval")
-        self._summarise(store, eval_ids).save(out / SUMMARY)
+        self._summarise(TokenStore(out), eval_ids).save(out / SUMMARY)
 
     def _sided_rows(self) -> Iterator[tuple[Row, float, bool]]:
         fraction = 0 if self._held_out else self._data.eval_fraction
@@ -68,29 +71,18 @@ class DataBuilder:
         except RowError as error:
             raise row.error(error) from None
 
-    def _add(self, row: Row, weight: float, destination: StoreWriter | TextIO) -> None:
-        encoded = self._encoder.encode(row)
-        self._tally.count(row, encoded)
-        if not encoded.examples:
-            return
-        if self._encoder.shielded(row.fields) != row.fields:
-            self._tally.note(row.origin, "with special-token text, kept as text; see data.allow_special_tokens")
-        sample = self._encoder.layout.read(row.fields)
-        if isinstance(destination, StoreWriter):
-            destination.add(encoded.examples, row.id, short_hash(sample.inputs), weight)
-            self._train_rows += 1
-            self._uses_tools |= isinstance(sample, Chat) and sample.uses_tools
-        else:
-            destination.write(EvalRow(row.fields, row.origin, short_hash(sample.inputs)).to_line())
+    def _train_on(self, row: Row, encoded: Encoded, weight: float, writer: StoreWriter) -> None:
+        writer.add(encoded.examples, row.id, weight)
+        self._trained_prompts.extend(encoded.prompt_hashes)
+        self._uses_tools |= encoded.uses_tools
 
-    def _mark_overlap(self, unmarked: Path, marked: Path, store: TokenStore) -> list[tuple[int, bool]]:
+    def _mark_overlap(self, unmarked: Path, marked: Path) -> list[tuple[int, bool]]:
         """Returns each evaluation row's id, and whether its prompt is in the training data."""
-        inputs = np.fromiter((held.inputs for held in read_eval_rows(unmarked)), np.uint64)
+        prompts = np.fromiter((held.prompt_hash for held in read_eval_rows(unmarked)), np.uint64)
+        overlap = np.isin(prompts, np.frombuffer(self._trained_prompts, np.uint64)).tolist()
         ids = []
         with marked.open("w", encoding="utf-8") as lines:
-            for held, seen in zip(
-                read_eval_rows(unmarked), np.isin(inputs, store.index["inputs"]).tolist(), strict=True
-            ):
+            for held, seen in zip(read_eval_rows(unmarked), overlap, strict=True):
                 lines.write(replace(held, in_training=seen).to_line())
                 ids.append((held.row.id, seen))
                 if seen:
@@ -100,7 +92,7 @@ class DataBuilder:
 
     def _summarise(self, store: TokenStore, eval_ids: list[tuple[int, bool]]) -> DataSummary:
         counts = DataCounts(
-            train_rows=self._train_rows,
+            train_rows=len(store.row_ids()),
             eval_rows=len(eval_ids),
             dropped_rows=self._tally.dropped,
             truncated_rows=self._tally.truncated,
@@ -112,47 +104,21 @@ class DataBuilder:
         )
         return DataSummary(
             counts=counts,
-            prompt_format=self._format.model_copy(update={"chat_template": self._exported_template()}),
-            vocabulary=self._vocabulary(),
+            prompt_format=formatting.exported_format(self._format, self._encoder.chat_template, self._uses_tools),
+            vocabulary=self._vocabulary,
             max_length=self._max_length,
             tokens_digest=store.tokens_digest(),
             eval_digest=digest(sorted(eval_ids)),
-            warnings=[*self._template_warnings(), *self._tally.sentences(), *self._size_warnings(counts)],
+            warnings=list(self._warnings(counts)),
         )
 
-    def _exported_template(self) -> str | None:
-        template = self._encoder.chat_template
-        if template is None:
-            return None
-        source = template.source_with_tools if self._uses_tools else template.source
-        is_own = self._tokenizer.chat_template and source == self._tokenizer.get_chat_template()
-        return None if is_own else source
-
-    def _vocabulary(self) -> Vocabulary:
-        ids, template = self._tokenizer.get_vocab(), self._encoder.chat_template
-        trained = {ids[token] for token in self._new_tokens}
-        declared = [self._tokenizer.eos_token_id, *declared_stop_ids(self._base.folder)]
-        terminator = template.terminator_id if template else None
-        # A base model has seldom or never seen this token end an answer, and LoRA alone cannot change its row.
-        if terminator is not None and (terminator not in declared or not self._tokenizer.chat_template):
-            trained.add(terminator)
-        stop_ids = self._encoder.stop_ids(declared)
-        return Vocabulary(new_tokens=self._new_tokens, trained_ids=sorted(trained), stop_ids=stop_ids)
-
-    def _template_warnings(self) -> Iterator[str]:
-        template = self._encoder.chat_template
-        if template and template.is_default:
-            yield "The base has no chat template, so regraft's default one is used and saved with the model."
-        elif template and self._uses_tools and template.source_with_tools != template.source:
-            yield "The chat template would drop tools, so it is extended to write them as text, and saved that way."
-        if template and not template.terminator:
-            yield "The chat template ends answers with no stop token, so generation will not stop. Add {{ eos_token }}."
-
-    def _size_warnings(self, counts: DataCounts) -> Iterator[str]:
+    def _warnings(self, counts: DataCounts) -> Iterator[str]:
+        yield from formatting.format_warnings(self._format, self._encoder.chat_template, self._uses_tools)
+        yield from self._tally.sentences()
         if self._max_length < self._data.max_length:
             yield f"data.max_length is lowered to {self._max_length}, the most that the base takes."
         if not counts.eval_rows:
-            yield "No rows are held out, so the model will not be evaluated. Add rows, or set data.eval."
+            yield "No rows are held out, so the model will not be evaluated. Set data.eval or data.group_by."
 
     def _nothing_left(self, side: str) -> InputError:
         reasons = " ".join(self._tally.sentences())
@@ -166,18 +132,3 @@ def _rows(file: DataFile) -> Iterator[Row]:
         raise InputError(f"{file.label} has no rows. Export it again, or leave it out.")
     yield first
     yield from rows
-
-
-def _prompt_format(config: Config, first_file: DataFile) -> PromptFormat:
-    task = config.task or _inferred_task(config, first_file)
-    check_settings(task, config.data)
-    settings = config.data.model_dump(include=set(PromptFormat.model_fields))
-    return PromptFormat(task=task, **settings | {"chat_template": read_chat_template(config.data.chat_template)})
-
-
-def _inferred_task(config: Config, file: DataFile) -> Task:
-    row = next(_rows(file))
-    try:
-        return infer_task(row.fields, config.data)
-    except RowError as error:
-        raise row.error(error) from None

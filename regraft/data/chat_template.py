@@ -49,8 +49,8 @@ def read_chat_template(setting: str | None) -> str | None:
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: str | None, arguments: dict[str, Any]) -> None:
         self._tokenizer, self._arguments = tokenizer, arguments
-        self.is_default = not (source or tokenizer.chat_template)
-        self.source: str = source or (built_in("default") if self.is_default else tokenizer.get_chat_template())
+        self.models_own: str | None = tokenizer.get_chat_template() if tokenizer.chat_template else None
+        self.source = source or self.models_own or built_in("default")
         self._use(self.source)
         self.terminator, self.trailer = self._find_ending()
         self.terminator_id: int | None = tokenizer.get_added_vocab().get(self.terminator or "")

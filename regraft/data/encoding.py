@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from regraft.data.chat_template import ChatTemplate
 from regraft.data.examples import EMPTY, Encoded, Example, Question
-from regraft.data.layouts import Chat, Document, Layout, Pair
-from regraft.data.messages import is_trained
-from regraft.data.rows import Fields, Row, RowError
+from regraft.data.layouts import Chat, Document, Layout, Pair, Sample
+from regraft.data.messages import Message, is_trained
+from regraft.data.rows import Row, RowError, short_hash
 from regraft.data.text_codec import TextCodec, unshield
 from regraft.models.card import PromptFormat
 
@@ -33,12 +34,9 @@ class Encoder:
 
     def encode(self, row: Row) -> Encoded:
         try:
-            sample = self.layout.read(self.shielded(row.fields))
-            if isinstance(sample, Document):
-                return self._document(sample)
-            if sample.inputs and all(isinstance(value, str) and not value.strip() for value in sample.inputs):
-                return Encoded(dropped_because="the prompt's columns are empty")
-            return self._pair(sample) if isinstance(sample, Pair) else self._chat(sample)
+            raw = self.layout.read(row.fields)
+            sample = raw if self._format.allow_special_tokens else self.layout.read(row.fields, self.codec.shield)
+            return replace(self._encode(sample), has_special_text=sample != raw)
         except RowError as error:
             raise row.error(error) from None
 
@@ -47,8 +45,10 @@ class Encoder:
         terminator = self.chat_template.terminator_id if self.chat_template else None
         return list(dict.fromkeys([*([] if terminator is None else [terminator]), self._eos, *declared]))
 
-    def shielded(self, fields: Fields) -> Fields:
-        return fields if self._format.allow_special_tokens else self.codec.shield(fields)
+    def _encode(self, sample: Sample) -> Encoded:
+        if isinstance(sample, Document):
+            return self._document(sample)
+        return self._pair(sample) if isinstance(sample, Pair) else self._chat(sample)
 
     def _document(self, document: Document) -> Encoded:
         if not document.text.strip():
@@ -62,11 +62,13 @@ class Encoder:
         # Nothing predicts a window's first token, so each window begins with the last token of the one before.
         windows = (ids[start : start + self._max_length] for start in range(0, len(ids) - 1, self._max_length - 1))
         examples = [EMPTY.followed_by(window[:1], window[1:]) for window in windows]
-        return Encoded(examples) if examples else Encoded(dropped_because="the text is empty")
+        return Encoded(
+            examples, prompt_hashes=[short_hash(ids)], dropped_because=None if examples else "the text is empty"
+        )
 
     def _pair(self, pair: Pair) -> Encoded:
         prompt = self.codec.start_ids + self.codec.encode(pair.prompt)
-        if not prompt or not pair.completion.strip():
+        if not (pair.prompt and prompt) or not pair.completion.strip():
             return Encoded(dropped_because="the prompt or the completion is empty")
         room = self._max_length - len(prompt)
         if room <= 0:
@@ -75,30 +77,34 @@ class Encoder:
         if answer[-1:] != [self._eos]:
             answer.append(self._eos)
         question = Question(prompt, unshield(pair.completion), len(answer))
-        return Encoded([EMPTY.followed_by(prompt, answer[:room])], question, truncated=len(answer) > room)
+        return Encoded(
+            [EMPTY.followed_by(prompt, answer[:room])],
+            question,
+            [short_hash(pair.inputs)],
+            truncated=len(answer) > room,
+        )
 
     def _chat(self, chat: Chat) -> Encoded:
         examples: list[Example] = []
-        last: Question | None = None
+        questions: list[Question] = []
+        truncated = False
         for question, answer in self._turns(chat):
-            prompt = question.prompt_ids
-            if len(prompt) + len(answer) > self._max_length:
-                too_long = f"the first answer ends beyond data.max_length ({self._max_length} tokens)"
-                return Encoded(examples, last, truncated=True) if examples else Encoded(dropped_because=too_long)
-            # Where the template rewrites earlier turns, this answer needs a sequence of its own to see what it would
-            # see at inference.
-            extends = examples and prompt[: len(examples[-1])] == examples[-1].input_ids
-            so_far = examples.pop() if extends else EMPTY
-            examples.append(so_far.followed_by(prompt[len(so_far) :], answer))
-            last = question
-        return Encoded(examples, last) if examples else Encoded(dropped_because="there is no assistant answer to train")
+            if truncated := len(question.prompt_ids) + len(answer) > self._max_length:
+                break
+            _add_turn(examples, question.prompt_ids, answer)
+            questions.append(question)
+        if not questions:
+            too_long = f"the first answer ends beyond data.max_length ({self._max_length} tokens)"
+            return Encoded(dropped_because=too_long if truncated else "there is no question with an answer to train")
+        hashes = [short_hash(question.prompt_ids) for question in questions]
+        return Encoded(examples, questions[-1], hashes, truncated, uses_tools=chat.uses_tools)
 
     def _turns(self, chat: Chat) -> Iterator[tuple[Question, list[int]]]:
         """Each trained answer with its terminator, and the prompt that inference would give for it."""
         template = self.chat_template
         assert template
         for index, message in enumerate(chat.messages):
-            if index == 0 or not is_trained(message) or not (message["content"].strip() or "tool_calls" in message):
+            if not (is_trained(message) and _has_content(message) and any(map(_has_content, chat.messages[:index]))):
                 continue
             prompt = template.render(chat.messages[:index], chat.tools, for_answer=True)
             whole = template.render(chat.messages[: index + 1], chat.tools, for_answer=False)
@@ -111,3 +117,14 @@ class Encoder:
             answer = self.codec.encode_after(prompt, text)
             reference = unshield(text.removesuffix(template.terminator or ""))
             yield Question(self.codec.encode(prompt), reference, len(answer)), answer
+
+
+def _add_turn(examples: list[Example], prompt: list[int], answer: list[int]) -> None:
+    """Where the template rewrites earlier turns, an answer needs a sequence of its own to see what inference would."""
+    extends = examples and prompt[: len(examples[-1])] == examples[-1].input_ids
+    so_far = examples.pop() if extends else EMPTY
+    examples.append(so_far.followed_by(prompt[len(so_far) :], answer))
+
+
+def _has_content(message: Message) -> bool:
+    return bool(message["content"].strip()) or "tool_calls" in message

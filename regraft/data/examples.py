@@ -40,5 +40,9 @@ class Encoded:
     examples: list[Example] = field(default_factory=list)
     """Usually one; several for a long document, or a chat whose template rewrites earlier turns; none if dropped."""
     question: Question | None = None
+    prompt_hashes: list[int] = field(default_factory=list)
+    """One for each trained answer, by which the same prompt is recognised in another row."""
     truncated: bool = False
+    uses_tools: bool = False
+    has_special_text: bool = False
     dropped_because: str | None = None

@@ -1,5 +1,6 @@
 """Recognises what a row holds, and turns it into a document, a prompt with its completion, or a chat."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,6 @@ from regraft.config.schema import DataConfig, Task
 from regraft.data.messages import Message, is_trained, read_messages, read_tools
 from regraft.data.rows import PASSAGE, Fields, RowError
 from regraft.data.templates import Template, as_text
-from regraft.errors import InputError
 from regraft.models.card import PromptFormat
 
 # Beside any other column, "text" is as likely the input of a labelled row as a document.
@@ -59,15 +59,6 @@ def infer_task(fields: Fields, data: DataConfig) -> Task:
     raise _unrecognised(fields)
 
 
-def check_settings(task: Task, data: DataConfig) -> None:
-    """A setting that the task would ignore is a mistake."""
-    tasks_by_key = {"prompt": ["completion", "chat"], "text": ["text"]}
-    tasks_by_key |= {key: ["chat"] for key in ("system", "chat_template", "chat_template_args")}
-    for key, tasks in tasks_by_key.items():
-        if getattr(data, key) and task not in tasks:
-            raise InputError(f"data.{key} has no effect on the task '{task}'. Remove it, or set task: {tasks[0]}.")
-
-
 class Layout:
     """Reads rows for one prompt format."""
 
@@ -77,41 +68,48 @@ class Layout:
         self._completion = Template(prompt_format.completion or "{completion}", "data.completion")
         self._text = Template(prompt_format.text or "{text}", "data.text")
 
-    def read(self, fields: Fields) -> Sample:
+    def read(self, fields: Fields, shield: Callable[[Any], Any] = lambda value: value) -> Sample:
+        """`shield` is applied to the row's own text, and not to the templates around it."""
+        fields = shield(fields)
         if self._format.task == "text":
             return Document(self._text.values(fields), self._text.render(fields), **fields.get(PASSAGE, {}))
         layout = "pair" if self._format.prompt else _recognise(fields)
         if layout not in ("pair", "alpaca", "chat"):
             raise _unrecognised(fields, self._format.task)
         if self._format.task == "chat":
-            return self._chat(fields, layout)
+            return self._chat(fields, layout, shield)
         if layout == "chat" or (layout == "alpaca" and (fields.get("history") or fields.get("system"))):
             raise RowError("this row is a conversation, but the task is 'completion'. Set task: chat")
         return self._pair(fields) if layout == "pair" else _alpaca_pair(fields, ending="\n\n")
 
     def _pair(self, fields: Fields) -> Pair:
-        inputs = self._prompt.values(fields)
-        if self._completion.columns and all(value is None for value in self._completion.values(fields)):
+        answers = self._completion.values(fields)
+        if answers and all(value is None for value in answers):
             raise RowError(f"'{self._completion.columns[0]}' is null. Give the row an answer, or remove it")
-        return Pair([as_text(value) for value in inputs], self._prompt.render(fields), self._completion.render(fields))
+        # Under a fixed prompt, only their answers tell rows apart.
+        inputs = [as_text(value) for value in self._prompt.values(fields) or answers]
+        return Pair(inputs, self._prompt.render(fields), self._completion.render(fields))
 
-    def _chat(self, fields: Fields, layout: str) -> Chat:
+    def _chat(self, fields: Fields, layout: str, shield: Callable[[Any], Any]) -> Chat:
         if layout == "chat":
-            messages = _conversation(fields)
-            last_answer = max((i for i, message in enumerate(messages) if is_trained(message)), default=0)
-            inputs: list[Any] = [
-                [turn["role"], turn["content"], turn.get("tool_calls")] for turn in messages[:last_answer]
-            ]
+            messages = shield(_conversation(fields))  # again, since JSON held in a string can hide text in escapes
+            inputs = _opening(messages)
         else:
             pair = self._pair(fields) if layout == "pair" else _alpaca_pair(fields, ending="")
             history = _alpaca_history(fields) if layout == "alpaca" else []
-            messages, inputs = [*history, *_exchange(pair.prompt, pair.completion)], [*pair.inputs, *history]
+            messages, inputs = [*history, *_exchange(pair.prompt, pair.completion)], _opening(history) or pair.inputs
         # Templates say which columns matter. Only the well-known layouts bring their own system prompt and tools.
         extras = {} if self._format.prompt else fields
         system = as_text(extras.get("system")) or self._format.system
         if system and not any(message["role"] == "system" for message in messages[:1]):
             messages = [{"role": "system", "content": system}, *messages]
-        return Chat(inputs, messages, read_tools(extras.get("tools") or extras.get("functions")))
+        return Chat(inputs, messages, shield(read_tools(extras.get("tools") or extras.get("functions"))))
+
+
+def _opening(messages: list[Message]) -> list[str]:
+    """All before the first trained answer. Every answer is scored, so chats that begin alike must stay together."""
+    first_answer = next((i for i, message in enumerate(messages) if i and is_trained(message)), 0)
+    return [message["content"] for message in messages[:first_answer]]
 
 
 def _recognise(fields: Fields) -> str | None:
@@ -136,16 +134,15 @@ def _conversation(fields: Fields) -> list[Message]:
     for name in ("messages", "conversations"):
         if fields.get(name) is not None:
             return read_messages(fields[name])
-    return [{**message, "weight": 0} for message in read_messages(fields["prompt"])] + read_messages(
-        fields["completion"]
-    )
+    context = [{**message, "weight": 0} for message in read_messages(fields["prompt"])]
+    return context + read_messages(fields["completion"])
 
 
 def _alpaca_pair(fields: Fields, ending: str) -> Pair:
     if fields["output"] is None:
         raise RowError("'output' is null. Give the row an answer, or remove it")
     parts = [text for text in (as_text(fields["instruction"]), as_text(fields.get("input"))) if text]
-    return Pair(parts or [""], "\n\n".join(parts) + ending, as_text(fields["output"]))
+    return Pair(parts, "\n\n".join(parts) + ending if parts else "", as_text(fields["output"]))
 
 
 def _alpaca_history(fields: Fields) -> list[Message]:

@@ -89,9 +89,11 @@ def _tool_call(call: Any, number: int) -> dict[str, Any]:
 def _parsed(value: Any, what: str) -> Any:
     """Tables, and some data sets, hold JSON inside a string."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        parsed = json.loads(value) if isinstance(value, str) else value
+        json.dumps(parsed, ensure_ascii=False).encode()  # refuses half a surrogate pair
     except ValueError as error:
         raise RowError(f"{what} is not valid JSON ({error}). Correct or remove the row") from None
+    return parsed
 
 
 def _without_nulls(schema: Any) -> Any:

@@ -8,7 +8,7 @@ from regraft import folders
 from regraft.config import Config
 from regraft.data.building import DataBuilder
 from regraft.data.chat_template import read_chat_template
-from regraft.data.sources import DataFile, find_files
+from regraft.data.sources import DataFile, find_data
 from regraft.data.summary import SUMMARY, DataSummary, PreparedData
 from regraft.errors import InputError, TransientError
 from regraft.home import home
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def prepare_data(config: Config, base: Base) -> PreparedData:
-    train, held_out = find_files(config.data.train, "train"), find_files(config.data.eval, "eval")
+    train, held_out = find_data(config.data)
     key = _cache_key(config, base, train, held_out)
 
     def build(out: Path) -> None:

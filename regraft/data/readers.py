@@ -3,9 +3,9 @@
 import csv
 import gzip
 import json
-import logging
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -17,10 +17,8 @@ from regraft.data.json_stream import json_values
 from regraft.data.rows import PASSAGE, Fields, Row
 from regraft.errors import InputError, first_line
 
-log = logging.getLogger(__name__)
-
 # Plain text is read as passages, so that one large file can be streamed and a part of it held out.
-_PASSAGE_CHARACTERS = 4_000
+_SHORTEST_PASSAGE, _LONGEST_PASSAGE = 2_000, 16_000
 _UNDECODABLE = re.compile("[\udc80-\udcff\x00]")
 
 csv.field_size_limit(2**31 - 1)
@@ -65,13 +63,22 @@ def _read_csv(file: _File) -> Iterator[Row]:
 
 def _read_tsv(file: _File) -> Iterator[Row]:
     """Spreadsheets quote TSV cells as they do CSV cells; most other tools write quotation marks as plain text."""
+    quoted, unquoted = (_tsv_shape(file, quoting) for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE))
+    if quoted and unquoted and quoted[0] != unquoted[0] and quoted[1] > 1:
+        raise InputError(
+            f"{file.label} has {quoted[0]} rows if its quotation marks enclose cells, and {unquoted[0]} if they are "
+            "text. Save it as CSV or JSON Lines, which leave no doubt."
+        )
+    return _read_table(file, delimiter="\t", quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
+
+
+def _tsv_shape(file: _File, quoting: int) -> tuple[int, int] | None:
+    """Rows and columns, or None if the file is no table when it is read this way."""
     try:
-        for _ in _read_table(file, delimiter="\t"):
-            pass
+        widths = Counter(len(row.fields) for row in _read_table(file, delimiter="\t", quoting=quoting))
     except InputError:
-        log.debug("%s does not follow CSV's quoting rules, so its quotation marks are read as text.", file.label)
-        return _read_table(file, delimiter="\t", quoting=csv.QUOTE_NONE)
-    return _read_table(file, delimiter="\t")
+        return None
+    return widths.total(), max(widths, default=0)
 
 
 def _read_table(file: _File, **dialect: Any) -> Iterator[Row]:
@@ -133,7 +140,7 @@ def _read_text(file: _File) -> Iterator[Row]:
     passage, after, start = "", "", 1
     with file.text() as lines:
         for number, line in enumerate(lines, 1):
-            if line.strip() and _is_full(passage):
+            if _begins_passage(line, passage):
                 # Line breaks go with the text that follows them, where most tokenizers cut anyway.
                 body = passage.rstrip()
                 yield Row(_passage(body, after, is_last=False), file.at(start))
@@ -143,9 +150,11 @@ def _read_text(file: _File) -> Iterator[Row]:
         yield Row(_passage(passage, after, is_last=True), file.at(start))
 
 
-def _is_full(passage: str) -> bool:
-    wanted = _PASSAGE_CHARACTERS if passage.endswith("\n\n") else 2 * _PASSAGE_CHARACTERS
-    return len(passage) >= wanted and not passage.isspace()
+def _begins_passage(line: str, passage: str) -> bool:
+    """Decided by the line's own hash, so that text inserted earlier in the file moves only the cuts near it."""
+    if len(passage) < _SHORTEST_PASSAGE or line.isspace() or passage.isspace():
+        return False
+    return zlib.crc32(line.encode()) % _SHORTEST_PASSAGE < len(line) or len(passage) >= _LONGEST_PASSAGE
 
 
 def _passage(text: str, after: str, is_last: bool) -> Fields:

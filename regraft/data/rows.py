@@ -9,7 +9,7 @@ from regraft.errors import InputError
 
 Fields = dict[str, Any]
 
-PASSAGE = "_passage"
+PASSAGE = "regraft:passage"
 """The field that links a passage of a plain text file to its neighbours."""
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import fsspec
 
-from regraft.config.schema import Source, Sources
+from regraft.config.schema import DataConfig, Source, Sources
 from regraft.data.readers import SUFFIXES, format_suffix
 from regraft.errors import InputError, RegraftError, TransientError, first_line
 from regraft.home import home
@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 
 Side = Literal["train", "eval"]
 
-_NOT_DATA = re.compile(r"(^|/)[._]|(^|/)(readme|licen[cs]e|dataset_infos?)\.[^/]*$", re.I)
+_NOT_DATA = re.compile(r"(^|/)(\.|_temporary/)|(^|/)(readme|licen[cs]e|dataset_infos?|_success)(\.[^/]*)?$", re.I)
+_TEST_NAME = re.compile(r"(test|testset|eval|validation|valid|val|dev|devset)(?![a-z])", re.I)
+_BROKEN_LOGIN = re.compile(r"https?://[^/@:\[]+:(?!\d+/)[^/?#@]*[/?#].*@")
 _SPLIT_NAMES = {"train": ["train|training"], "eval": ["validation|valid|val|dev", "test|eval"]}
 _CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
 
@@ -30,26 +32,47 @@ _CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
 class DataFile:
     label: str
     """The name for messages, free of secrets."""
+    address: str
+    """A digest of the full path or URL."""
+    is_named: bool
+    """Whether the config names this very file, and not a folder or glob that holds it."""
     path: Path
     suffix: str
     weight: float
     digest: str
 
 
+def find_data(data: DataConfig) -> tuple[list[DataFile], list[DataFile]]:
+    """The training files and the evaluation files. A folder or glob for training does not take in the latter."""
+    held_out = find_files(data.eval, "eval")
+    reserved = {file.address for file in held_out}
+    found = find_files(data.train, "train")
+    train = [file for file in found if file.is_named or file.address not in reserved] or found
+    for file in train:
+        if not file.is_named and _TEST_NAME.match(PurePosixPath(file.label).name):
+            log.warning("%s looks like test data but is trained on. If it is, name it in data.eval.", file.label)
+    return train, held_out
+
+
 def find_files(sources: Sources | list[str] | None, side: Side) -> list[DataFile]:
+    """A file that several sources reach is read once, with the weight of the last."""
     listed = sources if isinstance(sources, list) else [sources] if sources else []
     weighted = [Source(path=source) if isinstance(source, str) else source for source in listed]
-    return [file for source in weighted for file in _expand(source, side)]
+    return list({file.address: file for source in weighted for file in _expand(source, side)}.values())
 
 
 def _expand(source: Source, side: Side) -> list[DataFile]:
     where = f"data.{side}: {source.path}"
+    if _BROKEN_LOGIN.match(source.path):
+        raise InputError(f"{where} is not a valid URL. Percent-encode any '/', '?' or '#' in its password.")
     try:
         filesystem, path = fsspec.core.url_to_fs(source.path, skip_instance_cache=True, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise InputError(f"{where} cannot be opened: {first_line(error)}. Check the URL's scheme.") from None
     try:
-        return [_fetch(filesystem, name, source, side) for name in _list(filesystem, path, source.path, side)]
+        return [
+            _fetch(filesystem, name, name == path, source, side) for name in _list(filesystem, path, source.path, side)
+        ]
     except RegraftError:
         raise
     except Exception as error:  # Each filesystem has its own kinds. Their text can hold the URL, hence `from None`.
@@ -71,10 +94,10 @@ def _list(filesystem: Any, path: str, url: str, side: Side) -> list[str]:
     if url.startswith(("http://", "https://")) or filesystem.isfile(path):
         return [path]
     if filesystem.isdir(path):
-        names = [name for name in filesystem.find(path) if _is_data(name.removeprefix(path.rstrip("/")))]
+        names = _data_files(filesystem.find(path), path.rstrip("/"), url)
         names = _pick_split(names, path, url, side) if url.startswith("hf://") else names
     elif glob.has_magic(path):
-        names = [name for name in filesystem.glob(path) if _is_data(PurePosixPath(name).name)]
+        names = _data_files([name for name in filesystem.glob(path) if filesystem.isfile(name)], _fixed_part(path), url)
     else:
         return [filesystem.info(path)["name"]]  # raises, with the reason
     if not names:
@@ -82,11 +105,16 @@ def _list(filesystem: Any, path: str, url: str, side: Side) -> list[str]:
     return sorted(names)
 
 
-def _is_data(name: str) -> bool:
-    if format_suffix(name) and not _NOT_DATA.search(name):
-        return True
-    log.debug("Not a data file, skipped: %s", name)
-    return False
+def _fixed_part(pattern: str) -> str:
+    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+
+
+def _data_files(names: list[str], root: str, url: str) -> list[str]:
+    candidates = [name for name in names if not _NOT_DATA.search(name.removeprefix(root))]
+    unreadable = sorted(name for name in candidates if not format_suffix(name))
+    if unreadable:
+        log.warning("%s: files of unknown format are skipped (%d, first: %s).", url, len(unreadable), unreadable[0])
+    return [name for name in candidates if format_suffix(name)]
 
 
 def _pick_split(names: list[str], root: str, url: str, side: Side) -> list[str]:
@@ -105,14 +133,15 @@ def _pick_split(names: list[str], root: str, url: str, side: Side) -> list[str]:
     return chosen or names
 
 
-def _fetch(filesystem: Any, name: str, source: Source, side: Side) -> DataFile:
+def _fetch(filesystem: Any, name: str, is_named: bool, source: Source, side: Side) -> DataFile:
     is_local = "file" in filesystem.protocol
     label = redact(name if is_local else filesystem.unstrip_protocol(name))
     suffix = format_suffix(name.partition("?")[0] if name.startswith("http") else name)
     if not suffix:
         raise InputError(f"data.{side}: the format of {label} is unknown. Its name must end in {', '.join(SUFFIXES)}.")
     path = Path(name) if is_local else _download(filesystem, name, label)
-    return DataFile(label, path, suffix, source.weight, file_digest(path))
+    address = digest(str(path.resolve()) if is_local else filesystem.unstrip_protocol(name))
+    return DataFile(label, address, is_named, path, suffix, source.weight, file_digest(path))
 
 
 def _download(filesystem: Any, name: str, label: str) -> Path:

@@ -32,10 +32,9 @@ def holdout_bound(group_hashes: Iterable[int], fraction: float) -> int:
 class EvalRow:
     fields: Fields
     origin: str
-    inputs: int
-    """A hash of the input fields."""
+    prompt_hash: int
     in_training: bool = False
-    """Whether a training row has the same inputs."""
+    """Whether an answer to the same prompt is trained."""
 
     @property
     def row(self) -> Row:

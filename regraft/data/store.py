@@ -16,7 +16,6 @@ _ENTRY = np.dtype(
         ("part", "<u4"),  # which of the row's examples
         ("content", "<u8"),  # a hash of the tokens and their mask
         ("weight", "<f8"),
-        ("inputs", "<u8"),  # a hash of the row's input fields
         ("start", "<u8"),
         ("length", "<u4"),
         ("labels", "<u4"),
@@ -33,12 +32,12 @@ class StoreWriter(ExitStack):
         self._index = self.enter_context((folder / _INDEX).open("wb"))
         self._written = 0
 
-    def add(self, examples: list[Example], row_id: int, inputs: int, weight: float) -> None:
+    def add(self, examples: list[Example], row_id: int, weight: float) -> None:
         for part, example in enumerate(examples):
             tokens = np.empty(len(example), _TOKEN)
             tokens["id"], tokens["trained"] = example.input_ids, np.not_equal(example.labels, UNTRAINED)
             content = int.from_bytes(hashlib.sha256(tokens.tobytes()).digest()[:8])
-            entry = (row_id, part, content, weight, inputs, self._written, len(example), example.label_count)
+            entry = (row_id, part, content, weight, self._written, len(example), example.label_count)
             self._tokens.write(tokens.tobytes())
             self._index.write(np.array(entry, _ENTRY).tobytes())
             self._written += len(example)
@@ -64,8 +63,11 @@ class TokenStore:
         """Positions in an order that depends on the set of rows, not on the files' order."""
         return np.lexsort([self.index[name] for name in reversed(_IDENTITY)])
 
+    def row_ids(self) -> NDArray[np.uint64]:
+        return np.sort(self.index["row"][self.index["part"] == 0])
+
     def rows_digest(self) -> str:
-        return hashlib.sha256(np.sort(self.index["row"][self.index["part"] == 0]).tobytes()).hexdigest()
+        return hashlib.sha256(self.row_ids().tobytes()).hexdigest()
 
     def tokens_digest(self) -> str:
         """Changes whenever anything that is trained on changes, whatever the reason."""

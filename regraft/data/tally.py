@@ -20,6 +20,8 @@ class Tally:
         if encoded.truncated:
             self.truncated += 1
             self.note(row.origin, "truncated to data.max_length")
+        if encoded.has_special_text:
+            self.note(row.origin, "with special-token text, kept as text; see data.allow_special_tokens")
 
     def note(self, origin: str, what: str) -> None:
         self._counts[what] += 1

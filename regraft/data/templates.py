@@ -5,12 +5,13 @@ import re
 from typing import Any
 
 from regraft.data.rows import Fields, RowError
-from regraft.errors import suggest
+from regraft.errors import InputError, suggest
 
 _COLUMN = r"\{(?P<column>[^\s{}\"':,][^{}\"':,\n]*)\}"
 _PLAIN = re.compile(_COLUMN)
 # JSON often holds "}}" but never "{{", so a template with "{{" is one whose author doubled the literal braces.
 _WITH_ESCAPES = re.compile(r"\{\{|\}\}|" + _COLUMN)
+_OTHER_SYNTAX = re.compile(r"\{\s*[A-Za-z_].*\}|\$[A-Za-z_]")
 
 
 class Template:
@@ -18,11 +19,17 @@ class Template:
         self._source, self._key = source, key
         self._pattern = _WITH_ESCAPES if "{{" in source else _PLAIN
         self.columns = sorted({match["column"] for match in self._pattern.finditer(source) if match["column"]})
+        if not self.columns and _OTHER_SYNTAX.search(source):
+            raise InputError(f"{key} names no column, so every row would get the same text. Write one as {{column}}.")
 
     def values(self, fields: Fields) -> list[Any]:
         return [look_up(fields, column, self._key) for column in self.columns]
 
     def render(self, fields: Fields) -> str:
+        """Empty when all its columns are, whatever fixed text stands around them."""
+        if self.columns and not any(as_text(value).strip() for value in self.values(fields)):
+            return ""
+
         def fill(match: re.Match[str]) -> str:
             return as_text(look_up(fields, match["column"], self._key)) if match["column"] else match[0][0]
 

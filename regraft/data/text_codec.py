@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
+from regraft.config.yaml_text import map_text
+
 if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
 
@@ -26,11 +28,7 @@ class TextCodec:
 
     def shield(self, value: Any) -> Any:
         """Marks special-token text in a row's values, so that `encode` keeps it as text."""
-        if isinstance(value, dict):
-            return {key: self.shield(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.shield(item) for item in value]
-        return self._special.sub(self._shielded, value) if isinstance(value, str) else value
+        return map_text(value, lambda text: self._special.sub(self._shielded, text))
 
     def encode(self, text: str) -> list[int]:
         if _SHIELD not in text:

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import takewhile
 
 import torch
 from transformers import GenerationConfig
 
 from regraft.data import batching
+from regraft.evaluation.memory import within_memory
 from regraft.models.loading import Model
 
 _BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
@@ -23,7 +25,7 @@ def generate(
         lengths = [len(prompts[position]) + allowance for position in positions]
         for group in batching.group_by_length(lengths, _BATCH_TOKENS[model.device.type]):
             batch = [positions[member] for member in group]
-            answers = _generate_batch(model, [prompts[position] for position in batch], allowance, stop_ids)
+            answers = within_memory(partial(_generate_batch, model, allowance, stop_ids), [prompts[at] for at in batch])
             yield dict(zip(batch, answers, strict=True))
 
 
@@ -36,7 +38,7 @@ def _by_allowance(model: Model, prompts: Sequence[list[int]], max_new_tokens: in
     return positions
 
 
-def _generate_batch(model: Model, prompts: list[list[int]], allowance: int, stop_ids: list[int]) -> list[list[int]]:
+def _generate_batch(model: Model, allowance: int, stop_ids: list[int], prompts: list[list[int]]) -> list[list[int]]:
     width = max(map(len, prompts))
     input_ids = [[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]

@@ -9,11 +9,13 @@ import torch
 
 from regraft.data import batching
 from regraft.data.encoding import Encoder
+from regraft.data.examples import Example
 from regraft.data.plain_loss import row_losses
 from regraft.data.split import EvalRow, read_eval_rows
 from regraft.errors import RegraftError
 from regraft.evaluation.generation import generate
 from regraft.evaluation.jobs import SCORES, Advance, Contestant, EvaluationJob, Scores
+from regraft.evaluation.memory import within_memory
 from regraft.evaluation.metrics import GENERATED, Outcome, matches_exactly, summarise
 from regraft.models.loading import best_device, load_model
 from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
@@ -39,10 +41,10 @@ def score_models(job: EvaluationJob) -> Iterator[Advance]:
 
 
 def _chosen_rows(job: EvaluationJob) -> list[EvalRow]:
-    """A limit keeps the rows with the lowest hashes, since files are often sorted by label."""
+    """A limit keeps the rows with the lowest ids, since files are often sorted by label."""
     rows = enumerate(read_eval_rows(job.rows))
     if job.limit:
-        lowest = heapq.nsmallest(job.limit, rows, key=lambda item: (item[1].inputs, item[1].row.id))
+        lowest = heapq.nsmallest(job.limit, rows, key=lambda item: item[1].row.id)
         return [row for _, row in sorted(lowest)]
     return [row for _, row in rows]
 
@@ -68,8 +70,7 @@ class _Scorer:
         examples = [example for _, encoded in self._rows for example in encoded.examples]
         sums, done = [0.0] * len(self._rows), 0
         for group in batching.group_by_length(list(map(len, examples)), _LOSS_BATCH_TOKENS[self._model.device.type]):
-            with torch.inference_mode():
-                losses = row_losses(self._model, [examples[member] for member in group]).tolist()
+            losses = within_memory(self._row_losses, [examples[member] for member in group])
             for member, loss in zip(group, losses, strict=True):
                 sums[owners[member]] += loss
             done += len(group)
@@ -77,6 +78,10 @@ class _Scorer:
         if not math.isfinite(sum(sums)):
             raise RegraftError(f"The {self._name}'s loss is not finite in {self._job.dtype}. Set merge.dtype: fp32.")
         return sums
+
+    @torch.inference_mode()
+    def _row_losses(self, examples: list[Example]) -> list[float]:
+        return row_losses(self._model, examples).tolist()
 
     def _answers(self) -> Generator[Advance, None, dict[int, str]]:
         questions = [encoded.question for _, encoded in self._rows if encoded.question]
