@@ -39,6 +39,17 @@ class StoredRecord(Record):
         return cls.model_validate(content)
 
 
+def read_json_object(path: Path) -> dict[str, Any]:
+    """For the files that come with a user's model or adapter."""
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Restore the file.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object. Restore the file.")
+    return content
+
+
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("w", encoding="utf-8") as file:

@@ -23,8 +23,9 @@ def test_a_hub_model_is_pinned_and_its_weights_are_fetched_only_when_asked_for(b
         assert not (found.folder / "model.safetensors").exists()
         fetch_weights(found)
         assert (found.folder / "model.safetensors").read_bytes() == (base / "model.safetensors").read_bytes()
-        with pytest.raises(InputError, match=r"'org/other' is neither a folder nor a model"):
-            describe_base(ModelConfig(base="org/other"))
+        for wrong in ("org/other", "~nobody-here/model"):
+            with pytest.raises(InputError, match=f"'{wrong}' is neither a folder nor a model"):
+                describe_base(ModelConfig(base=wrong))
 
 
 def test_a_gated_model_needs_hf_token(base, use_hub, monkeypatch):
@@ -76,6 +77,21 @@ def test_a_models_own_code_runs_only_when_asked_for(base, tmp_path, monkeypatch)
 def test_an_incomplete_folder_is_named(plan, base, tmp_path, pattern, message):
     with pytest.raises(InputError, match=message):
         plan(model__base=shutil.copytree(base, tmp_path / "partial", ignore=shutil.ignore_patterns(pattern)))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("generation_config.json", '{"eos'),
+        ("tokenizer.json", "{}"),
+        ("config.json", '{"model_type": "llama", "hidden_size": "x"}'),
+    ],
+)
+def test_a_damaged_file_of_the_base_is_the_users_to_mend(plan, base, tmp_path, name, content):
+    folder = shutil.copytree(base, tmp_path / "damaged")
+    (folder / name).write_text(content)
+    with pytest.raises(InputError, match="damaged"):
+        plan(model__base=folder)
 
 
 def test_an_encoder_or_a_headless_model_is_refused(base, tmp_path):

@@ -60,6 +60,7 @@ def test_the_task_is_inferred(plan, row, settings, task):
         ([chat("Q", "A")], {"data__chat_template": "{% if"}, r"chat template fails"),
         ([chat("Q", "A")], {"data__chat_template": "missing.jinja"}, r"data.chat_template: .*missing.jinja"),
         (parity_rows(3), {"lora__targets": "q_proj,v_prj"}, r"no layer 'v_prj'. Did you mean 'v_proj'"),
+        (parity_rows(3), {"lora__targets": "lm_head", "model__new_tokens": "<a>"}, r"rules out LoRA on it"),
     ],
 )
 def test_bad_input_is_found_without_weights(plan, rows, settings, message):
@@ -100,6 +101,16 @@ def test_a_prompt_on_both_sides_is_counted_reported_and_marked(plan):
     assert (run.data.summary.counts.overlapping_rows, run.data.summary.counts.train_rows) == (1, 22)
     assert [row.in_training for row in read_eval_rows(run.data.folder / "eval.jsonl")] == [False, False, True]
     assert any("also trained on" in warning and "eval.jsonl line 3" in warning for warning in run.data.summary.warnings)
+
+
+def test_chats_that_begin_alike_stay_on_one_side(plan):
+    rows = [chat(f"Q{n % 50}", "A", f"More {n}", "B") for n in range(200)]
+    assert set(Counter(row["messages"][0]["content"] for row in held_out(plan(rows))).values()) == {4}
+
+
+def test_a_prompt_is_recognised_in_another_layout_and_in_an_earlier_turn(plan):
+    write_jsonl(Path("alpaca.jsonl"), [{"instruction": question, "output": "A"} for question in ("One", "Other")])
+    assert plan([chat("One", "A", "Two", "B")], data__eval="alpaca.jsonl").data.summary.counts.overlapping_rows == 1
 
 
 def test_the_split_stays_put_when_data_grows_or_a_template_or_the_seed_changes(plan):
@@ -163,6 +174,7 @@ def test_a_run_is_named_by_what_its_weights_depend_on(plan, tmp_path):
         {"data__train": {"path": reordered, "weight": 2}},
     ]
     assert {plan(**settings).name for settings in same} == {name}
+    assert plan(lora__targets="q_proj,v_proj").name == plan(lora__targets="v_proj,q_proj").name
     assert len({name, *(plan(**settings).name for settings in different)}) == len(different) + 1
 
 

@@ -69,3 +69,10 @@ def test_a_deleted_experiment_or_a_dead_server_is_explained(client, monkeypatch)
     with pytest.raises(TransientError, match="MLFLOW_TRACKING_URI") as raised:
         Tracker("any", "any-1")
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("wrong", ["./mlruns", "nosuch://store"])
+def test_a_uri_that_mlflow_cannot_use_is_the_users_mistake(monkeypatch, wrong):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", wrong)
+    with pytest.raises(InputError, match="Set MLFLOW_TRACKING_URI to a server"):
+        Tracker("any", "any-1")

@@ -155,9 +155,17 @@ def test_epochs_count_the_short_batch(plan, epochs, steps):
         ({"zero_optimization": {"stage": 2}}, r"train.zero is 1, but train.deepspeed asks for stage 2"),
         ({"gradient_clipping": 5}, r"gradient_clipping is 5, .*train.max_grad_norm"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": 1e-5}}}, r"optimizer.params.lr is 1e-05, .*train.lr"),
+        ({"bfloat16": {"enabled": True}}, r"bfloat16.enabled is True, .*train.precision"),
+        ({"zero_optimisation": {"stage": 1}}, r"Did you mean 'zero_optimization'"),
+        ({"zero_optimization": {"stag": 1}}, r"DeepSpeed refuses 'stag'"),
+        ({"communication_data_type": "fp3"}, r"DeepSpeed refuses it: .*communication_data_type"),
         ({"fp16": {"enabled": True}}, r"fp16.enabled is True, .*train.precision"),
     ],
 )
 def test_deepspeed_settings_may_not_contradict_the_config(plan, given, message):
     with pytest.raises(InputError, match=message):
         plan(train__zero=1, train__deepspeed=given)
+
+
+def test_precision_left_on_auto_follows_the_deepspeed_settings(plan):
+    assert plan(train__deepspeed={"bf16": {"enabled": True}}).plan.precision == "bf16"

@@ -30,7 +30,9 @@ def run(arguments: Namespace) -> Output:
     rehearse(config)
     from regraft.flows import retrain
     from regraft.flows.server import prefect_server
+    from regraft.tracking.store import open_experiment
 
+    open_experiment(config.name)  # A wrong MLFLOW_TRACKING_URI, too, is found before Prefect starts.
     # Prefect stores a flow's parameters, but masks a SecretStr.
     overrides = {key: text if redact(text) == text else SecretStr(text) for key, text in arguments.overrides.items()}
     with prefect_server():

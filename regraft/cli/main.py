@@ -63,12 +63,22 @@ def _fail(message: str, status: int) -> int:
 
 
 class _ConsoleHandler(logging.Handler):
+    """Shows each warning once, although the flow repeats the steps of the rehearsal."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self._warnings: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        console.print(Text.assemble((prefix, "yellow"), redact(record.getMessage())), soft_wrap=True)
+        text = redact(record.getMessage())
+        if record.levelno < logging.WARNING:
+            console.print(Text(text), soft_wrap=True)
+        elif text not in self._warnings:
+            self._warnings.add(text)
+            console.print(Text.assemble(("Warning: ", "yellow"), text), soft_wrap=True)
 
 
-_CONSOLE_HANDLER = _ConsoleHandler(logging.INFO)
+_CONSOLE_HANDLER = _ConsoleHandler()
 
 
 def _set_up_output() -> None:

@@ -8,7 +8,7 @@ import transformers
 from regraft import folders
 from regraft.config.schema import ModelConfig
 from regraft.errors import InputError, first_line
-from regraft.home import home
+from regraft.home import home, user_path
 from regraft.models import hub
 from regraft.records import Record, StoredRecord, digest, file_digest
 
@@ -59,7 +59,7 @@ def record_folder(pin: Pin) -> Path:
 
 
 def _locate(settings: ModelConfig) -> tuple[Pin, Path]:
-    folder = Path(settings.base).expanduser()
+    folder = user_path(settings.base)
     if folder.is_absolute():
         if settings.revision:
             raise InputError(f"model.revision is for hub models, but model.base is the folder {folder}. Remove it.")
@@ -87,7 +87,7 @@ def _remembered_digest(path: Path, size: int, changed_at: int) -> str:
 def _read_shape(folder: Path, pin: Pin, trust_remote_code: bool) -> Shape:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, KeyError) as error:
+    except Exception as error:  # A damaged config can raise anything.
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"model.base: {pin.source} runs code of its own. Read it, then set model.trust_remote_code: true."

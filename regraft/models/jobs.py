@@ -56,7 +56,9 @@ def ensure_initial_adapter(base: Base, card: Card, lora: LoraConfig, seed: int, 
         job = AdapterJob(base=base, card=card, lora=lora, seed=seed, out=out)
         run_job("Creating the adapter", "regraft.models.adapter:create_adapter", job)
 
-    return folders.ensure(target, digest(base.pin.revision, card.prompt_format, card.vocabulary, lora, seed), build)
+    return folders.ensure(
+        target, digest(base.pin.revision, card.prompt_format, card.vocabulary, lora.identity(), seed), build
+    )
 
 
 def merge_into(out: Path, base: Base, adapter: Path, dtype: Dtype, rows: list[list[int]]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import transformers
 
 from regraft.errors import InputError, first_line
+from regraft.records import read_json_object
 
 if TYPE_CHECKING:  # Naming the class at run time imports torch, which a fully cached run never needs.
     Tokenizer: TypeAlias = transformers.PreTrainedTokenizerBase
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # Naming the class at run time imports torch, which a fully c
 def load_tokenizer(folder: Path, trust_remote_code: bool = False, new_tokens: Sequence[str] = ()) -> Tokenizer:
     try:
         tokenizer: Tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, TypeError, ImportError) as error:
+    except Exception as error:  # A damaged file can raise anything.
         raise InputError(f"Cannot load a tokenizer from {folder}: {first_line(error)}. Add its files.") from None
     # Without tokenizer files, transformers builds one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -37,7 +37,7 @@ def declared_stop_ids(folder: Path) -> list[int]:
     """The tokens that end generation according to the model's own files."""
     for name in ("generation_config.json", "config.json"):
         if (folder / name).is_file():
-            declared = json.loads((folder / name).read_bytes()).get("eos_token_id")
+            declared = read_json_object(folder / name).get("eos_token_id")
             if declared is not None:
                 return declared if isinstance(declared, list) else [declared]
     return []

@@ -121,4 +121,4 @@ def _failure(title: str, failed: _Child, children: list[_Child]) -> RegraftError
         error_type: type[RegraftError] = getattr(errors, failed.error["type"], RegraftError)
         return error_type(failed.error["text"])
     cause = failed.error["text"] if failed.error else f"exit status {failed.process.returncode}"
-    return RegraftError(f"{title} failed with {cause}. The debug log has the details.")
+    return RegraftError(f"{title} failed with {cause}. In a run, debug.log has the details.")

@@ -1,6 +1,6 @@
 """Merges a run's adapter, for the flow, or any run folder, checkpoint or PEFT adapter, for `regraft merge`."""
 
-import json
+import logging
 from pathlib import Path
 
 from regraft import folders
@@ -10,10 +10,12 @@ from regraft.errors import InputError
 from regraft.models.base import Base, describe_base, fetch_weights
 from regraft.models.card import CARD, Card
 from regraft.models.jobs import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE_REPORT, MergeReport, merge_into
-from regraft.records import StoredRecord, digest
+from regraft.records import StoredRecord, digest, read_json_object
 from regraft.runs.run import Run, RunFolder
 from regraft.training.checkpoints import list_checkpoints
 from regraft.training.setup import best_precision
+
+log = logging.getLogger(__name__)
 
 # The comparison holds four fp32 logit matrices of this many positions.
 _PROBE_ROWS, _PROBE_LENGTH = 6, 192
@@ -39,7 +41,7 @@ def merge_source(
     source: Path, out: Path, dtype: Dtype | Auto = "auto", base_name: str | None = None, trust_remote_code: bool = False
 ) -> MergeReport:
     adapter = _find_adapter(source.resolve())
-    card = Card.load(adapter / CARD) if (adapter / CARD).is_file() else None
+    card = _read_card(adapter)
     base = _find_base(adapter, card, base_name, trust_remote_code)
     out = out.resolve()
     _require_replaceable(out, base)
@@ -70,11 +72,15 @@ def _find_adapter(source: Path) -> Path:
     return adapter
 
 
-def _find_base(adapter: Path, card: Card | None, base_name: str | None, trust_remote_code: bool) -> Base:
+def _read_card(adapter: Path) -> Card | None:
     try:
-        peft_config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
-    except ValueError as error:
-        raise InputError(f"{adapter / ADAPTER_CONFIG} is not valid JSON: {error}. Restore it.") from None
+        return Card.load(adapter / CARD) if (adapter / CARD).is_file() else None
+    except ValueError:
+        raise InputError(f"{adapter / CARD} is damaged. Restore the file.") from None
+
+
+def _find_base(adapter: Path, card: Card | None, base_name: str | None, trust_remote_code: bool) -> Base:
+    peft_config = read_json_object(adapter / ADAPTER_CONFIG)
     name = base_name or peft_config.get("base_model_name_or_path")
     if not name:
         raise InputError(f"{adapter / ADAPTER_CONFIG} names no base model. Pass --base.")
@@ -88,8 +94,10 @@ def _find_base(adapter: Path, card: Card | None, base_name: str | None, trust_re
         base = describe_base(settings)
     except InputError as error:
         raise InputError(f"{error} (For this command, use --base and --trust-remote-code.)") from None
-    if card and not base_name and base.pin.revision != card.base.revision:
-        raise InputError(f"{name} has changed since this adapter was trained on it. Restore it, or pass --base.")
+    if card and base.pin.revision != card.base.revision:
+        if not base_name:
+            raise InputError(f"{name} has changed since this adapter was trained on it. Restore it, or pass --base.")
+        log.warning("%s is not the very model that this adapter was trained on.", name)
     return base
 
 

@@ -10,6 +10,7 @@ from regraft.home import home
 from regraft.models.base import Base, describe_base
 from regraft.models.card import Card
 from regraft.models.targets import check_targets
+from regraft.processes.jobs import run_job
 from regraft.records import Record, digest
 from regraft.training.launch import TrainJob
 from regraft.training.plan import Plan, make_plan
@@ -69,7 +70,7 @@ class Run(Record):
     def id(self) -> str:
         summary = self.data.summary
         trained_on = summary.counts.digest, summary.tokens_digest, summary.prompt_format, summary.vocabulary
-        return digest(self.base.pin.revision, trained_on, self.config.lora, self.plan)[:12]
+        return digest(self.base.pin.revision, trained_on, self.config.lora.identity(), self.plan)[:12]
 
     @property
     def name(self) -> str:
@@ -98,7 +99,7 @@ class Run(Record):
 
 
 def plan_run(config: Config, base: Base, data: PreparedData) -> Run:
-    check_targets(config.lora, base)
+    check_targets(config.lora, base, trains_token_rows=bool(data.summary.vocabulary.trained_ids))
     plan = make_plan(config, TokenStore(data.folder), base.shape)
     return Run(config=config, base=base, data=data, plan=plan, setup=make_setup(config.train, plan))
 
@@ -106,4 +107,7 @@ def plan_run(config: Config, base: Base, data: PreparedData) -> Run:
 def rehearse(config: Config) -> Run:
     """Finds bad input without a server or any weights. What it prepares is cached for the flow."""
     base = describe_base(config.model)
-    return plan_run(config, base, prepare_data(config, base))
+    run = plan_run(config, base, prepare_data(config, base))
+    if config.train.deepspeed:
+        run_job("Checking train.deepspeed", "regraft.training.engine:check_config", run.setup)
+    return run

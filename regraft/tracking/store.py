@@ -42,10 +42,20 @@ def open_experiment(name: str) -> tuple[MlflowClient, str]:
     """A client, and the id of the experiment, which is created if need be."""
     # Two processes that set up one new database at once crash one of them.
     with folders.locked(home() / "mlflow.db"), explained():
-        client = MlflowClient(tracking_uri())
+        client = _connect()
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
             return client, client.create_experiment(name, artifact_root())
     if experiment.lifecycle_stage != "active":
         raise InputError(f"The MLflow experiment '{name}' was deleted. Restore it, or choose another name.")
     return client, experiment.experiment_id
+
+
+def _connect() -> MlflowClient:
+    try:
+        return MlflowClient(tracking_uri())
+    except MlflowException as error:  # Nothing has been sent yet, so it is the URI that is wrong.
+        raise InputError(
+            f"MLflow cannot use {tracking_uri()}: {first_line(error).partition('. ')[0]}. "
+            "Set MLFLOW_TRACKING_URI to a server (http://...) or a database (sqlite:///...), or unset it."
+        ) from None

@@ -1,10 +1,11 @@
 """DeepSpeed's JSON: regraft's own settings with the user's laid over them."""
 
+import difflib
 from collections.abc import Iterator
 from typing import Any
 
 from regraft.config.schema import TrainConfig
-from regraft.errors import InputError
+from regraft.errors import InputError, suggest
 from regraft.training.plan import Plan
 
 # regraft does these jobs itself, the same way on every engine. The user's JSON may repeat a value, not change it.
@@ -12,7 +13,9 @@ _TAKEN_OVER = {
     "optimizer": "train.lr, train.betas, train.eps and train.weight_decay",
     "scheduler": "train.schedule and train.warmup_steps",
     "bf16": "train.precision",
+    "bfloat16": "train.precision",
     "fp16": "train.precision",
+    "amp": "train.precision",
     "torch_autocast": "train.precision",
     "gradient_clipping": "train.max_grad_norm",
     "train_batch_size": "train.batch_size",
@@ -24,6 +27,7 @@ _TAKEN_OVER = {
 
 def deepspeed_config(train: TrainConfig, plan: Plan, ranks: int) -> dict[str, Any]:
     given = _without_auto(train.deepspeed or {})
+    _refuse_misspellings(given)
     _refuse_contradictions(given, plan)
     zero = given.get("zero_optimization", {})
     if not isinstance(zero, dict):
@@ -50,6 +54,14 @@ def _stage(train: TrainConfig, zero: dict[str, Any], ranks: int) -> int:
     return int(stage)
 
 
+def _refuse_misspellings(given: dict[str, Any]) -> None:
+    """DeepSpeed ignores a top-level key that it does not know."""
+    known = ["zero_optimization", *_TAKEN_OVER]
+    for key in given:
+        if key not in known and difflib.get_close_matches(key, known, cutoff=0.85):
+            raise InputError(f"train.deepspeed: unknown key '{key}'. {suggest(key, known)}")
+
+
 def _refuse_contradictions(given: dict[str, Any], plan: Plan) -> None:
     agreeing: dict[str, list[Any]] = {
         "optimizer.type": ["AdamW", "adamw", "Adam", "adam"],
@@ -58,14 +70,16 @@ def _refuse_contradictions(given: dict[str, Any], plan: Plan) -> None:
         "optimizer.params.eps": [plan.eps],
         "optimizer.params.weight_decay": [plan.weight_decay],
         "bf16.enabled": [plan.precision == "bf16"],
+        "bfloat16.enabled": [plan.precision == "bf16"],
         "fp16.enabled": [False],
+        "amp.enabled": [False],
         "torch_autocast.enabled": [False],
         "gradient_clipping": [plan.max_grad_norm],
         "train_batch_size": [plan.batch_size],
     }
     for key, value in _leaves(given):
         section = key.partition(".")[0]
-        is_idle = section in ("fp16", "torch_autocast") and key != f"{section}.enabled"
+        is_idle = section in ("fp16", "amp", "torch_autocast") and key != f"{section}.enabled"
         if section in _TAKEN_OVER and not is_idle and value not in agreeing.get(key, []):
             raise InputError(
                 f"train.deepspeed: {key} is {value!r}, but regraft takes that from {_TAKEN_OVER[section]}. "

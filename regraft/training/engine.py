@@ -5,12 +5,14 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed import utils as sharded
+from deepspeed.runtime.config import DeepSpeedConfig
 from pydantic import ValidationError
 from torch import nn
 
-from regraft.errors import InputError
+from regraft.errors import InputError, first_line
 from regraft.training.flat import FlatAdapter, Tensors
 from regraft.training.plan import Plan
+from regraft.training.setup import Setup
 from regraft.training.world import World
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -88,14 +90,23 @@ class Engine:
         return whole
 
 
-def _initialize(module: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> Any:
-    # On a CPU DeepSpeed would compile this op for a minute, and a kill meanwhile leaves a lock that hangs the next run.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+def check_config(job: Setup) -> None:
+    """Has DeepSpeed read the settings, which needs neither a model nor ranks."""
     try:
-        return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+        DeepSpeedConfig(job.deepspeed)
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
         raise InputError(
             f"train.deepspeed: DeepSpeed refuses '{key}': {problem['msg']}. Correct or remove it."
         ) from None
+    except Exception as error:  # It also refuses by assertions and errors of its own.
+        raise InputError(f"train.deepspeed: DeepSpeed refuses it: {first_line(error)}. Correct that.") from None
+
+
+def _initialize(module: _Weights, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> Any:
+    # On a CPU DeepSpeed would compile this op for a minute, and a kill meanwhile leaves a lock that hangs the next run.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # The default bucket takes 2 GB of each GPU, however small the adapter is.
+    zero = {"reduce_bucket_size": module.vector.numel(), **config["zero_optimization"]}
+    return deepspeed.initialize(model=module, optimizer=optimizer, config=config | {"zero_optimization": zero})[0]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.config import Config
-from regraft.config.schema import Auto, Precision, Schedule
+from regraft.config.schema import Auto, Precision, Schedule, TrainConfig
 from regraft.data.store import TokenStore
 from regraft.models.base import Shape
 from regraft.records import Record
@@ -75,10 +75,20 @@ def make_plan(config: Config, store: TokenStore, shape: Shape) -> Plan:
     epochs = _auto_epochs(per_epoch) if train.epochs == "auto" else train.epochs
     resolved = {
         "seed": config.seed,
+        "precision": _precision(train),
         "steps": train.max_steps or max(1, math.ceil(round(epochs * per_epoch, 6))),
         "lr": _auto_lr(shape.hidden_size or _NARROW_WIDTH) if train.lr == "auto" else train.lr,
     }
     return Plan(**train.model_dump(include=set(Plan.model_fields)) | resolved)
+
+
+def _precision(train: TrainConfig) -> Precision | Auto:
+    """Left on "auto", it follows the user's DeepSpeed JSON if that has an opinion."""
+    bf16 = (train.deepspeed or {}).get("bf16")
+    enabled = bf16.get("enabled") if isinstance(bf16, dict) else None
+    if train.precision == "auto" and isinstance(enabled, bool):
+        return "bf16" if enabled else "fp32"
+    return train.precision
 
 
 def _auto_epochs(steps_per_epoch: int) -> int:

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from regraft.config.schema import Precision
+from regraft.data.examples import Example
 from regraft.data.store import TokenStore
 from regraft.errors import RegraftError
 from regraft.models.card import CARD, Card
@@ -83,7 +84,9 @@ def _enable_lora_dropout(model: Model) -> None:
 def _fast_path_is_sound(model: Model, adapter: FlatAdapter, store: TokenStore, world: World) -> bool:
     order = store.canonical_order()
     by_length = order[store.index["length"][order].argsort(kind="stable")]
-    examples = [store[position] for position in by_length[[-1, len(store) // 4, 0]]]
+    longest, *others = (store[position] for position in by_length[[-1, len(store) // 4, 0]])
+    # The others are cut short, so that the check needs little more memory than the longest row's step will.
+    examples = [longest, *(Example(other.input_ids[-32:], other.labels[-32:]) for other in others)]
     torch.manual_seed(0)
     objection = objection_to_fast_path(model, adapter, examples)
     if world.any(objection is not None):
