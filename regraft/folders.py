@@ -108,6 +108,8 @@ def locked(path: Path) -> Iterator[None]:
 def _seal(folder: Path, key: str) -> None:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     for path in files:
+        # safetensors ignores the umask and writes for the owner alone, which locks out an inference server's user.
+        path.chmod(folder.stat().st_mode & 0o666)
         _flush(path)
     Manifest(key=key, files={str(path.relative_to(folder)): file_digest(path) for path in files}).save(
         folder / MANIFEST

@@ -75,3 +75,9 @@ def test_a_failed_build_leaves_the_earlier_folder_whole(tmp_path):
         folders.ensure(target, "two", fail)
     assert folders.ensure(target, "one", fail)
     assert [path.name for path in target.parent.iterdir()] == ["target"]
+
+
+def test_published_files_are_as_readable_as_any_other(tmp_path):
+    folders.ensure(tmp_path / "target", "key", lambda out: (out / "weights").touch(mode=0o600))
+    (tmp_path / "ordinary").touch()
+    assert (tmp_path / "target" / "weights").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
