@@ -1,5 +1,8 @@
 """The tasks that write a run down, in its folder and in MLflow."""
 
+from prefect.client.orchestration import get_client
+from prefect.runtime import flow_run
+
 from regraft.runs.provenance import record_provenance
 from regraft.runs.result import Result, collect_result
 from regraft.runs.run import Run
@@ -10,6 +13,8 @@ from regraft.training.history import read_history
 
 @regraft_task
 def open_run(run: Run) -> Tracker:
+    with get_client(sync_client=True) as prefect:  # One name finds the run in Prefect, in MLflow and on disk.
+        prefect.update_flow_run(flow_run.id, name=run.name)
     config_is_unchanged = record_provenance(run)
     tracker = Tracker(run.config.name, run.name)
     task = run.data.summary.prompt_format.task

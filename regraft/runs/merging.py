@@ -52,7 +52,9 @@ def merge_source(
 
 
 def _resolve_dtype(dtype: Dtype | Auto, card: Card | None) -> Dtype:
-    return (card and card.precision) or best_precision() if dtype == "auto" else dtype
+    if dtype != "auto":
+        return dtype
+    return card.precision if card and card.precision else best_precision()
 
 
 def _find_adapter(source: Path) -> Path:
