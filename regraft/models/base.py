@@ -51,7 +51,7 @@ def describe_base(settings: ModelConfig) -> Base:
 
 def fetch_weights(base: Base) -> None:
     if base.pin.on_hub:
-        hub.download_weights(base.pin.source, base.pin.revision)
+        hub.download_weights(base.pin.source, base.folder)
 
 
 def record_folder(pin: Pin) -> Path:

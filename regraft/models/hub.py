@@ -2,19 +2,19 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from tqdm import tqdm
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from regraft.errors import InputError, TransientError, first_line
 
 log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
 # Repositories often hold the same weights again, in folders or files meant for other runtimes.
 _OTHER_RUNTIMES = ["*/*", "consolidated*"]
 _TIMEOUT_SECONDS = 30
@@ -36,26 +36,22 @@ def download_description(repo: str, revision: str | None, with_code: bool) -> Pa
     return _download(repo, revision, _SMALL_FILES + ["*.py"] * with_code)
 
 
-def download_weights(repo: str, commit: str) -> None:
-    for pattern in ("model*.safetensors", "pytorch_model*.bin"):
-        if any(_download(repo, commit, [pattern]).glob(pattern)):
+def download_weights(repo: str, snapshot: Path) -> None:
+    """Adds the weights to the folder that `download_description` returned."""
+    is_first_time = not any(any(snapshot.glob(pattern)) for pattern in _WEIGHT_FILES)
+    for pattern in _WEIGHT_FILES:
+        if any(_download(repo, snapshot.name, [pattern], with_bar=is_first_time).glob(pattern)):
             return
     raise InputError(f"{repo} has no weights that transformers loads. Set model.base to a model that has.")
 
 
-def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
-    with _explained(repo):
+def _download(repo: str, revision: str | None, patterns: list[str], with_bar: bool = False) -> Path:
+    # The client draws its bars even when all the files are in the cache.
+    with _explained(repo), nullcontext() if with_bar else disable_progress_bars():
         folder = huggingface_hub.snapshot_download(
-            repo, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES, tqdm_class=_FleetingBar
+            repo, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES
         )
     return Path(folder)
-
-
-class _FleetingBar(tqdm):  # type: ignore[misc]
-    """Shows only on a terminal and only for a real download, not for files that are found in the cache."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 2, "leave": False, "disable": None})
 
 
 @contextmanager
