@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
@@ -38,16 +38,17 @@ def download_description(repo: str, revision: str | None, with_code: bool) -> Pa
 
 def download_weights(repo: str, snapshot: Path) -> None:
     """Adds the weights to the folder that `download_description` returned."""
-    is_first_time = not any(any(snapshot.glob(pattern)) for pattern in _WEIGHT_FILES)
+    if not any(any(snapshot.glob(pattern)) for pattern in _WEIGHT_FILES):
+        log.info("Downloading the weights of %s to %s.", repo, snapshot.parents[1])
     for pattern in _WEIGHT_FILES:
-        if any(_download(repo, snapshot.name, [pattern], with_bar=is_first_time).glob(pattern)):
+        if any(_download(repo, snapshot.name, [pattern]).glob(pattern)):
             return
     raise InputError(f"{repo} has no weights that transformers loads. Set model.base to a model that has.")
 
 
-def _download(repo: str, revision: str | None, patterns: list[str], with_bar: bool = False) -> Path:
-    # The client draws its bars even when all the files are in the cache.
-    with _explained(repo), nullcontext() if with_bar else disable_progress_bars():
+def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
+    # The client draws bars even for cached files and never closes them, which garbles the lines that follow.
+    with _explained(repo), disable_progress_bars():
         folder = huggingface_hub.snapshot_download(
             repo, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES
         )
