@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from regraft.data.store import TokenStore
+from regraft.training.checkpoints import TrainingState
 from regraft.training.plan import BatchOrder
 
 
@@ -52,6 +53,10 @@ def plain_training(run):
         optimizer.step()
         optimizer.zero_grad()
     return get_peft_model_state_dict(model, save_embedding_layers=False), losses, norms
+
+
+def state_of(run):
+    return TrainingState.load(run.folder.adapter / "training.json")
 
 
 def weights_of(adapter):

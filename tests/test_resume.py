@@ -5,14 +5,10 @@ import signal
 import pytest
 
 from regraft import InputError, RegraftError
-from regraft.training.checkpoints import TrainingState, ensure_final_adapter, list_checkpoints
+from regraft.training.checkpoints import ensure_final_adapter, list_checkpoints
 from regraft.training.history import read_history
 
-from reference import assert_same_weights, plain_training, weights_of
-
-
-def state_of(run):
-    return TrainingState.load(run.folder.adapter / "training.json")
+from reference import assert_same_weights, plain_training, state_of, weights_of
 
 
 def forget_after(run, last_step):

@@ -7,17 +7,13 @@ from safetensors.torch import load_file, save_file
 from regraft import InputError, RegraftError
 from regraft.data.examples import EMPTY
 from regraft.training import packed_loss
-from regraft.training.checkpoints import TrainingState, list_checkpoints
+from regraft.training.checkpoints import list_checkpoints
 from regraft.training.history import read_history
 
-from reference import assert_same_weights, plain_training, weights_of, with_adapter
+from reference import assert_same_weights, plain_training, state_of, weights_of, with_adapter
 from tiny import save_base
 
 ONE_AND_NINE_LABELS = [{"prompt": "7" * 11, "completion": "77"}, {"prompt": "Q", "completion": "12345678"}]
-
-
-def state_of(run):
-    return TrainingState.load(run.folder.adapter / "training.json")
 
 
 def assert_matches_plain_training(run):

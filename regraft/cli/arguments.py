@@ -2,9 +2,10 @@
 
 import argparse
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 import regraft
+from regraft.config.schema import Dtype
 from regraft.errors import InputError
 
 _OVERRIDES = "Any config key can be overridden, as in --train.lr=1e-4. Later files win, and overrides win over files."
@@ -56,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     merge = commands.add_parser("merge", help="merge an adapter into its base, and verify the files")
     merge.add_argument("source", type=Path, metavar="SOURCE", help="a run folder, a checkpoint or a PEFT adapter")
     merge.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the merged model")
-    dtypes = ["auto", "fp32", "bf16", "fp16"]
+    dtypes = ["auto", *get_args(Dtype)]
     merge.add_argument("--dtype", choices=dtypes, default="auto", help="default: the precision it was trained in")
     merge.add_argument("--base", metavar="MODEL", help="a hub id or folder, in place of the one the adapter names")
     merge.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the base")

@@ -7,12 +7,12 @@ import re
 from collections.abc import Sequence
 from datetime import date
 from importlib import resources
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from regraft.data.messages import Message
 from regraft.data.rows import RowError
 from regraft.errors import InputError, first_line
+from regraft.home import user_path
 
 if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
@@ -39,7 +39,7 @@ def read_chat_template(setting: str | None) -> str | None:
     if setting == "default":
         return built_in("default")
     try:
-        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+        return user_path(setting).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(
             f"data.chat_template: {first_line(error)}. Name a Jinja file, or write the template."

@@ -88,8 +88,10 @@ def _tool_call(call: Any, number: int) -> dict[str, Any]:
 
 def _parsed(value: Any, what: str) -> Any:
     """Tables, and some data sets, hold JSON inside a string."""
+    if not isinstance(value, str):
+        return value
     try:
-        parsed = json.loads(value) if isinstance(value, str) else value
+        parsed = json.loads(value)
         json.dumps(parsed, ensure_ascii=False).encode()  # refuses half a surrogate pair
     except ValueError as error:
         raise RowError(f"{what} is not valid JSON ({error}). Correct or remove the row") from None
