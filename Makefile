@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint simulate
 
 install: .venv/.installed
 
@@ -15,6 +15,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+simulate: install
+	$(BIN)/python benchmarks/gate.py
 
 lint: install
 	$(BIN)/ruff check .

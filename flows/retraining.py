@@ -6,14 +6,15 @@ from prefect import flow
 
 from regraft.runs.run import plan_run
 from regraft.tasks.inputs import load_model, prepare_data, resolve_config
-from regraft.tasks.model import evaluate, find_latest_checkpoint, merge, prepare_adapter, train
+from regraft.tasks.judging import evaluate, find_champion, promote
+from regraft.tasks.model import find_latest_checkpoint, merge, prepare_adapter, train
 from regraft.tasks.records import record_result
 from regraft.tasks.scopes import flow_scope, run_scope
 
 
 @flow(name="retrain", persist_result=False)
 def retrain(configs: list[str], overrides: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Train a LoRA adapter, merge it, evaluate it and log it to MLflow. Work that is already done is reused.
+    """Train a LoRA adapter, merge and evaluate it, and promote it if it is better. Finished work is reused.
 
     Args:
         configs: YAML files. Later ones win.
@@ -32,5 +33,9 @@ def retrain(configs: list[str], overrides: dict[str, Any] | None = None) -> dict
             train(run, tracker)
             find_latest_checkpoint(run)
             merge(run)
-            evaluate(run)
-            return record_result(run, tracker).model_dump(mode="json")
+            decision = None
+            while decision is None:  # until the champion stays the same throughout
+                contest = find_champion(run)
+                evaluate(run, contest)
+                decision = promote(run, contest, tracker)
+            return record_result(run, decision, tracker).model_dump(mode="json")

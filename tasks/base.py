@@ -16,8 +16,8 @@ R = TypeVar("R")
 
 _RETRY_DELAYS_SECONDS = [2.0, 10.0]
 
-reused_tasks: ContextVar[list[str]] = ContextVar("reused_tasks")
-"""The names of the current flow run's tasks that found their output in place."""
+reused_tasks: ContextVar[dict[str, bool]] = ContextVar("reused_tasks")
+"""For each task of the current flow run, whether it found its output in place."""
 
 
 def regraft_task(function: Callable[P, R]) -> Task[P, R]:
@@ -34,8 +34,9 @@ def regraft_task(function: Callable[P, R]) -> Task[P, R]:
 
 
 def note_reuse(reused: bool, task_name: str | None = None) -> None:
-    if reused:
-        reused_tasks.get([]).append(task_name or task_run.task_name)
+    """A task that runs several times counts as reused only if it always was."""
+    notes, name = reused_tasks.get({}), task_name or task_run.task_name
+    notes[name] = reused and notes.get(name, True)
 
 
 def _may_pass(task: Any, task_run: Any, state: State[Any]) -> bool:

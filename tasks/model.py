@@ -1,8 +1,7 @@
-"""The tasks that make and judge the model. Each leaves one folder in the run's."""
+"""The tasks that make the model. Each leaves one folder in the run's."""
 
 import logging
 
-from regraft.evaluation.jobs import ensure_evaluated
 from regraft.models.jobs import PARAMETER_COUNTS, ParameterCounts, ensure_initial_adapter
 from regraft.runs.merging import ensure_merged
 from regraft.runs.run import Run
@@ -16,9 +15,8 @@ log = logging.getLogger(__name__)
 
 @regraft_task
 def prepare_adapter(run: Run, tracker: Tracker) -> None:
-    target = run.folder.initial_adapter
-    note_reuse(ensure_initial_adapter(run.base, run.card, run.config.lora, run.plan.seed, target))
-    counts = ParameterCounts.load(target / PARAMETER_COUNTS)
+    note_reuse(ensure_initial_adapter(run.adapter_job))
+    counts = ParameterCounts.load(run.folder.initial_adapter / PARAMETER_COUNTS)
     share = counts.trainable / counts.total
     log.info("%s", f"Adapter: {counts.trainable:,} trainable parameters of {counts.total:,} ({share:.2%}).")
     tracker.log_params(flatten({"parameters": counts.content()}))
@@ -37,8 +35,3 @@ def find_latest_checkpoint(run: Run) -> None:
 @regraft_task
 def merge(run: Run) -> None:
     note_reuse(ensure_merged(run))
-
-
-@regraft_task
-def evaluate(run: Run) -> None:
-    note_reuse(ensure_evaluated(run.config.evaluate, run.data, run.base, run.folder.merged, run.folder.eval))

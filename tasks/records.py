@@ -3,12 +3,14 @@
 from prefect.client.orchestration import get_client
 from prefect.runtime import flow_run
 
+from regraft.records import write_atomically
+from regraft.report.page import render_report
+from regraft.report.sharing import log_result
 from regraft.runs.provenance import record_provenance
-from regraft.runs.result import Result, collect_result
+from regraft.runs.result import Decision, Result, collect_result
 from regraft.runs.run import Run
 from regraft.tasks.base import note_reuse, regraft_task, reused_tasks
 from regraft.tracking.tracker import Tracker, flatten
-from regraft.training.history import read_history
 
 
 @regraft_task
@@ -28,16 +30,11 @@ def open_run(run: Run) -> Tracker:
 
 
 @regraft_task
-def record_result(run: Run, tracker: Tracker) -> Result:
-    folder = run.folder
-    result = collect_result(run, tracker.run_id, cached=list(reused_tasks.get([])))
-    result.save(folder.result)
-    metrics = {f"{model}/{name}": value for model, scores in result.metrics.items() for name, value in scores.items()}
-    metrics |= {f"merge/{name}": value for name, value in result.merge.items() if isinstance(value, float)}
-    tracker.log_steps(read_history(folder.history))
-    tracker.log_metrics(metrics, step=run.plan.steps)
-    tracker.log_folder(folder.adapter)
-    tracker.log_folder(folder.eval)
-    tracker.log_file(folder.result)
+def record_result(run: Run, decision: Decision, tracker: Tracker) -> Result:
+    cached = [name for name, reused in reused_tasks.get({}).items() if reused]
+    result = collect_result(run, decision, tracker.run_id, cached)
+    result.save(run.folder.result)
+    write_atomically(run.folder.report, render_report(run, result))
+    log_result(run, result, tracker)
     tracker.end("FINISHED")
     return result

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def flow_scope() -> Iterator[DebugLog]:
     debug_log, prefect_log = DebugLog(), APILogHandler(logging.INFO)
     prefect_log.setFormatter(RedactingFormatter())
-    token = reused_tasks.set([])
+    token = reused_tasks.set({})
     with listening(debug_log), listening(prefect_log):
         try:
             yield debug_log

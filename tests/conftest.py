@@ -110,12 +110,68 @@ def train(inline_jobs, one_rank_world):
     from regraft.training.launch import ensure_trained
 
     def carry_out(run, on_step=lambda step: None):
-        ensure_initial_adapter(run.base, run.card, run.config.lora, run.plan.seed, run.folder.initial_adapter)
+        ensure_initial_adapter(run.adapter_job)
         ensure_trained(run.train_job, on_step)
         ensure_final_adapter(run.folder.checkpoints, run.plan.steps, run.folder.adapter)
         return run
 
     return carry_out
+
+
+@pytest.fixture
+def finish(train):
+    """Takes a planned run as far as its evaluation."""
+    from regraft.evaluation.scores import ensure_evaluated
+    from regraft.promotion.contest import open_contest
+    from regraft.runs.merging import ensure_merged
+
+    def carry_out(run):
+        ensure_merged(train(run))
+        contest = open_contest(run)
+        ensure_evaluated(contest.contestants, run.exams, run.folder.eval)
+        return contest
+
+    return carry_out
+
+
+@pytest.fixture
+def colours(tmp_path):
+    """Overrides for a task that a tiny model can learn: `colours(known)` trains on so many of its three labels."""
+    from tiny import colour_rows, write_jsonl
+
+    def overrides(known=3, **more):
+        rows = [row for n, row in enumerate(colour_rows(48)) if n % 3 < known]
+        return {
+            "data.train": str(write_jsonl(tmp_path / f"colours-{known}.jsonl", rows)),
+            "data.eval": str(write_jsonl(tmp_path / "colours.jsonl", colour_rows(36, start=100))),
+            "data.prompt": "{text}\n",
+            "data.completion": "{label}",
+            "gate.metric": "exact_match",
+            "train.max_steps": 40,
+            "train.batch_size": 8,
+            "train.eps": 1e-8,
+            "lora.rank": 16,
+            "lora.alpha": 32,
+        } | {key.replace("__", "."): value for key, value in more.items()}
+
+    return overrides
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    from servers import serve_mlflow
+
+    with serve_mlflow(tmp_path_factory.mktemp("mlflow-server")) as url:
+        yield url
+
+
+@pytest.fixture
+def on_server(mlflow_server, monkeypatch, config_file, tmp_path):
+    """Points regraft at a real MLflow server, under a name of this test's own, which it returns."""
+    name = f"model.{tmp_path.name}"
+    config_file.write_text(yaml.safe_dump(yaml.safe_load(config_file.read_text()) | {"name": name}))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
+    return name
 
 
 @pytest.fixture

@@ -2,12 +2,17 @@
 
 import hashlib
 import json
+import os
 import socket
+import sys
 import threading
 import time
-from contextlib import contextmanager
+import urllib.request
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+import psutil
 
 COMMIT = "c" * 40
 
@@ -85,6 +90,31 @@ def serve_hub(repo, folder, token=None):
         return 200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": files}).encode()
 
     return serve(respond)
+
+
+@contextmanager
+def serve_mlflow(folder):
+    """A real server that also stores the artifacts, so that a client needs nothing else."""
+    url = f"http://127.0.0.1:{free_port()}"
+    options = ["--host", "127.0.0.1", "--port", url.rpartition(":")[2], "--workers", "1"]
+    stores = ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--artifacts-destination", str(folder / "files")]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with (folder / "log.txt").open("w") as log:
+        command = [sys.executable, "-m", "mlflow", "server", *options, *stores]
+        server = psutil.Popen(command, env=environment, cwd=folder, stdout=log, stderr=log)
+    try:
+        wait_until(lambda: is_healthy(url) or server.poll() is not None)
+        yield url
+    finally:
+        for process in [*server.children(recursive=True), server]:
+            process.kill()
+        server.wait()
+
+
+def is_healthy(url):
+    with suppress(OSError), urllib.request.urlopen(f"{url}/health"):
+        return True
+    return False
 
 
 def free_port():

@@ -96,7 +96,18 @@ def test_an_unknown_key_names_the_nearest(key, nearest):
         ("data: {prompt: x}", r"data.prompt and data.completion go together"),
         ("data: {train: [{path: a.csv, wieght: 2}]}", r"Did you mean 'weight'"),
         ("data: {train: [{path: a.csv, weight: -2}]}", r"greater than 0"),
-        ("evaluate: {metrics: [accuracy]}", r"'loss', 'perplexity' or 'exact_match'"),
+        ("evaluate: {metrics: [blue]}", r"line 1: 'blue' is no metric. Did you mean 'bleu'"),
+        ("evaluate: {sets: {a: {path: a.csv, metric: x}}}", r"Did you mean 'evaluate.sets.a.metrics'"),
+        ("evaluate: {sets: {a: {limit: 5}}}", r"evaluate.sets.a.path is not set"),
+        ("evaluate: {sets: {a: {path: a.csv, limit: 0}}}", r"line 1: evaluate.sets.a.limit cannot be .*greater than 0"),
+        ("evaluate: {sets: {a: {path: a.csv, prompt: x}}}", r"evaluate.sets.a.prompt and .* go together"),
+        ("evaluate: {sets: {../a: a.csv}}", r"'../a' cannot be a name"),
+        ("evaluate: {templates: {ask: x}, template: asks}", r"Did you mean 'ask'"),
+        ("gate: {guards: [{metric: loss}]}", r"has no limit"),
+        ("gate: {guards: [{metric: loss, flor: 1}]}", r"A guard has no key 'flor'. Did you mean 'floor'"),
+        ("gate: {guards: [{metric: loss, floor: 1, set: a}]}", r"evaluate.sets has no 'a'"),
+        ("gate: {confidence: 95}", r"gate.confidence cannot be .*0.999"),
+        ("data: {eval: a.csv, split_by_date: day}", r"both choose the evaluation rows"),
         ("name: ../elsewhere", r"name cannot be .*letters"),
         ("seed: 1\nseed: 2", r"line 2: .*'seed' is given twice"),
         ("train:\n\tlr: 1", r"layer.yaml line 2: not valid YAML"),
@@ -112,6 +123,8 @@ def test_a_mistake_is_named_with_its_place_and_remedy(text, message):
 def test_a_missing_key_or_file_is_named():
     with pytest.raises(InputError, match=r"model.base is not set.*--model.base="):
         load_config([], {"data.train": "a.csv"})
+    with pytest.raises(InputError, match=r"data.train is not set"):
+        load_config([], {"model.base": "a/b"})
     with pytest.raises(InputError, match=r"Cannot read the config file nowhere.yaml"):
         load_config("nowhere.yaml")
 
@@ -123,6 +136,17 @@ def test_paths_are_relative_to_the_file_that_names_them(tmp_path):
     assert config.model.base == str(tmp_path / "sub/model")
     assert config.data.train == [str(tmp_path / "sub/a.csv"), "s3://bucket/b.csv"]
     assert config.data.eval == str(tmp_path / "test.csv")
+
+
+def test_sets_and_templates_are_layered_by_name(tmp_path):
+    text = "evaluate:\n  sets: {a: a.csv, b: b.csv, c: {path: c.csv, prompt: 'https://x/?q={q}', completion: '{a}'}}"
+    overrides = {"sets.a.limit": "5", "sets.b": "null", "templates.ask": "{text}?"}
+    config = load(text, **{f"evaluate.{key}": value for key, value in overrides.items()})
+    sets = config.evaluate.sets
+    assert (list(sets), sets["a"].path, sets["a"].limit) == (["a", "c"], str(tmp_path / "a.csv"), 5)
+    assert config.evaluate.templates == {"ask": "{text}?"}
+    Path("saved.yaml").write_text(yaml.safe_dump(config.shareable()))
+    assert load_config("saved.yaml").model_dump() == config.model_dump()
 
 
 def test_environment_text_stays_a_reference_and_the_saved_config_loads_again(monkeypatch):
@@ -142,6 +166,7 @@ def test_environment_text_stays_a_reference_and_the_saved_config_loads_again(mon
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_config_loads(path, monkeypatch):
     monkeypatch.setenv("BANKING77", "/data")
+    monkeypatch.setenv("E2E", "/data")
     assert load_config(path).name == path.stem
 
 

@@ -6,13 +6,17 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from regraft import RegraftError
-from regraft.evaluation.jobs import Scores, ensure_evaluated
+from regraft import InputError, RegraftError
+from regraft.evaluation import jobs
+from regraft.evaluation.choices import choose
+from regraft.evaluation.generation import generate
 from regraft.evaluation.memory import within_memory
+from regraft.evaluation.scores import EvalFolder, ensure_evaluated
+from regraft.promotion.locating import Loading, locate
 from regraft.runs.merging import ensure_merged
 
 from reference import completion_sequences, mean_loss
-from tiny import chat, parity_rows, save_base, write_jsonl
+from tiny import COLOURS, chat, colour_rows, parity_rows, save_base, write_jsonl
 
 EVAL_ROWS = parity_rows(7, start=100)
 
@@ -22,10 +26,17 @@ def evaluate(plan, train):
     def carry_out(*rows, **settings):
         run = train(plan(*rows, **settings))
         ensure_merged(run)
-        ensure_evaluated(run.config.evaluate, run.data, run.base, run.folder.merged, run.folder.eval)
-        return run, Scores.load(run.folder.eval / "scores.json").metrics
+        models = {"candidate": run.folder.merged, "base": run.base.folder}
+        ensure_evaluated(
+            {role: locate(str(path), Loading()) for role, path in models.items()}, run.exams, run.folder.eval
+        )
+        return run, scores(run).metrics
 
     return carry_out
+
+
+def scores(run, set_name=None):
+    return EvalFolder(root=run.folder.eval).scores(set_name)
 
 
 def outcomes(run, name="candidate"):
@@ -50,7 +61,10 @@ def test_loss_and_perplexity_equal_a_row_by_row_computation(evaluate, base, new_
     for name, folder in {"candidate": run.folder.merged, "base": base}.items():
         sequences = completion_sequences(AutoTokenizer.from_pretrained(folder), EVAL_ROWS)
         loss = mean_loss(AutoModelForCausalLM.from_pretrained(folder), sequences).item()
-        assert metrics[name] == pytest.approx({"loss": loss, "perplexity": math.exp(loss)}, rel=1e-5)
+        tokens = sum(row["label_tokens"] for row in outcomes(run, name))
+        per_byte = {"loss_per_byte": loss * tokens / sum(len(row["completion"]) + 1 for row in EVAL_ROWS)}
+        expected = {"loss": loss, "perplexity": math.exp(loss)} | (per_byte if new_tokens else {})
+        assert metrics[name] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(("family", "settings"), [("llama", {}), ("gpt2", {"n_positions": 30})])
@@ -87,6 +101,131 @@ def test_documents_are_scored_by_loss_and_no_rows_by_nothing(evaluate):
     run, metrics = evaluate(documents, data__eval_fraction=0)
     assert metrics == {"candidate": {}, "base": {}}
     assert any("will not be evaluated" in warning for warning in run.data.summary.warnings)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 4}), ("mamba", {})]
+)
+@torch.no_grad()
+def test_rows_that_stop_leave_the_batch_and_change_no_other_answer(tmp_path, family, settings):
+    model = AutoModelForCausalLM.from_pretrained(save_base(tmp_path, family, initializer_range=0.5, **settings)).eval()
+    prompts, stops = [[100 + n] * (1 + n % 4) + [9] for n in range(24)], list(range(0, 280, 9))
+
+    def one_by_one(ids):
+        for length in range(12):
+            ids = [*ids, model(torch.tensor([ids])).logits[0, -1].argmax().item()]
+            if ids[-1] in stops:
+                return ids[len(ids) - 1 - length : -1], False
+        return ids[-12:], True
+
+    expected, sizes = [one_by_one(prompt) for prompt in prompts], []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
+    (found,) = generate(model, prompts + prompts[:5], 12, stops)
+    assert [(found[at].ids, found[at].cut_short) for at in range(29)] == expected + expected[:5]
+    assert {cut_short for _, cut_short in expected} == {True, False}
+    assert sizes[0] == 24 > sizes[-1]
+
+
+@torch.no_grad()
+def test_the_likeliest_label_is_that_of_scoring_every_one(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(save_base(tmp_path, initializer_range=0.5)).eval()
+    labels = [[first, *rest, 2] for first in (50, 60, 70) for rest in ([], [51], [52], [52, 53], [52, 54])]
+    prompts = [[100 + n] * (1 + n % 4) for n in range(20)]
+
+    def likelihood(prompt, label):
+        return -len(label) * mean_loss(model, [(prompt + label, [-100] * len(prompt) + label)])
+
+    expected = {at: max(range(15), key=lambda n: likelihood(prompt, labels[n])) for at, prompt in enumerate(prompts)}
+    assert {at: number for batch in choose(model, prompts, labels) for at, number in batch.items()} == expected
+    assert len(set(expected.values())) > 2
+
+
+def test_labels_come_from_all_rows_and_answers_that_are_cut_short_are_counted(evaluate, colours, base):
+    settings = {"metrics": "macro_f1,choice_accuracy", "limit": 1, "max_new_tokens": 9, "labels": "x"}
+    run, metrics = evaluate(**colours(**{f"evaluate__{key}": value for key, value in settings.items()}))
+    details = scores(run).details
+    assert (metrics["candidate"]["macro_f1"], details["candidate"].labels.no_label, details["candidate"].cut_short) == (
+        1,
+        0,
+        0,
+    )
+    assert (details["base"].labels.no_label, details["base"].cut_short) == (1, 1)
+    (row,), model, tokenizer = (
+        outcomes(run, "base"),
+        AutoModelForCausalLM.from_pretrained(base),
+        AutoTokenizer.from_pretrained(base),
+    )
+
+    def cost(label):
+        ((ids, labels),) = completion_sequences(tokenizer, [{"prompt": row["prompt"], "completion": label}])
+        return mean_loss(model, [(ids, labels)]) * (len(labels) - labels.count(-100))
+
+    assert row["choice"] == min([*COLOURS, "x"], key=cost)
+
+
+def test_each_set_is_read_in_its_own_columns_with_its_own_metrics(evaluate, colours):
+    sets = {
+        "alike": str(write_jsonl(Path("alike.jsonl"), colour_rows(3, start=500))),
+        "sums": {
+            "path": str(write_jsonl(Path("sums.jsonl"), [{"q": "1+1", "a": "#### 2"}])),
+            "prompt": "{q}=",
+            "completion": "{a}",
+            "metrics": "final_number",
+        },
+        "prose": str(write_jsonl(Path("prose.jsonl"), [{"text": "the quick brown fox"}])),
+    }
+    run, _ = evaluate(
+        **colours(
+            evaluate__sets=sets,
+            evaluate__metrics="chrf",
+            gate__guards=[{"metric": "json_valid", "set": "sums", "floor": 0}],
+        )
+    )
+    assert {name: list(scores(run, name).metrics["base"]) for name in sets} == {
+        "alike": ["loss", "chrf"],
+        "sums": ["loss", "final_number", "json_valid"],
+        "prose": ["loss", "perplexity"],
+    }
+    assert [outcomes(run, f"sets/{name}/candidate")[0]["prompt"] for name in ("alike", "sums")] == [
+        "item 500 c\n",
+        "1+1=",
+    ]
+
+
+def test_every_template_is_scored_and_a_trained_model_is_judged_in_its_own(evaluate, colours):
+    settings = colours(evaluate__metrics="perplexity", evaluate__templates={"a": "{text}?", "b": "Is {text} "})
+    run, metrics = evaluate(**settings)
+    base, candidate = scores(run).details["base"], scores(run).details["candidate"]
+    assert (list(base.templates), list(candidate.templates)) == (["data", "a", "b"], ["trained", "a", "b"])
+    ranked = sorted(base.templates, key=lambda name: base.templates[name]["perplexity"])
+    assert (base.template, metrics["base"]) == (ranked[0], base.templates[ranked[0]])
+    run, metrics = evaluate(**settings | {"evaluate.template": ranked[-1]})
+    assert (metrics["base"], metrics["candidate"]) == (base.templates[ranked[-1]], candidate.templates["trained"])
+    assert outcomes(run, "candidate.b")[0]["prompt"] == "Is item 100 b "
+
+
+def test_no_model_is_run_again_for_another_metric_or_order(evaluate, monkeypatch):
+    first = evaluate()[1]
+    monkeypatch.setattr(jobs, "run_job", None)
+    write_jsonl(Path("eval.jsonl"), EVAL_ROWS[::-1])
+    again = evaluate(evaluate__metrics="token_f1,exact_match")[1]
+    assert again["base"] == first["base"] | {"token_f1": again["base"]["token_f1"]}
+
+
+def test_tool_calls_are_read_back_from_the_chat_template(evaluate):
+    def calling(question, *names):
+        calls = [{"function": {"name": name, "arguments": '{"n": 1}'}} for name in names]
+        return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "tool_calls": calls}]}
+
+    write_jsonl(Path("calls.jsonl"), rows := [calling("A", "up", "down"), chat("B", "no")])
+    run, _ = evaluate(rows, data__eval="calls.jsonl", evaluate__metrics="tool_call", evaluate__max_new_tokens=3)
+    assert [row["scores"]["tool_call"] for row in outcomes(run, "base")] == [0, 1]
+    unreadable = (
+        "{% for m in messages %}{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}call {{ c.function.name }}{% endfor %}<|im_end|>{% endfor %}"
+    )
+    with pytest.raises(InputError, match=r"calls.jsonl line 1: tool_call cannot read the calls"):
+        evaluate(rows, data__eval="calls.jsonl", evaluate__metrics="tool_call", data__chat_template=unreadable)
 
 
 def test_a_batch_that_does_not_fit_is_halved_in_order():

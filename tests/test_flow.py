@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,16 +17,19 @@ from mlflow import MlflowClient
 from transformers import AutoTokenizer
 
 from regraft import InputError
+from regraft.cli.main import main
 from regraft.errors import TransientError
+from regraft.promotion import gated
+from regraft.tracking.tracker import Tracker
 from regraft.training.history import read_history
 
 from reference import assert_same_weights, completion_sequences, mean_loss, weights_of, with_adapter
-from servers import free_port, serve_folder, wait_until
+from servers import free_port, is_healthy, serve_folder, wait_until
 from tiny import parity_rows, write_jsonl
 
 TASKS = [
     *("resolve_config", "load_model", "prepare_data", "prepare_adapter"),
-    *("train", "find_latest_checkpoint", "merge", "evaluate"),
+    *("train", "find_latest_checkpoint", "merge", "evaluate", "promote"),
 ]
 REGRAFT = [sys.executable, "-m", "regraft"]
 
@@ -140,7 +142,7 @@ def test_only_what_is_stale_is_done_again(retrain, mlflow):
     folder = Path(first["run_dir"])
     assert redone(first) == TASKS
     again = retrain()
-    assert (redone(again), again | {"cached": []}) == ([], first)
+    assert (redone(again), again | {"cached": [], "gate": first["gate"]}) == ([], first)
 
     assert redone(retrain({"train.micro_batch_tokens": 64})) == ["resolve_config"]
     assert redone(retrain({"evaluate.limit": 2})) == ["resolve_config", "evaluate"]
@@ -162,12 +164,59 @@ def test_only_what_is_stale_is_done_again(retrain, mlflow):
     assert len(mlflow().search_runs([mlflow().get_experiment_by_name("tiny").experiment_id])) == 2
 
 
+def test_the_champion_changes_only_for_a_better_model_and_a_rollback_holds(retrain, on_server, colours, monkeypatch):
+    def gate(overrides):
+        result = retrain(overrides)
+        champion = MlflowClient().get_model_version_by_alias(on_server, "champion").version
+        return result, (result["gate"]["outcome"], result["gate"]["promoted"], result["gate"]["version"], champion)
+
+    first, decision = gate(colours(known=2))
+    assert (decision, first["metrics"]["champion"]) == (("promoted", True, 1, "1"), None)
+    again, decision = gate(colours(known=2))
+    assert (decision, redone(again)) == (("unchanged", False, 1, "1"), [])
+
+    monkeypatch.setenv("REGRAFT_HOME", "another-machine")
+    worse, decision = gate(colours(known=1))
+    assert (decision, worse["metrics"]["champion"]) == (("rejected", False, None, "1"), first["metrics"]["candidate"])
+    assert worse["gate"]["reason"].startswith("The candidate is worse than version 1")
+    better, decision = gate(colours(known=3))
+    assert decision == ("promoted", True, 2, "2")
+    assert 0 < better["gate"]["gain_low"] < better["gate"]["gain"] == pytest.approx(1 / 3)
+
+    assert main(["rollback", on_server]) == 0
+    again, decision = gate(colours(known=3))
+    assert (decision, "rolled back" in again["gate"]["reason"]) == (("unchanged", False, 2, "1"), True)
+    assert len(MlflowClient().search_model_versions(f"name = '{on_server}'")) == 2
+    report = MlflowClient().download_artifacts(worse["mlflow_run_id"], "report.html", ".")
+    assert Path(report).read_bytes() == Path(worse["run_dir"], "report.html").read_bytes()
+
+
+def test_a_run_that_is_overtaken_at_the_last_moment_compares_again(
+    retrain, on_server, colours, plan, finish, monkeypatch
+):
+    better = plan(**colours(known=3))
+    contest, upload = finish(better), gated.upload_entry
+    better_run = Tracker(on_server, better.name).run_id
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(gated, "upload_entry", upload)
+        assert gated.promote_if_better(better, contest, better_run).promoted
+        return upload(*arguments)
+
+    monkeypatch.setattr(gated, "upload_entry", overtaken)
+    gate = retrain(colours(known=2))["gate"]
+    assert (gate["outcome"], gate["compared_with"]) == ("rejected", 1)
+    assert [
+        version.tags["regraft.run"] for version in MlflowClient().search_model_versions(f"name = '{on_server}'")
+    ] == [better.name]
+
+
 def test_prefect_shows_each_task_and_retries_only_what_may_pass(retrain, monkeypatch, mlflow, caplog):
     from prefect.client.orchestration import get_client
     from prefect.client.schemas.filters import FlowRunFilter
     from prefect.client.schemas.sorting import FlowRunSort
 
-    from regraft.tasks import model
+    from regraft.tasks import judging, model
 
     failures = {"ensure_trained": TransientError("killed"), "ensure_evaluated": InputError("wrong")}
 
@@ -179,8 +228,8 @@ def test_prefect_shows_each_task_and_retries_only_what_may_pass(retrain, monkeyp
 
         return attempt
 
-    for name in failures:
-        monkeypatch.setattr(model, name, failing_once(name, getattr(model, name)))
+    for name, module in zip(failures, (model, judging), strict=True):
+        monkeypatch.setattr(module, name, failing_once(name, getattr(module, name)))
     with pytest.raises(InputError, match="wrong"), caplog.at_level(logging.WARNING):
         retrain()
 
@@ -192,7 +241,7 @@ def test_prefect_shows_each_task_and_retries_only_what_may_pass(retrain, monkeyp
             return {run.name: (run.run_count, run.state_name) for run in found}
 
         wait_until(lambda: task_runs().get("evaluate", (0, ""))[1] == "Failed")
-        expected = dict.fromkeys([*TASKS, "open_run"], (1, "Completed"))
+        expected = dict.fromkeys([*TASKS[:-1], "open_run", "find_champion"], (1, "Completed"))
         assert task_runs() == expected | {"train": (2, "Completed"), "evaluate": (1, "Failed")}
     (tracked,) = mlflow().search_runs([mlflow().get_experiment_by_name("tiny").experiment_id])
     assert (tracked.info.status, tracked.info.run_name) == ("FAILED", flow_run.name)
@@ -231,13 +280,8 @@ def test_a_cancelled_and_then_killed_run_leaves_no_process_and_ends_with_the_unb
 
 def test_ui_serves_the_runs_on_loopback_and_a_flow_can_log_to_it(retrain, monkeypatch, tmp_path):
     port = free_port()
-
-    def answers():
-        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-            return True
-
     with started("ui", "--port", port) as ui:
-        wait_until(lambda: answers() or ui.poll() is not None)
+        wait_until(lambda: is_healthy(f"http://127.0.0.1:{port}") or ui.poll() is not None)
         children = ui.children(recursive=True)
         assert listening_addresses(children) == {"127.0.0.1"}
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")

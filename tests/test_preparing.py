@@ -1,7 +1,9 @@
 """From a config to prepared data, and the name of the run."""
 
 import json
+import random
 from collections import Counter
+from datetime import date, timedelta
 from pathlib import Path
 
 import pyarrow
@@ -10,7 +12,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from regraft import InputError
-from regraft.data.split import read_eval_rows
+from regraft.data.eval_rows import read_eval_rows
 from regraft.data.store import TokenStore
 from regraft.errors import TransientError
 from regraft.training.plan import BatchOrder
@@ -95,12 +97,30 @@ def test_each_tool_renders_only_its_own_parameters_after_parquet(plan, base):
         assert [json.loads(line) for line in text.partition("<|im_end|>")[0].splitlines()[2:]] == tools
 
 
-def test_a_prompt_on_both_sides_is_counted_reported_and_marked(plan):
+def test_a_prompt_on_both_sides_is_counted_and_reported(plan):
     write_jsonl(Path("eval.jsonl"), [*parity_rows(2, start=100), parity_rows(1)[0] | {"completion": "other"}])
     run = plan()
     assert (run.data.summary.counts.overlapping_rows, run.data.summary.counts.train_rows) == (1, 22)
-    assert [row.in_training for row in read_eval_rows(run.data.folder / "eval.jsonl")] == [False, False, True]
     assert any("also trained on" in warning and "eval.jsonl line 3" in warning for warning in run.data.summary.warnings)
+
+
+@pytest.mark.parametrize("write", [str, lambda day: f"{day}T23:00:00-02:00", lambda day: day.toordinal() * 86400])
+def test_the_newest_rows_are_held_out_with_their_groups(plan, write):
+    days = [date(2025, 12, 1) + timedelta(days=n) for n in range(50)]
+    rows = [
+        row | {"day": write(day), "user": n} for n, (row, day) in enumerate(zip(parity_rows(50), days, strict=True))
+    ]
+    rows[3]["user"] = 49
+    random.Random(0).shuffle(rows)
+    assert sorted(row["day"] for row in held_out(plan(rows, data__split_by_date="day"))) == list(map(write, days[45:]))
+    by_user = held_out(plan(rows, data__split_by_date="day", data__group_by="user"))
+    assert sorted(row["user"] for row in by_user) == [46, 47, 48, 49, 49]
+
+
+@pytest.mark.parametrize("day", ["03/04/2026", "", "yesterday"])
+def test_a_date_that_could_be_misread_is_refused(plan, day):
+    with pytest.raises(InputError, match=r"rows.jsonl line 1: data.split_by_date cannot read .* year first"):
+        plan([row | {"day": day} for row in parity_rows(9)], data__split_by_date="day")
 
 
 def test_chats_that_begin_alike_stay_on_one_side(plan):

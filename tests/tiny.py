@@ -6,6 +6,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from regraft.config.judging import metric_name
+from regraft.evaluation.metrics import find_metric
+from regraft.evaluation.outcomes import Outcome
+
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -18,6 +22,7 @@ CORPUS = [
     "user assistant system",
     "the quick brown fox",
 ] * 9
+COLOURS = ["red", "green", "blue"]
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 ATTENTION = {"num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 4096}
 
@@ -65,6 +70,11 @@ def parity_rows(count, start=0):
     ]
 
 
+def colour_rows(count, start=0):
+    """The text's last letter gives its label."""
+    return [{"text": f"item {n} {'abc'[n % 3]}", "label": COLOURS[n % 3]} for n in range(start, start + count)]
+
+
 def chat(*contents, **extras):
     roles = ("user", "assistant")
     return {"messages": [{"role": roles[i % 2], "content": text} for i, text in enumerate(contents)], **extras}
@@ -74,3 +84,15 @@ def write_jsonl(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def outcome(number, **fields):
+    names = {"row_id": f"{number:05}", "group": str(number), "prompt": str(number)}
+    return Outcome(**names | {"loss_sum": 1.0, "label_tokens": 1, "label_bytes": 1} | fields)
+
+
+def scored(outcomes, metric):
+    scores = find_metric(metric).row_scores(outcomes)
+    return [
+        row.model_copy(update={"scores": {metric_name(metric): s}}) for row, s in zip(outcomes, scores, strict=True)
+    ]

@@ -1,6 +1,7 @@
 """The commands and their arguments."""
 
 import argparse
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import NoReturn, get_args
 
@@ -9,7 +10,8 @@ from regraft.config.schema import Dtype
 from regraft.errors import InputError
 
 _OVERRIDES = "Any config key can be overridden, as in --train.lr=1e-4. Later files win, and overrides win over files."
-_OWN_FLAGS = {"run": {"--json", "--help"}, "check": {"--json", "--help", "--show"}}
+_TAKE_OVERRIDES = {"run", "check", "evaluate", "promote"}
+_OWN_PRECISION = "the one it was trained or merged in; for other models bf16 on a GPU, and fp32 on a CPU"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,20 +20,24 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
-    words, overrides = _take_overrides(words)
-    arguments = _parser().parse_args(words)
-    arguments.overrides = overrides
-    return arguments
+    parser, commands = _parser()
+    if not words or words[0] not in commands:
+        return parser.parse_args(words)
+    name, *rest = words
+    command = commands[name]
+    overrides: dict[str, str] = {}
+    if name in _TAKE_OVERRIDES:
+        rest, overrides = _take_overrides(rest, own_flags=command._option_string_actions)
+    # Intermixed, so that a flag may stand between MODEL and what follows it.
+    return command.parse_intermixed_args(rest, argparse.Namespace(command=name, overrides=overrides))
 
 
-def _take_overrides(words: list[str]) -> tuple[list[str], dict[str, str]]:
-    if not words or words[0] not in _OWN_FLAGS:
-        return words, {}
+def _take_overrides(words: list[str], own_flags: Container[str]) -> tuple[list[str], dict[str, str]]:
     overrides: dict[str, str] = {}
     kept, remaining = [], iter(words)
     for word in remaining:
         flag, equals, value = word.partition("=")
-        if not word.startswith("--") or flag in _OWN_FLAGS[words[0]]:
+        if not word.startswith("--") or flag in own_flags:
             kept.append(word)
             continue
         if not equals and (value := next(remaining, "--")).startswith("--"):
@@ -41,37 +47,94 @@ def _take_overrides(words: list[str]) -> tuple[list[str], dict[str, str]]:
     return kept, overrides
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = _Parser(prog="regraft", description="Keeps a fine-tuned model current.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"regraft {regraft.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (summary, add_arguments) in _COMMANDS.items():
+        epilog = _OVERRIDES if name in _TAKE_OVERRIDES else None
+        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        add_arguments(command)
+        if name != "ui":
+            command.add_argument("--json", action="store_true", help="print one JSON document on standard output")
+    return parser, dict(commands.choices)
 
-    run = commands.add_parser("run", help="train, merge, evaluate and log to MLflow", epilog=_OVERRIDES)
-    check = commands.add_parser(
-        "check", help="validate the config and data, and show what is trained", epilog=_OVERRIDES
+
+def _run(command: argparse.ArgumentParser) -> None:
+    command.add_argument("configs", nargs="+", metavar="CONFIG", help="YAML files")
+
+
+def _check(command: argparse.ArgumentParser) -> None:
+    _run(command)
+    command.add_argument("--show", type=_count, default=3, metavar="N", help="training rows to show (default: 3)")
+
+
+def _merge(command: argparse.ArgumentParser) -> None:
+    command.add_argument("source", type=Path, metavar="SOURCE", help="a run folder, a checkpoint or a PEFT adapter")
+    command.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the merged model")
+    _precision(command, "the precision it was trained in")
+    _loading(command)
+
+
+def _evaluate(command: argparse.ArgumentParser) -> None:
+    _model(command)
+    command.add_argument("configs", nargs="*", metavar="CONFIG", help="YAML files that name the rows and the metrics")
+    _precision(command, _OWN_PRECISION)
+
+
+def _predict(command: argparse.ArgumentParser) -> None:
+    _model(command)
+    command.add_argument("text", nargs="?", metavar="TEXT", help="the prompt's column, or a JSON object of its columns")
+    command.add_argument("--file", metavar="FILE", help="a data file of rows, or a .txt file with one TEXT a line")
+    command.add_argument("--max-new-tokens", type=_count, default=256, metavar="N", help="default: 256")
+    _precision(command, _OWN_PRECISION)
+
+
+def _promote(command: argparse.ArgumentParser) -> None:
+    _model(command)
+    command.add_argument(
+        "configs", nargs="*", metavar="CONFIG", help="the name and prompt of a model that regraft did not train"
     )
-    for command in (run, check):
-        command.add_argument("configs", nargs="+", metavar="CONFIG", help="YAML files")
-    check.add_argument("--show", type=_count, default=3, metavar="N", help="training rows to show (default: 3)")
+    command.epilog = "Config keys can be given as flags, as in --name=support."
 
-    merge = commands.add_parser("merge", help="merge an adapter into its base, and verify the files")
-    merge.add_argument("source", type=Path, metavar="SOURCE", help="a run folder, a checkpoint or a PEFT adapter")
-    merge.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the merged model")
-    dtypes = ["auto", *get_args(Dtype)]
-    merge.add_argument("--dtype", choices=dtypes, default="auto", help="default: the precision it was trained in")
-    merge.add_argument("--base", metavar="MODEL", help="a hub id or folder, in place of the one the adapter names")
-    merge.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the base")
 
-    for command in (run, check, merge):
-        command.add_argument("--json", action="store_true", help="print one JSON document on standard output")
+def _name(command: argparse.ArgumentParser) -> None:
+    command.add_argument("name", metavar="NAME", help="the config's name")
 
-    ui = commands.add_parser("ui", help="open MLflow's UI")
-    ui.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, for this machine only")
-    ui.add_argument("--port", type=int, default=5000, help="default: 5000")
-    return parser
+
+def _ui(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, for this machine only")
+    command.add_argument("--port", type=int, default=5000, help="default: 5000")
+
+
+def _model(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="a hub id, folder, adapter, run or models:/NAME@champion")
+    _loading(command)
+
+
+def _loading(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--base", metavar="MODEL", help="a hub id or folder, in place of the one the adapter names")
+    command.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+
+
+def _precision(command: argparse.ArgumentParser, default: str) -> None:
+    command.add_argument("--dtype", choices=["auto", *get_args(Dtype)], default="auto", help=f"default: {default}")
 
 
 def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"'{text}' is not a count such as 5")
     return int(text)
+
+
+_COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
+    "run": ("train, merge and evaluate a model, and promote it if it is better", _run),
+    "check": ("validate the config and data, and show what is trained", _check),
+    "merge": ("merge an adapter into its base, and verify the files", _merge),
+    "evaluate": ("score any model on a config's evaluation rows", _evaluate),
+    "predict": ("ask a model in the format that it was trained on", _predict),
+    "status": ("show the champion and its history", _name),
+    "promote": ("make a model the champion by hand", _promote),
+    "rollback": ("go back to the previous champion", _name),
+    "ui": ("open MLflow's UI", _ui),
+}

@@ -1,17 +1,23 @@
 """What each command does. Imports are local, so that `--help` and a config error need not wait for them."""
 
+import json
 import logging
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import SecretStr
 from rich.console import RenderableType
 
-from regraft.cli import display
-from regraft.config import load_config
+from regraft.cli import display, registry, scores
+from regraft.config import Config, load_config
+from regraft.config.loading import load_config_without_training
+from regraft.errors import InputError
 from regraft.redaction import redact
+
+if TYPE_CHECKING:
+    from regraft.promotion.locating import Loading
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +78,58 @@ def merge(arguments: Namespace) -> Output:
     return Output(document, display.merge(document))
 
 
+def evaluate(arguments: Namespace) -> Output:
+    config = load_config_without_training(arguments.configs, arguments.overrides)
+    if not (config.data.eval or config.data.train):
+        raise InputError("There are no rows to evaluate on. Set data.eval, in a config file or as --data.eval=FILE.")
+    from regraft.evaluation.scores import EvalFolder
+    from regraft.evaluation.standalone import evaluate_model
+    from regraft.promotion.locating import locate
+    from regraft.runs.result import Evaluation
+
+    folder = evaluate_model(locate(arguments.model, _loading(arguments, config)), config)
+    document = {"eval_dir": str(folder), **Evaluation.read(EvalFolder(root=folder), ("candidate",)).model_dump()}
+    return Output(document, scores.evaluation(document))
+
+
+def predict(arguments: Namespace) -> Output:
+    if (arguments.text is None) == (arguments.file is None):
+        raise InputError("Give either a TEXT to answer or --file. See 'regraft predict --help'.")
+    if not arguments.max_new_tokens:
+        raise InputError("--max-new-tokens is 0, which leaves no room for an answer. Raise it.")
+    from regraft.evaluation import predicting
+    from regraft.promotion.locating import locate
+
+    asked = predicting.read_questions(arguments.file) if arguments.file else [predicting.Asked(given=arguments.text)]
+    found = predicting.predict(locate(arguments.model, _loading(arguments)), asked, arguments.max_new_tokens)
+    rows = [prediction.model_dump() for prediction in found]
+    lines = [json.dumps(row, ensure_ascii=False) for row in rows] if arguments.file else [found[0].prediction]
+    return Output({"predictions": rows}, list(map(display.Verbatim, lines)))
+
+
+def status(arguments: Namespace) -> Output:
+    from regraft.promotion.status import read_status
+
+    document = read_status(arguments.name)
+    return Output(document, registry.status(document))
+
+
+def promote(arguments: Namespace) -> Output:
+    config = load_config_without_training(arguments.configs, arguments.overrides)
+    from regraft.promotion.by_hand import Request, promote_by_hand
+
+    name = config.name if "name" in config.model_fields_set or arguments.configs else None
+    document = promote_by_hand(Request(arguments.model, _loading(arguments, config), config, name)).model_dump()
+    return Output(document, registry.change(document))
+
+
+def rollback(arguments: Namespace) -> Output:
+    from regraft.promotion.by_hand import roll_back
+
+    document = roll_back(arguments.name).model_dump()
+    return Output(document, registry.change(document))
+
+
 def ui(arguments: Namespace) -> None:
     from regraft.tracking import store
     from regraft.tracking.ui import serve_ui
@@ -82,4 +140,13 @@ def ui(arguments: Namespace) -> None:
         serve_ui(arguments.host, arguments.port)
 
 
-COMMANDS: dict[str, Callable[[Namespace], Output | None]] = {"run": run, "check": check, "merge": merge, "ui": ui}
+def _loading(arguments: Namespace, config: Config | None = None) -> "Loading":
+    from regraft.promotion.locating import Loading
+
+    trusted = arguments.trust_remote_code or bool(config and config.model.trust_remote_code)
+    return Loading(getattr(arguments, "dtype", "auto"), arguments.base, trusted)
+
+
+COMMANDS: dict[str, Callable[[Namespace], Output | None]] = {
+    command.__name__: command for command in (run, check, merge, evaluate, predict, status, promote, rollback, ui)
+}

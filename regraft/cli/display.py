@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.console import RenderableType
-from rich.table import Column, Table
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.segment import Segment
 from rich.text import Text
 
+from regraft.cli import scores
 from regraft.data.examples import UNTRAINED, Example
 
 if TYPE_CHECKING:
@@ -18,19 +19,31 @@ if TYPE_CHECKING:
 # Brackets as well as colour, so that the marks survive a pipe.
 _OPEN, _CLOSE = "⟦", "⟧"
 _VISIBLE = {code: repr(chr(code))[1:-1] for code in [*range(32), *range(127, 160)]} | {ord("\n"): "↵\n"}
+_HARMLESS = {code: shown for code, shown in _VISIBLE.items() if chr(code) not in "\n\t"}
+_STYLES = {"promoted": "bold green", "challenger": "bold yellow", "rejected": "bold red", "unchanged": "bold"}
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    """A model's answer. In a pipe it is exactly as written; on a terminal it cannot move the cursor."""
+
+    text: str
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Segment((self.text.translate(_HARMLESS) if console.is_terminal else self.text) + "\n")
 
 
 def result(document: dict[str, Any]) -> list[RenderableType]:
-    train, scores = document["train"], document["metrics"]
-    table = Table("metric", Column("base", justify="right"), Column("fine-tuned", justify="right"), box=box.SIMPLE)
-    for name, value in scores["candidate"].items():
-        table.add_row(name, f"{scores['base'].get(name, float('nan')):.4f}", f"{value:.4f}")
+    train, gate = document["train"], document["gate"]
+    titles = {"base": "base", "champion": f"version {gate['compared_with']}", "candidate": "candidate"}
     return [
         Text(f"Trained {train['steps']:,} steps at {train['tokens_per_second']:,.0f} tokens/s."),
         *([Text(f"Reused: {', '.join(document['cached'])}.")] if document["cached"] else []),
         *merge(document),
+        Text(f"Report: {document['run_dir']}/report.html"),
         Text(f"MLflow run {document['mlflow_run_id']}; see it with 'regraft ui'."),
-        table if table.row_count else Text("There were no rows to evaluate on."),
+        *scores.tables(document, titles),
+        Text.assemble((f"{gate['headline']}. ", _STYLES[gate["outcome"]]), gate["reason"]),
     ]
 
 

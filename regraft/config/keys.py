@@ -4,16 +4,23 @@ import difflib
 from collections.abc import Iterator
 from typing import Any, get_args, get_origin
 
-from regraft.config.schema import Config, Section
+from regraft.config.schema import Config
+from regraft.config.types import Section
 
 Key = tuple[str, ...]
 
+ANY_NAME = "NAME"
+"""Stands for a name that the user chooses, as in evaluate.sets.NAME.path."""
 
-def _walk(section: type[Section], prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
-    for name, field in section.model_fields.items():
-        yield (*prefix, name), field.annotation
-        if _is_section_type(field.annotation):
-            yield from _walk(field.annotation, (*prefix, name))  # type: ignore[arg-type]
+
+def _walk(annotation: Any, key: Key) -> Iterator[tuple[Key, Any]]:
+    if key:
+        yield key, annotation
+    if _is_section_type(annotation):
+        for name, field in annotation.model_fields.items():
+            yield from _walk(field.annotation, (*key, name))
+    elif get_origin(annotation) is dict and get_args(annotation)[1] is not Any:
+        yield from _walk(get_args(annotation)[1], (*key, ANY_NAME))
 
 
 def _is_section_type(annotation: Any) -> bool:
@@ -26,37 +33,53 @@ def _mentions(annotation: Any, kind: type) -> bool:
     return get_origin(annotation) not in (list, dict) and any(_mentions(part, kind) for part in get_args(annotation))
 
 
-ANNOTATIONS = dict(_walk(Config))
+ANNOTATIONS = dict(_walk(Config, ()))
+
+
+def generic(key: Key) -> Key:
+    """The key as the schema knows it."""
+    known: Key = ()
+    for name in key:
+        known = (*known, ANY_NAME if (*known, ANY_NAME) in ANNOTATIONS else name)
+    return known
 
 
 def is_section(key: Key) -> bool:
-    return not key or _is_section_type(ANNOTATIONS.get(key))
+    return not key or _is_section_type(ANNOTATIONS.get(generic(key)))
+
+
+def holds_names(key: Key) -> bool:
+    return (*generic(key), ANY_NAME) in ANNOTATIONS
 
 
 def is_free_form(key: Key) -> bool:
     """Whether the key is, or lies inside, a mapping whose keys belong to another tool."""
-    return any(_mentions(ANNOTATIONS.get(key[:depth]), dict) for depth in range(1, len(key) + 1))
+    prefixes = (key[:depth] for depth in range(1, len(key) + 1))
+    return any(_mentions(ANNOTATIONS.get(prefix), dict) and not holds_names(prefix) for prefix in prefixes)
 
 
 def is_known(key: Key) -> bool:
-    return key in ANNOTATIONS or is_free_form(key)
+    return generic(key) in ANNOTATIONS or is_free_form(key)
 
 
 def takes_collection(key: Key) -> bool:
-    return is_section(key) or is_free_form(key) or any(_mentions(ANNOTATIONS[key], kind) for kind in (list, tuple))
+    annotation = ANNOTATIONS.get(generic(key))
+    return is_section(key) or is_free_form(key) or any(_mentions(annotation, kind) for kind in (list, tuple, dict))
 
 
 def takes_null(key: Key) -> bool:
-    return _mentions(ANNOTATIONS.get(key), type(None))
+    return holds_names(key[:-1]) or _mentions(ANNOTATIONS.get(generic(key)), type(None))
 
 
 def nearest(key: Key) -> str:
     """The known key that was most likely meant: a slip of the finger, a longer name, or the wrong section."""
+    section = generic(key)[:-1]
 
     def likeness(known: Key) -> float:
         spelling = difflib.SequenceMatcher(None, key[-1], known[-1]).ratio()
         initials = "".join(word[:1] for word in key[-1].split("_"))
         abbreviates = known[-1] == initials or known[-1] in key[-1].split("_")
-        return max(spelling, 0.75 * abbreviates) + 0.2 * (known[:-1] == key[:-1])
+        return max(spelling, 0.75 * abbreviates) + 0.2 * (known[:-1] == section)
 
-    return ".".join(max(ANNOTATIONS, key=likeness))
+    best = max(ANNOTATIONS, key=likeness)
+    return ".".join((*key[:-1], best[-1]) if best[:-1] == section else best)

@@ -17,6 +17,7 @@ from regraft.errors import InputError
 from regraft.home import user_path
 
 _REFERENCE = re.compile(r"\$(?P<escaped>\$)?\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\}")
+_A_SET = ("evaluate", "sets", keys.ANY_NAME)
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,10 @@ def override_settings(dotted_key: str, value: Any) -> Iterator[Setting]:
 def _split(setting: Setting, file: str | None) -> Iterator[Setting]:
     """Breaks mappings up, so that a later layer can change one key and leave its neighbours."""
     key, written = setting.key, setting.written
-    if keys.is_section(key) and written is None:
+    is_mapping = keys.is_free_form(key) or keys.holds_names(key)
+    if written is None and (keys.holds_names(key) or (keys.is_section(key) and not keys.holds_names(key[:-1]))):
         return
-    if isinstance(written, dict) and (keys.is_section(key) or (keys.is_free_form(key) and written)):
+    if isinstance(written, dict) and (keys.is_section(key) or (is_mapping and written)):
         for name, item in written.items():
             origin = f"{file} line {written.lines[name]}" if file else setting.origin  # type: ignore[attr-defined]
             inner = (*key, *name.split(".")) if keys.is_section(key) else (*key, name)
@@ -92,6 +94,8 @@ def _split(setting: Setting, file: str | None) -> Iterator[Setting]:
             yield from _split(Setting(inner, item, origin, setting.folder), file)
     elif key == ("train", "deepspeed") and isinstance(written, str):
         yield from file_settings(setting.folder / user_path(setting.value), key)
+    elif keys.generic(key) == _A_SET and isinstance(written, str | list):
+        yield _anchor_paths(replace(setting, key=(*key, "path")))
     else:
         yield _anchor_paths(setting)
 
@@ -103,26 +107,52 @@ def _require_known(key: Key, origin: str) -> None:
 
 def _anchor_paths(setting: Setting) -> Setting:
     """Makes relative paths absolute, while it is still known which file named them."""
-    is_path = _PATH_TESTS.get(setting.key)
-    if is_path is None:
+    anchored = _ANCHORS.get(keys.generic(setting.key))
+    if anchored is None:
         return setting
 
     def anchor(written: Any) -> Any:
         if isinstance(written, list):
             return [anchor(item) for item in written]
         if isinstance(written, dict):
-            return {name: anchor(item) if name == "path" else item for name, item in written.items()}
+            return {name: anchor(item) if name in ("path", "metric") else item for name, item in written.items()}
         value = setting.expand(written) if isinstance(written, str) else ""
-        if not value or value.startswith(("/", "~/")) or not is_path(value, setting.folder):
+        if not value or value.startswith(("/", "~/")):
             return written
-        return str(setting.folder / written)
+        return anchored(written, value, setting.folder)
 
     return replace(setting, written=anchor(setting.written))
 
 
-_PATH_TESTS: dict[Key, Callable[[str, Path], bool]] = {
-    ("data", "train"): lambda value, _: "://" not in value,
-    ("data", "eval"): lambda value, _: "://" not in value,
-    ("data", "chat_template"): lambda value, _: value != "default" and "{" not in value,
-    ("model", "base"): lambda value, folder: value.startswith(".") or (folder / value).is_dir(),
+Anchor = Callable[[str, str, Path], str]
+"""Takes a text as it was written, the same with its references expanded, and the folder of its file."""
+
+
+def _path_if(is_path: Callable[[str, Path], bool]) -> Anchor:
+    return lambda written, value, folder: str(folder / written) if is_path(value, folder) else written
+
+
+def _own_functions(written: str, value: str, folder: Path) -> str:
+    """`module:function` means the file module.py beside the config, if there is one."""
+
+    def anchored(metric: str) -> str:
+        module, colon, function = metric.strip().rpartition(":")
+        file = folder / user_path(f"{module.removesuffix('.py')}.py")
+        return f"{file}:{function}" if colon and (module.endswith(".py") or file.is_file()) else metric
+
+    changed = ",".join(map(anchored, value.split(",")))
+    return written if changed == value else changed
+
+
+_DATA_FILES = _path_if(lambda value, _: "://" not in value)
+_ANCHORS: dict[Key, Anchor] = {
+    ("data", "train"): _DATA_FILES,
+    ("data", "eval"): _DATA_FILES,
+    (*_A_SET, "path"): _DATA_FILES,
+    ("data", "chat_template"): _path_if(lambda value, _: value != "default" and "{" not in value),
+    ("model", "base"): _path_if(lambda value, folder: value.startswith(".") or (folder / value).is_dir()),
+    ("evaluate", "metrics"): _own_functions,
+    (*_A_SET, "metrics"): _own_functions,
+    ("gate", "metric"): _own_functions,
+    ("gate", "guards"): _own_functions,
 }

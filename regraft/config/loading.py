@@ -10,19 +10,40 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from regraft.config import keys
+from regraft.config.judging import Guard
 from regraft.config.keys import Key
 from regraft.config.layers import Setting, file_settings, override_settings
 from regraft.config.schema import Config, Source
+from regraft.config.types import NAME_RULE, Section
 from regraft.errors import InputError, suggest
 from regraft.home import user_path
 
+Files = Iterable[str | Path] | str | Path
 
-def load_config(files: Iterable[str | Path] | str | Path = (), overrides: Mapping[str, Any] | None = None) -> Config:
+_LIST_ITEMS: dict[Key, tuple[str, type[Section]]] = {
+    ("data", "train"): ("source", Source),
+    ("gate", "guards"): ("guard", Guard),
+}
+
+
+def load_config(files: Files = (), overrides: Mapping[str, Any] | None = None) -> Config:
     """Later files win over earlier ones, and overrides, such as `{"train.lr": 1e-4}`, win over all files."""
+    config = _load(files, overrides or {})
+    if config.data.train is None:
+        raise InputError(_not_set("data.train"))
+    return config
+
+
+def load_config_without_training(files: Files, overrides: Mapping[str, Any]) -> Config:
+    """For the commands that are given their model, and so need neither `model.base` nor `data.train`."""
+    return _load(files, {**overrides, "model.base": "unused"})
+
+
+def _load(files: Files, overrides: Mapping[str, Any]) -> Config:
     paths = [files] if isinstance(files, str | Path) else files
     layers = chain(
         *(file_settings(user_path(path)) for path in paths),
-        *(override_settings(key, value) for key, value in (overrides or {}).items()),
+        *(override_settings(key, value) for key, value in overrides.items()),
     )
     settings = _keep_winners(layers)
     try:
@@ -63,16 +84,22 @@ def _explain(errors: list[ErrorDetails], settings: list[Setting]) -> str:
     name = ".".join(key)
     setting = next((setting for setting in settings if setting.key == key), None)
     if errors[0]["type"] == "value_error":
-        return f"{errors[0]['ctx']['error']}."
+        problem = str(errors[0]["ctx"]["error"])
+        return f"{f'{setting.origin}: ' if setting else ''}{problem}{'' if problem.endswith('?') else '.'}"
     if setting is None:
-        return f"{name} is not set. Add it to a config file, or pass --{name}=VALUE."
+        return _not_set(name)
     remedy = _remedy([error for error in errors if _key_of(error) == key], setting)
     return f"{setting.origin}: {name} cannot be {json.dumps(setting.written, ensure_ascii=False)}. {remedy}"
 
 
+def _not_set(name: str) -> str:
+    return f"{name} is not set. Add it to a config file, or pass --{name}=VALUE."
+
+
 def _key_of(error: ErrorDetails) -> Key:
     location = tuple(map(str, error["loc"]))
-    return location[:2] if location[:2] in keys.ANNOTATIONS else location[:1]
+    prefixes = (location[:depth] for depth in range(len(location), 0, -1))
+    return next((prefix for prefix in prefixes if keys.generic(prefix) in keys.ANNOTATIONS), ())
 
 
 def _remedy(errors: list[ErrorDetails], setting: Setting) -> str:
@@ -80,9 +107,10 @@ def _remedy(errors: list[ErrorDetails], setting: Setting) -> str:
         return "It is a section: put keys under it."
     for error in errors:
         if error["type"] == "extra_forbidden":
-            return f"A source has no key '{error['loc'][-1]}'. {suggest(str(error['loc'][-1]), Source.model_fields)}"
+            (kind, item), unknown = _LIST_ITEMS[setting.key], str(error["loc"][-1])
+            return f"A {kind} has no key '{unknown}'. {suggest(unknown, item.model_fields)}"
         if error["type"] == "string_pattern_mismatch":
-            return "Use letters, digits, '_', '-' and '.', and begin with a letter or digit."
+            return f"{NAME_RULE}."
     if isinstance(setting.written, dict) and not keys.takes_collection(setting.key):
         return "YAML reads braces as a mapping: put the value in quotes."
     # A union fails once for each alternative. Those that the value had the right shape for say the most.

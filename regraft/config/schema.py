@@ -3,44 +3,43 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
-from regraft.config.yaml_text import guess_types, map_text
+from regraft.config.judging import EvaluateConfig, GateConfig
+from regraft.config.types import (
+    NAME_PATTERN,
+    Auto,
+    Count,
+    Fraction,
+    FreeForm,
+    Listed,
+    Paths,
+    Positive,
+    Section,
+    Task,
+    Text,
+    check_templates,
+    split_commas,
+)
+from regraft.config.yaml_text import map_text
+from regraft.errors import suggest
 from regraft.redaction import redact, redact_tokens
 
-_PROMPT_KEYS = ("system", "prompt", "completion", "text", "chat_template", "chat_template_args")
-
-
-def _split_commas(value: Any) -> Any:
-    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+_PROMPT_KEYS = {"system", "prompt", "completion", "text", "chat_template", "chat_template_args", "templates"}
 
 
 def _split_targets(value: Any) -> Any:
-    return "all-linear" if value in ("all-linear", ["all-linear"]) else _split_commas(value)
+    return "all-linear" if value in ("all-linear", ["all-linear"]) else split_commas(value)
 
 
 def _short_dtype_name(value: Any) -> Any:
     return {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(str(value), value)
 
 
-Auto = Literal["auto"]
-Task = Literal["text", "completion", "chat"]
-Metric = Literal["loss", "perplexity", "exact_match"]
 Precision = Literal["fp32", "bf16"]
 Dtype = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["linear", "cosine", "constant"]
-
-Count = Annotated[int, Field(gt=0)]
-Positive = Annotated[float, Field(gt=0)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-FreeForm = Annotated[dict[str, Any], BeforeValidator(guess_types)]
-Listed = BeforeValidator(_split_commas)
 DtypeName = BeforeValidator(_short_dtype_name)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class ModelConfig(Section):
@@ -59,10 +58,11 @@ Sources = Text | Source | Annotated[list[Text | Source], Field(min_length=1)]
 
 
 class DataConfig(Section):
-    train: Sources
-    eval: Text | Annotated[list[Text], Field(min_length=1)] | None = None
+    train: Sources | None = None
+    eval: Paths | None = None
     eval_fraction: Fraction = 0.1
     group_by: Text | None = None
+    split_by_date: Text | None = None
     system: str | None = None
     prompt: Text | None = None
     completion: Text | None = None
@@ -73,11 +73,10 @@ class DataConfig(Section):
     max_length: Annotated[int, Field(ge=2)] = 1024
 
     @model_validator(mode="after")
-    def _templates_fit_together(self) -> Self:
-        if (self.prompt is None) != (self.completion is None):
-            raise ValueError("data.prompt and data.completion go together. Set both, or neither")
-        if self.prompt and self.text:
-            raise ValueError("data.text cannot be combined with data.prompt and data.completion. Remove one")
+    def _keys_fit_together(self) -> Self:
+        check_templates("data", self.prompt, self.completion, self.text)
+        if self.eval and self.split_by_date:
+            raise ValueError("data.eval and data.split_by_date both choose the evaluation rows. Remove one")
         return self
 
 
@@ -123,15 +122,8 @@ class MergeConfig(Section):
     dtype: Annotated[Dtype | Auto, DtypeName] = "auto"
 
 
-class EvaluateConfig(Section):
-    metrics: Annotated[list[Metric], Listed] | None = None
-    max_new_tokens: Count | Auto = "auto"
-    limit: Count | None = None
-
-
 class Config(Section):
-    # The name becomes part of a path, so it cannot hold a separator or begin with a dot.
-    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$", max_length=100)] = "regraft"
+    name: Annotated[str, Field(pattern=NAME_PATTERN, max_length=100)] = "regraft"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     task: Task | None = None
     model: ModelConfig
@@ -140,8 +132,17 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     merge: MergeConfig = MergeConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
+    gate: GateConfig = GateConfig()
 
     _references: Mapping[tuple[str, ...], Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _guards_name_sets(self) -> Self:
+        sets = self.evaluate.sets
+        for name in (guard.set for guard in self.gate.guards if guard.set and guard.set not in sets):
+            remedy = suggest(name, sets).rstrip(".") if sets else "Add it there"
+            raise ValueError(f"gate.guards: evaluate.sets has no '{name}'. {remedy}")
+        return self
 
     def shareable(self) -> dict[str, Any]:
         """The config as it may be shown or stored: text from the environment is left as its `${NAME}` reference."""
@@ -152,8 +153,12 @@ class Config(Section):
                 section = section[name]
             if not isinstance(section[key], int | float):
                 section[key] = written
-        # A URL in a prompt is the user's text, and the saved config must give the same prompt again.
-        prompts = {key: map_text(content["data"][key], redact_tokens) for key in _PROMPT_KEYS}
         hidden: dict[str, Any] = map_text(content, redact)
-        hidden["data"] |= prompts
+        # A URL in a prompt is the user's text, and the saved config must give the same prompt again.
+        for clear, section in zip(_with_prompts(content), _with_prompts(hidden), strict=True):
+            section |= {key: map_text(clear[key], redact_tokens) for key in _PROMPT_KEYS.intersection(clear)}
         return hidden
+
+
+def _with_prompts(content: dict[str, Any]) -> list[dict[str, Any]]:
+    return [content["data"], content["evaluate"], *content["evaluate"]["sets"].values()]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from regraft.data.examples import EMPTY, Encoded, Example, Question
 from regraft.data.layouts import Chat, Document, Layout, Pair, Sample
 from regraft.data.messages import Message, is_trained
 from regraft.data.rows import Row, RowError, short_hash
+from regraft.data.templates import as_text
 from regraft.data.text_codec import TextCodec, unshield
 from regraft.models.card import PromptFormat
 
@@ -29,7 +30,7 @@ class Encoder:
             if prompt_format.task == "chat"
             else None
         )
-        self._format, self._max_length = prompt_format, max_length
+        self._format, self.max_length = prompt_format, max_length
         self._eos: int = tokenizer.eos_token_id
 
     def encode(self, row: Row) -> Encoded:
@@ -60,19 +61,20 @@ class Encoder:
         if document.is_last and ids[-1:] != [self._eos]:
             ids.append(self._eos)
         # Nothing predicts a window's first token, so each window begins with the last token of the one before.
-        windows = (ids[start : start + self._max_length] for start in range(0, len(ids) - 1, self._max_length - 1))
+        windows = (ids[start : start + self.max_length] for start in range(0, len(ids) - 1, self.max_length - 1))
         examples = [EMPTY.followed_by(window[:1], window[1:]) for window in windows]
-        return Encoded(
-            examples, prompt_hashes=[short_hash(ids)], dropped_because=None if examples else "the text is empty"
-        )
+        if not examples:
+            return Encoded(dropped_because="the text is empty")
+        size = _bytes(document.text) + document.is_last
+        return Encoded(examples, prompt_hashes=[_prompt_hash(map(as_text, document.inputs))], label_bytes=size)
 
     def _pair(self, pair: Pair) -> Encoded:
         prompt = self.codec.start_ids + self.codec.encode(pair.prompt)
         if not (pair.prompt and prompt) or not pair.completion.strip():
             return Encoded(dropped_because="the prompt or the completion is empty")
-        room = self._max_length - len(prompt)
+        room = self.max_length - len(prompt)
         if room <= 0:
-            return Encoded(dropped_because=f"the prompt alone fills data.max_length ({self._max_length} tokens)")
+            return Encoded(dropped_because=f"the prompt alone fills data.max_length ({self.max_length} tokens)")
         answer = self.codec.encode_after(pair.prompt, pair.completion)
         if answer[-1:] != [self._eos]:
             answer.append(self._eos)
@@ -80,27 +82,29 @@ class Encoder:
         return Encoded(
             [EMPTY.followed_by(prompt, answer[:room])],
             question,
-            [short_hash(pair.inputs)],
+            [_prompt_hash(pair.inputs)],
+            label_bytes=_bytes(self.codec.decode(answer[:room]) if len(answer) > room else pair.completion) + 1,
             truncated=len(answer) > room,
         )
 
     def _chat(self, chat: Chat) -> Encoded:
         examples: list[Example] = []
         questions: list[Question] = []
-        truncated = False
-        for question, answer in self._turns(chat):
-            if truncated := len(question.prompt_ids) + len(answer) > self._max_length:
+        hashes, truncated = [], False
+        for index, question, answer in self._turns(chat):
+            if truncated := len(question.prompt_ids) + len(answer) > self.max_length:
                 break
             _add_turn(examples, question.prompt_ids, answer)
             questions.append(question)
+            hashes.append(_prompt_hash([*map(as_text, chat.tools), *chat.own_texts[:index]]))
         if not questions:
-            too_long = f"the first answer ends beyond data.max_length ({self._max_length} tokens)"
+            too_long = f"the first answer ends beyond data.max_length ({self.max_length} tokens)"
             return Encoded(dropped_because=too_long if truncated else "there is no question with an answer to train")
-        hashes = [short_hash(question.prompt_ids) for question in questions]
-        return Encoded(examples, questions[-1], hashes, truncated, uses_tools=chat.uses_tools)
+        size = sum(_bytes(question.answer) + 1 for question in questions)
+        return Encoded(examples, questions[-1], hashes, size, truncated, uses_tools=chat.uses_tools)
 
-    def _turns(self, chat: Chat) -> Iterator[tuple[Question, list[int]]]:
-        """Each trained answer with its terminator, and the prompt that inference would give for it."""
+    def _turns(self, chat: Chat) -> Iterator[tuple[int, Question, list[int]]]:
+        """Each trained answer's place, the prompt that inference would give for it, and its ids with the terminator."""
         template = self.chat_template
         assert template
         for index, message in enumerate(chat.messages):
@@ -116,7 +120,17 @@ class Encoder:
             text = whole[len(prompt) :].removesuffix(template.trailer)
             answer = self.codec.encode_after(prompt, text)
             reference = unshield(text.removesuffix(template.terminator or ""))
-            yield Question(self.codec.encode(prompt), reference, len(answer)), answer
+            calls = len(message.get("tool_calls", []))
+            yield index, Question(self.codec.encode(prompt), reference, len(answer), calls), answer
+
+
+def _prompt_hash(texts: Iterable[str]) -> int:
+    """Of the row's own words, so that a prompt is recognised under any tokenizer, template or layout."""
+    return short_hash(unshield(" ".join(texts)).split())
+
+
+def _bytes(text: str) -> int:
+    return len(unshield(text).encode())
 
 
 def _add_turn(examples: list[Example], prompt: list[int], answer: list[int]) -> None:

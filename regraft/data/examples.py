@@ -33,6 +33,7 @@ class Question:
     prompt_ids: list[int]
     answer: str
     answer_tokens: int
+    tool_calls: int = 0
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Encoded:
     question: Question | None = None
     prompt_hashes: list[int] = field(default_factory=list)
     """One for each trained answer, by which the same prompt is recognised in another row."""
+    label_bytes: int = 0
+    """The size of the trained text in UTF-8. A stop token counts as one byte."""
     truncated: bool = False
     uses_tools: bool = False
     has_special_text: bool = False

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from regraft.config import Config
-from regraft.config.schema import DataConfig, Task
+from regraft.config.schema import DataConfig
+from regraft.config.types import Task
 from regraft.data.chat_template import ChatTemplate, read_chat_template
 from regraft.data.encoding import Encoder
 from regraft.data.layouts import infer_task
@@ -33,9 +34,21 @@ def choose_format(config: Config, first_row: Row) -> PromptFormat:
         task = config.task or infer_task(first_row.fields, config.data)
     except RowError as error:
         raise first_row.error(error) from None
-    _refuse_idle_settings(task, config.data)
-    settings = config.data.model_dump(include=set(PromptFormat.model_fields))
-    return PromptFormat(task=task, **settings | {"chat_template": read_chat_template(config.data.chat_template)})
+    return _format_for(task, config.data)
+
+
+def stated_format(config: Config) -> PromptFormat | None:
+    """The format that the config gives without a look at the data, if it gives one."""
+    data = config.data
+    if config.task or data.prompt or data.text:
+        return _format_for(config.task or infer_task({}, data), data)
+    return _format_for("chat", data) if data.system or data.chat_template or data.chat_template_args else None
+
+
+def _format_for(task: Task, data: DataConfig) -> PromptFormat:
+    _refuse_idle_settings(task, data)
+    settings = data.model_dump(include=set(PromptFormat.model_fields))
+    return PromptFormat(task=task, **settings | {"chat_template": read_chat_template(data.chat_template)})
 
 
 def exported_format(chosen: PromptFormat, template: ChatTemplate | None, uses_tools: bool) -> PromptFormat:

@@ -1,10 +1,11 @@
 """Recognises what a row holds, and turns it into a document, a prompt with its completion, or a chat."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from regraft.config.schema import DataConfig, Task
+from regraft.config.schema import DataConfig
+from regraft.config.types import Task
 from regraft.data.messages import Message, is_trained, read_messages, read_tools
 from regraft.data.rows import PASSAGE, Fields, RowError
 from regraft.data.templates import Template, as_text
@@ -35,7 +36,9 @@ class Pair:
 class Chat:
     inputs: Any
     messages: list[Message]
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    tools: list[dict[str, Any]]
+    own_texts: list[str]
+    """For each message, what the row itself put into it, without the config's templates and system prompt."""
 
     @property
     def uses_tools(self) -> bool:
@@ -62,11 +65,11 @@ def infer_task(fields: Fields, data: DataConfig) -> Task:
 class Layout:
     """Reads rows for one prompt format."""
 
-    def __init__(self, prompt_format: PromptFormat) -> None:
+    def __init__(self, prompt_format: PromptFormat, section: str = "data") -> None:
         self._format = prompt_format
-        self._prompt = Template(prompt_format.prompt or "{prompt}", "data.prompt")
-        self._completion = Template(prompt_format.completion or "{completion}", "data.completion")
-        self._text = Template(prompt_format.text or "{text}", "data.text")
+        self._prompt = Template(prompt_format.prompt or "{prompt}", f"{section}.prompt")
+        self._completion = Template(prompt_format.completion or "{completion}", f"{section}.completion")
+        self._text = Template(prompt_format.text or "{text}", f"{section}.text")
 
     def read(self, fields: Fields, shield: Callable[[Any], Any] = lambda value: value) -> Sample:
         """`shield` is applied to the row's own text, and not to the templates around it."""
@@ -93,17 +96,23 @@ class Layout:
     def _chat(self, fields: Fields, layout: str, shield: Callable[[Any], Any]) -> Chat:
         if layout == "chat":
             messages = shield(_conversation(fields))  # again, since JSON held in a string can hide text in escapes
-            inputs = _opening(messages)
+            inputs, own_texts = _opening(messages), list(map(_whole_text, messages))
         else:
             pair = self._pair(fields) if layout == "pair" else _alpaca_pair(fields, ending="")
             history = _alpaca_history(fields) if layout == "alpaca" else []
             messages, inputs = [*history, *_exchange(pair.prompt, pair.completion)], _opening(history) or pair.inputs
+            own_texts = [*map(_whole_text, history), " ".join(pair.inputs), pair.completion]
         # Templates say which columns matter. Only the well-known layouts bring their own system prompt and tools.
         extras = {} if self._format.prompt else fields
         system = as_text(extras.get("system")) or self._format.system
         if system and not any(message["role"] == "system" for message in messages[:1]):
             messages = [{"role": "system", "content": system}, *messages]
-        return Chat(inputs, messages, shield(read_tools(extras.get("tools") or extras.get("functions"))))
+            own_texts.insert(0, as_text(extras.get("system")))
+        return Chat(inputs, messages, shield(read_tools(extras.get("tools") or extras.get("functions"))), own_texts)
+
+
+def _whole_text(message: Message) -> str:
+    return " ".join([message["content"], *(as_text(call["function"]) for call in message.get("tool_calls", []))])
 
 
 def _opening(messages: list[Message]) -> list[str]:

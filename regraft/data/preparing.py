@@ -8,14 +8,17 @@ from regraft import folders
 from regraft.config import Config
 from regraft.data.building import DataBuilder
 from regraft.data.chat_template import read_chat_template
-from regraft.data.sources import DataFile, find_data
+from regraft.data.sets import prepare_sets
+from regraft.data.sources import DataFile, find_data, require_unchanged
 from regraft.data.summary import SUMMARY, DataSummary, PreparedData
-from regraft.errors import InputError, TransientError
 from regraft.home import home
 from regraft.models.base import Base
-from regraft.records import digest, file_digest
+from regraft.records import digest
 
 log = logging.getLogger(__name__)
+
+_LAYOUT = 2
+"""Raised when the cached files change, so that earlier ones are built again."""
 
 
 def prepare_data(config: Config, base: Base) -> PreparedData:
@@ -25,20 +28,19 @@ def prepare_data(config: Config, base: Base) -> PreparedData:
     def build(out: Path) -> None:
         log.info("Reading and tokenising the data.")
         DataBuilder(config, base, train, held_out).write(out)
-        _require_unchanged(train + held_out)
+        require_unchanged(train + held_out)
 
     folder = home("cache", "data") / key[:24]
     with folders.locked(folder):
         folders.ensure(folder, key, build)
     summary = DataSummary.load(folder / SUMMARY)
-    if summary.prompt_format.task == "text" and "exact_match" in (config.evaluate.metrics or []):
-        raise InputError("evaluate.metrics: exact_match needs prompts with answers, but the task is 'text'. Remove it.")
-    return PreparedData(folder=folder, summary=summary)
+    return PreparedData(folder=folder, summary=summary, sets=prepare_sets(config, summary.prompt_format))
 
 
 def _cache_key(config: Config, base: Base, train: list[DataFile], held_out: list[DataFile]) -> str:
     return digest(
         regraft.__version__,
+        _LAYOUT,
         [[(file.label, file.digest, file.weight) for file in side] for side in (train, held_out)],
         config.data.model_dump(exclude={"train", "eval"}),
         read_chat_template(config.data.chat_template),
@@ -46,10 +48,3 @@ def _cache_key(config: Config, base: Base, train: list[DataFile], held_out: list
         base.pin.revision,
         config.model.new_tokens,
     )
-
-
-def _require_unchanged(files: list[DataFile]) -> None:
-    """Otherwise the tokens would be cached under a key that describes other content."""
-    for file in files:
-        if file_digest(file.path) != file.digest:
-            raise TransientError(f"{file.label} changed while it was read. Run again when the export has finished.")

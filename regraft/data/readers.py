@@ -31,9 +31,18 @@ def format_suffix(name: str) -> str | None:
 
 
 def read_rows(path: Path, suffix: str, label: str) -> Iterator[Row]:
+    return _explained(_READERS[suffix.removesuffix(".gz")], path, suffix, label)
+
+
+def read_lines(path: Path, suffix: str, label: str) -> Iterator[Row]:
+    """A plain text file as one row for each line that is not blank."""
+    return _explained(_read_lines, path, suffix, label)
+
+
+def _explained(reader: Callable[["_File"], Iterator[Row]], path: Path, suffix: str, label: str) -> Iterator[Row]:
     file = _File(path, suffix.endswith(".gz"), label)
     try:
-        yield from _READERS[suffix.removesuffix(".gz")](file)
+        yield from reader(file)
     except UnicodeDecodeError:
         raise InputError(f"{label} line {file.first_undecodable_line()}: not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
@@ -134,6 +143,11 @@ def _without_padding(value: Any) -> Any:
 
 def _as_text(value: object) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def _read_lines(file: _File) -> Iterator[Row]:
+    with file.text() as lines:
+        yield from (Row({"text": line.rstrip("\n")}, file.at(n)) for n, line in enumerate(lines, 1) if line.strip())
 
 
 def _read_text(file: _File) -> Iterator[Row]:

@@ -54,15 +54,23 @@ def find_data(data: DataConfig) -> tuple[list[DataFile], list[DataFile]]:
     return train, held_out
 
 
-def find_files(sources: Sources | list[str] | None, side: Side) -> list[DataFile]:
-    """A file that several sources reach is read once, with the weight of the last."""
+def find_files(sources: Sources | list[str] | None, side: Side, key: str = "") -> list[DataFile]:
+    """A file that several sources reach is read once, with the weight of the last. `key` is for messages."""
     listed = sources if isinstance(sources, list) else [sources] if sources else []
     weighted = [Source(path=source) if isinstance(source, str) else source for source in listed]
-    return list({file.address: file for source in weighted for file in _expand(source, side)}.values())
+    files = (file for source in weighted for file in _expand(source, side, key or f"data.{side}"))
+    return list({file.address: file for file in files}.values())
 
 
-def _expand(source: Source, side: Side) -> list[DataFile]:
-    where = f"data.{side}: {source.path}"
+def require_unchanged(files: list[DataFile]) -> None:
+    """Otherwise what was read would be cached under a key that describes other content."""
+    for file in files:
+        if file_digest(file.path) != file.digest:
+            raise TransientError(f"{file.label} changed while it was read. Run again when the export has finished.")
+
+
+def _expand(source: Source, side: Side, key: str) -> list[DataFile]:
+    where = f"{key}: {source.path}"
     if _BROKEN_LOGIN.match(source.path):
         raise InputError(f"{where} is not a valid URL. Percent-encode any '/', '?' or '#' in its password.")
     try:
@@ -70,9 +78,8 @@ def _expand(source: Source, side: Side) -> list[DataFile]:
     except (ImportError, ValueError) as error:
         raise InputError(f"{where} cannot be opened: {first_line(error)}. Check the URL's scheme.") from None
     try:
-        return [
-            _fetch(filesystem, name, name == path, source, side) for name in _list(filesystem, path, source.path, side)
-        ]
+        names = _list(filesystem, path, source.path, side, where)
+        return [_fetch(filesystem, name, name == path, source, key) for name in names]
     except RegraftError:
         raise
     except Exception as error:  # Each filesystem has its own kinds. Their text can hold the URL, hence `from None`.
@@ -90,18 +97,18 @@ def _explain(error: Exception, where: str) -> RegraftError:
     return TransientError(f"{where} cannot be fetched: {first_line(cause)}. Check the server and the network.")
 
 
-def _list(filesystem: Any, path: str, url: str, side: Side) -> list[str]:
+def _list(filesystem: Any, path: str, url: str, side: Side, where: str) -> list[str]:
     if url.startswith(("http://", "https://")) or filesystem.isfile(path):
         return [path]
     if filesystem.isdir(path):
         names = _data_files(filesystem.find(path), path.rstrip("/"), url)
-        names = _pick_split(names, path, url, side) if url.startswith("hf://") else names
+        names = _pick_split(names, path, side, where) if url.startswith("hf://") else names
     elif glob.has_magic(path):
         names = _data_files([name for name in filesystem.glob(path) if filesystem.isfile(name)], _fixed_part(path), url)
     else:
         return [filesystem.info(path)["name"]]  # raises, with the reason
     if not names:
-        raise InputError(f"data.{side}: {url} holds no data files. They must end in one of {', '.join(SUFFIXES)}.")
+        raise InputError(f"{where} holds no data files. They must end in one of {', '.join(SUFFIXES)}.")
     return sorted(names)
 
 
@@ -117,7 +124,7 @@ def _data_files(names: list[str], root: str, url: str) -> list[str]:
     return [name for name in candidates if format_suffix(name)]
 
 
-def _pick_split(names: list[str], root: str, url: str, side: Side) -> list[str]:
+def _pick_split(names: list[str], root: str, side: Side, where: str) -> list[str]:
     """A hub data set holds all its splits and subsets side by side. Reading them all would train on the test rows."""
 
     def named(words: str) -> list[str]:
@@ -126,19 +133,19 @@ def _pick_split(names: list[str], root: str, url: str, side: Side) -> list[str]:
 
     chosen = next(filter(None, map(named, _SPLIT_NAMES[side])), [])
     if not chosen and any(named(words) for choices in _SPLIT_NAMES.values() for words in choices):
-        raise InputError(f"data.{side}: {url} has no split for this purpose. Name its files with a glob.")
+        raise InputError(f"{where} has no split for this purpose. Name its files with a glob.")
     subsets = sorted({str(PurePosixPath(name).parent) for name in chosen})
     if len(subsets) > 1:
-        raise InputError(f"data.{side}: {url} has several subsets. Name one of: hf://{', hf://'.join(subsets)}.")
+        raise InputError(f"{where} has several subsets. Name one of: hf://{', hf://'.join(subsets)}.")
     return chosen or names
 
 
-def _fetch(filesystem: Any, name: str, is_named: bool, source: Source, side: Side) -> DataFile:
+def _fetch(filesystem: Any, name: str, is_named: bool, source: Source, key: str) -> DataFile:
     is_local = "file" in filesystem.protocol
     label = redact(name if is_local else filesystem.unstrip_protocol(name))
     suffix = format_suffix(name.partition("?")[0] if name.startswith("http") else name)
     if not suffix:
-        raise InputError(f"data.{side}: the format of {label} is unknown. Its name must end in {', '.join(SUFFIXES)}.")
+        raise InputError(f"{key}: the format of {label} is unknown. Its name must end in {', '.join(SUFFIXES)}.")
     path = Path(name) if is_local else _download(filesystem, name, label)
     address = digest(str(path.resolve()) if is_local else filesystem.unstrip_protocol(name))
     return DataFile(label, address, is_named, path, suffix, source.weight, file_digest(path))

@@ -1,13 +1,67 @@
-"""The held-out rows: choosing them by hash, and keeping them raw so that any model can be asked in its own format."""
+"""Decides which rows are held out: those of `data.eval`, those with a low hash, or the newest."""
 
-import json
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
-from pathlib import Path
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
 
-from regraft.data.rows import Fields, Row
+from regraft.config.schema import DataConfig
+from regraft.data.eval_rows import EvalRow
+from regraft.data.layouts import Layout
+from regraft.data.readers import read_rows
+from regraft.data.rows import Row, RowError, short_hash
+from regraft.data.sources import DataFile
+from regraft.data.templates import as_text, look_up
+from regraft.errors import InputError
 
 _FEWEST_GROUPS = 5
+
+
+class Grouper:
+    def __init__(self, layout: Layout, group_by: str | None, section: str = "data") -> None:
+        self._layout, self._group_by, self._key = layout, group_by, f"{section}.group_by"
+
+    def group(self, row: Row) -> int:
+        return short_hash(_cell(row, self._group_by, self._key)) if self._group_by else self._inputs(row)
+
+    def for_evaluation(self, row: Row) -> EvalRow:
+        inputs = self._inputs(row)
+        return EvalRow(row.fields, row.origin, inputs, self.group(row) if self._group_by else inputs)
+
+    def _inputs(self, row: Row) -> int:
+        try:
+            return short_hash(self._layout.read(row.fields).inputs)
+        except RowError as error:
+            raise row.error(error) from None
+
+
+def sided_rows(
+    data: DataConfig, grouper: Grouper, train: list[DataFile], held_out: list[DataFile]
+) -> Iterator[tuple[Row, float, bool]]:
+    """Each row with its weight, and whether it is held out."""
+    is_held_out = _holdout_test(data, grouper, train) if data.eval_fraction and not held_out else lambda row: False
+    for file in train:
+        yield from ((row, file.weight, is_held_out(row)) for row in rows_of(file))
+    for file in held_out:
+        yield from ((row, 1.0, True) for row in rows_of(file))
+
+
+def rows_of(file: DataFile) -> Iterator[Row]:
+    rows = read_rows(file.path, file.suffix, file.label)
+    first = next(rows, None)
+    if first is None:
+        raise InputError(f"{file.label} has no rows. Export it again, or leave it out.")
+    yield first
+    yield from rows
+
+
+def _holdout_test(data: DataConfig, grouper: Grouper, files: list[DataFile]) -> Callable[[Row], bool]:
+    rows = (row for file in files for row in rows_of(file))
+    if column := data.split_by_date:
+        newest = newest_groups(((grouper.group(row), _time(row, column)) for row in rows), data.eval_fraction)
+        return lambda row: grouper.group(row) in newest
+    bound = holdout_bound(map(grouper.group, rows), data.eval_fraction)
+    return lambda row: grouper.group(row) < bound
 
 
 def holdout_bound(group_hashes: Iterable[int], fraction: float) -> int:
@@ -18,7 +72,7 @@ def holdout_bound(group_hashes: Iterable[int], fraction: float) -> int:
     bound = int(fraction * 2**64)
     seen: set[int] = set()
     below = 0
-    for group in group_hashes if fraction else ():
+    for group in group_hashes:
         below += group < bound and group not in seen
         seen.add(group)
         if len(seen) >= _FEWEST_GROUPS and 0 < below < len(seen):
@@ -28,22 +82,39 @@ def holdout_bound(group_hashes: Iterable[int], fraction: float) -> int:
     return max(seen) if below else min(seen) + 1
 
 
-@dataclass(frozen=True)
-class EvalRow:
-    fields: Fields
-    origin: str
-    prompt_hash: int
-    in_training: bool = False
-    """Whether an answer to the same prompt is trained."""
+def newest_groups(dated_groups: Iterable[tuple[int, float]], fraction: float) -> set[int]:
+    """A group is as new as its latest row, so that nothing trained is newer than the cut. Hashes break ties."""
+    latest: dict[int, float] = {}
+    sizes: Counter[int] = Counter()
+    for group, time in dated_groups:
+        latest[group] = max(time, latest.get(group, time))
+        sizes[group] += 1
+    chosen, wanted = set(), fraction * sizes.total()
+    for group in sorted(latest, key=lambda group: (-latest[group], group))[:-1]:
+        if wanted <= 0 or len(latest) < _FEWEST_GROUPS:
+            break
+        chosen.add(group)
+        wanted -= sizes[group]
+    return chosen
 
-    @property
-    def row(self) -> Row:
-        return Row(self.fields, self.origin)
 
-    def to_line(self) -> str:
-        return json.dumps(asdict(self)) + "\n"
+def _time(row: Row, column: str) -> float:
+    text = _cell(row, column, "data.split_by_date").strip()
+    try:
+        if text.replace(".", "", 1).isdecimal() and math.isfinite(float(text)):
+            return float(text)
+        moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
+    except ValueError:
+        # 03/04/2026 is in March or in April, depending on who wrote it.
+        raise row.error(
+            f"data.split_by_date cannot read '{text}' in the column '{column}'. "
+            "Write dates year first, as in 2026-03-04 or 2026-03-04T09:30:00Z, or as numbers"
+        ) from None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
-def read_eval_rows(path: Path) -> Iterator[EvalRow]:
-    with path.open(encoding="utf-8") as lines:
-        yield from (EvalRow(**json.loads(line)) for line in lines)
+def _cell(row: Row, column: str, key: str) -> str:
+    try:
+        return as_text(look_up(row.fields, column, key))
+    except RowError as error:
+        raise row.error(error) from None

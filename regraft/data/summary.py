@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from regraft.data.eval_rows import EVAL_ROWS, RowSet
 from regraft.models.card import PromptFormat, Vocabulary
 from regraft.records import Record, StoredRecord
 
 SUMMARY = "summary.json"
-EVAL_ROWS = "eval.jsonl"
 
 
 class DataCounts(Record):
@@ -36,3 +36,9 @@ class DataSummary(StoredRecord):
 class PreparedData(Record):
     folder: Path
     summary: DataSummary
+    sets: dict[str, RowSet]
+
+    @property
+    def held_out(self) -> RowSet:
+        summary = self.summary
+        return RowSet(path=self.folder / EVAL_ROWS, digest=summary.eval_digest, prompt_format=summary.prompt_format)

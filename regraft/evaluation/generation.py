@@ -1,50 +1,120 @@
-"""Greedy answers, in batches of similar length."""
+"""Greedy answers, in batches of similar length from which finished rows drop out."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import DynamicCache, GenerationConfig
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from regraft.data import batching
 from regraft.evaluation.memory import within_memory
-from regraft.models.loading import Model
+from regraft.models.loading import Model, max_positions
 
-_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
+_BATCH_TOKENS = {"cpu": 8192, "cuda": 32_768}
+# Dropping rows copies the cache, so it waits until this share of the batch has finished.
+_FINISHED_SHARE = 0.2
+# transformers renamed it between the versions that are supported.
+_CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+
+
+@dataclass(frozen=True)
+class Answer:
+    ids: list[int]
+    """Without the stop token."""
+    cut_short: bool
 
 
 def generate(
     model: Model, prompts: Sequence[list[int]], max_new_tokens: int, stop_ids: list[int]
-) -> Iterator[dict[int, list[int]]]:
-    """Yields each batch's answers by the position of their prompts, without the stop token."""
+) -> Iterator[dict[int, Answer]]:
+    """Yields each batch's answers by the position of their prompts. A repeated prompt is answered once."""
     # The model's own settings could add sampling or a repetition penalty, even when asked for greedy search.
     model.generation_config = GenerationConfig(do_sample=False, eos_token_id=stop_ids, pad_token_id=stop_ids[0])
-    for allowance, positions in _by_allowance(model, prompts, max_new_tokens).items():
-        lengths = [len(prompts[position]) + allowance for position in positions]
-        for group in batching.group_by_length(lengths, _BATCH_TOKENS[model.device.type]):
-            batch = [positions[member] for member in group]
-            answers = within_memory(partial(_generate_batch, model, allowance, stop_ids), [prompts[at] for at in batch])
-            yield dict(zip(batch, answers, strict=True))
-
-
-def _by_allowance(model: Model, prompts: Sequence[list[int]], max_new_tokens: int) -> dict[int, list[int]]:
-    """A prompt near the model's last position may grow less, and must not shorten the answers batched with it."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     positions = defaultdict(list)
     for position, prompt in enumerate(prompts):
-        positions[min(max_new_tokens, limit - len(prompt)) if limit > len(prompt) else max_new_tokens].append(position)
-    return positions
+        positions[tuple(prompt)].append(position)
+    # Sorted, so that batches, and with them the rounding, do not depend on the order of the rows.
+    for allowance, alike in _by_allowance(model, sorted(positions), max_new_tokens).items():
+        lengths = [len(prompt) + allowance for prompt in alike]
+        for group in batching.group_by_length(lengths, _BATCH_TOKENS[model.device.type]):
+            batch = [alike[member] for member in group]
+            answers = within_memory(partial(_generate_batch, model, allowance, stop_ids), batch)
+            yield {at: answer for prompt, answer in zip(batch, answers, strict=True) for at in positions[prompt]}
 
 
-def _generate_batch(model: Model, allowance: int, stop_ids: list[int], prompts: list[list[int]]) -> list[list[int]]:
-    width = max(map(len, prompts))
-    input_ids = [[stop_ids[0]] * (width - len(prompt)) + prompt for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    output = model.generate(
-        input_ids=torch.tensor(input_ids, device=model.device),
-        attention_mask=torch.tensor(mask, device=model.device),
-        max_new_tokens=allowance,
-    )
-    return [list(takewhile(lambda token: token not in stop_ids, row)) for row in output[:, width:].tolist()]
+def _by_allowance(
+    model: Model, prompts: list[tuple[int, ...]], max_new_tokens: int
+) -> dict[int, list[tuple[int, ...]]]:
+    """A prompt near the model's last position may grow less, and must not shorten the answers batched with it."""
+    limit = max_positions(model) or 0
+    alike = defaultdict(list)
+    for prompt in prompts:
+        alike[min(max_new_tokens, limit - len(prompt)) if limit > len(prompt) else max_new_tokens].append(prompt)
+    return alike
+
+
+def _generate_batch(model: Model, allowance: int, stop_ids: list[int], prompts: list[tuple[int, ...]]) -> list[Answer]:
+    batch = _Batch(model, prompts, stop_ids)
+    answers: dict[int, Answer] = {}
+    while batch.rows:
+        batch.advance(allowance)
+        answers |= batch.drop_finished(allowance)
+    return [answers[row] for row in range(len(prompts))]
+
+
+class _Batch:
+    """Calls `generate` again and again, each time on the rows that are still writing and their part of its cache."""
+
+    def __init__(self, model: Model, prompts: list[tuple[int, ...]], stop_ids: list[int]) -> None:
+        self._model, self._stop_ids, self._width = model, stop_ids, max(map(len, prompts))
+        tensor = partial(torch.tensor, device=model.device)
+        self._ids = tensor([[stop_ids[0]] * (self._width - len(prompt)) + [*prompt] for prompt in prompts])
+        self._mask = tensor([[0] * (self._width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        self._stops = tensor(stop_ids)
+        self._cache: Any = None
+        self._can_pause = _CACHE in inspect.signature(model.forward).parameters
+        self.rows = list(range(len(prompts)))
+
+    def advance(self, allowance: int) -> None:
+        written = self._ids.shape[1] - self._width
+        output = self._model.generate(
+            input_ids=self._ids,
+            attention_mask=torch.nn.functional.pad(self._mask, (0, written), value=1),
+            max_new_tokens=allowance - written,
+            stopping_criteria=[self._should_pause] if self._can_pause else [],
+            return_dict_in_generate=True,
+            **({} if self._cache is None else {_CACHE: self._cache}),
+        )
+        # Without a cache the prompts are read again, so that happens only once.
+        self._can_pause &= _can_go_on_from(output.get(_CACHE))
+        self._ids, self._cache = output.sequences, output[_CACHE] if self._can_pause else None
+
+    def drop_finished(self, allowance: int) -> dict[int, Answer]:
+        finished, kept = {}, []
+        for place, (row, written) in enumerate(zip(self.rows, self._ids[:, self._width :].tolist(), strict=True)):
+            ids = list(takewhile(lambda token: token not in self._stop_ids, written))
+            if len(ids) < len(written) or len(ids) >= allowance:
+                finished[row] = Answer(ids, cut_short=len(ids) == len(written))
+            else:
+                kept.append(place)
+        self.rows, self._ids, self._mask = [self.rows[place] for place in kept], self._ids[kept], self._mask[kept]
+        if kept and self._cache is not None:
+            self._cache.reorder_cache(torch.tensor(kept))
+        return finished
+
+    def _should_pause(self, ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        # A finished row is padded with a stop token, so its last token tells.
+        return (torch.isin(ids[:, -1], self._stops).float().mean() >= _FINISHED_SHARE).expand(len(ids))
+
+
+def _can_go_on_from(cache: Any) -> bool:
+    """Only from plain attention's: `generate` cannot resume from a recurrent state."""
+    plain = DynamicLayer, DynamicSlidingWindowLayer
+    return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)

@@ -1,45 +1,55 @@
-"""The flow's side of evaluation. The models run in a child process."""
+"""The flow's side of running models over rows. Outcomes are cached by content, so no model sits an exam twice."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+import regraft
 from regraft import folders
-from regraft.config.schema import Auto, Dtype, EvaluateConfig, Metric
-from regraft.data.summary import EVAL_ROWS, PreparedData
-from regraft.models.base import Base
+from regraft.config.types import Auto
+from regraft.data.eval_rows import RowSet
+from regraft.evaluation.contestant import Contestant
+from regraft.evaluation.exams import Exam
+from regraft.evaluation.labels import LABEL_METRICS
+from regraft.evaluation.outcomes import Outcomes
+from regraft.home import home
 from regraft.models.card import PromptFormat
-from regraft.models.jobs import MERGE_REPORT, MergeReport
 from regraft.processes.jobs import run_job
 from regraft.progress import progress
-from regraft.records import Record, StoredRecord, digest
+from regraft.records import Record, digest
 
-SCORES = "scores.json"
+OUTCOMES = "outcomes.json"
 
 
-class Contestant(Record):
-    """A model, and how it is asked. Each one reads the raw rows with its own tokenizer."""
+class Sitting(Record):
+    """One model on one set of rows in one format."""
 
-    folder: Path
-    trust_remote_code: bool
+    contestant: Contestant
+    set_name: str | None
+    rows: RowSet
     prompt_format: PromptFormat
-    new_tokens: list[str]
-
-
-class EvaluationJob(Record):
-    contestants: dict[str, Contestant]
-    rows: Path
     limit: int | None
-    metrics: list[Metric]
     max_length: int
-    max_new_tokens: int | Auto
-    dtype: Dtype
-    out: Path
+    max_new_tokens: int | Auto | None
+    """None when no metric needs answers."""
+    labels: list[str] | None
+    """Those beyond the rows' own. None when no metric needs labels."""
+    chooses: bool
+
+    @property
+    def key(self) -> str:
+        settings = self.model_dump(exclude={"contestant", "set_name", "rows"})
+        return digest(regraft.__version__, self.contestant.content, self.contestant.dtype, self.rows.digest, settings)
+
+    @property
+    def folder(self) -> Path:
+        return home("cache", "outcomes") / self.key[:24]
+
+    def outcomes(self) -> Outcomes:
+        return Outcomes.load(self.folder / OUTCOMES)
 
 
-class Scores(StoredRecord):
-    metrics: dict[str, dict[str, float]]
-    """By contestant."""
-    rows: dict[str, int]
+class ScoringJob(Record):
+    sittings: list[Sitting]
 
 
 class Advance(Record):
@@ -48,28 +58,26 @@ class Advance(Record):
     note: str
 
 
-def ensure_evaluated(settings: EvaluateConfig, data: PreparedData, base: Base, merged: Path, target: Path) -> bool:
-    """Scores the merged files and the base on the same rows. Returns whether earlier scores were reused."""
-    summary = data.summary
-    defaults: list[Metric] = ["perplexity"] if summary.prompt_format.task == "text" else ["exact_match"]
-    common: dict[str, Any] = {"trust_remote_code": base.trust_remote_code, "prompt_format": summary.prompt_format}
+def plan_sitting(contestant: Contestant, exam: Exam, prompt_format: PromptFormat) -> Sitting:
+    return Sitting(
+        contestant=contestant,
+        set_name=exam.name,
+        rows=exam.rows,
+        prompt_format=prompt_format,
+        limit=exam.limit,
+        max_length=exam.max_length,
+        max_new_tokens=exam.max_new_tokens if exam.needs("answers") else None,
+        labels=exam.labels if LABEL_METRICS.intersection(exam.metrics) else None,
+        chooses=exam.needs("choices"),
+    )
 
-    def build(out: Path) -> None:
-        job = EvaluationJob(
-            contestants={
-                "candidate": Contestant(folder=merged, new_tokens=summary.vocabulary.new_tokens, **common),
-                "base": Contestant(folder=base.folder, new_tokens=[], **common),
-            },
-            rows=data.folder / EVAL_ROWS,
-            limit=settings.limit,
-            metrics=list(dict.fromkeys(["loss", *(defaults if settings.metrics is None else settings.metrics)])),
-            max_length=summary.max_length,
-            max_new_tokens=settings.max_new_tokens,
-            dtype=MergeReport.load(merged / MERGE_REPORT).dtype,
-            out=out,
-        )
-        with progress("Evaluating") as show:
-            run_job("Evaluation", "regraft.evaluation.scoring:score_models", job, lambda event: show(*event.values()))
 
-    key = digest(folders.content_digest(merged), base.pin.revision, summary.eval_digest, summary.max_length, settings)
-    return folders.ensure(target, key, build)
+def ensure_sat(sittings: Sequence[Sitting]) -> None:
+    missing = {sitting.key: sitting for sitting in sittings if folders.find_damage(sitting.folder)}
+    if missing:
+        run_with_progress("Evaluation", "regraft.evaluation.scoring:sit_all", ScoringJob(sittings=[*missing.values()]))
+
+
+def run_with_progress(title: str, target: str, job: Record) -> None:
+    with progress(title) as show:
+        run_job(title, target, job, lambda event: show(*event.values()))

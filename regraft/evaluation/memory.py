@@ -10,6 +10,9 @@ from regraft.errors import RegraftError
 
 log = logging.getLogger(__name__)
 
+FORWARD_TOKENS = {"cpu": 1024, "cuda": 4096}
+"""In a batch whose logits are all kept."""
+
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
@@ -21,7 +24,7 @@ def within_memory(work: Callable[[list[Item]], list[Outcome]], batch: list[Item]
     except torch.OutOfMemoryError:
         if len(batch) == 1:
             raise RegraftError(
-                "Out of GPU memory on one evaluation row. Lower evaluate.max_new_tokens, or set merge.dtype: bf16."
+                "Out of GPU memory on one evaluation row. Allow fewer new tokens, or use bf16 (merge.dtype, --dtype)."
             ) from None
     # Only out here has the traceback let go of the failed attempt's tensors.
     log.debug("A batch of %d rows does not fit the GPU, and is halved.", len(batch))

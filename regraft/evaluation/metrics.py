@@ -1,42 +1,56 @@
-"""From each row's outcome to a model's metrics."""
+"""Every metric, by its name in the config."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from regraft.config.schema import Metric
-from regraft.records import Record
+import numpy as np
 
-GENERATED: set[Metric] = {"exact_match"}
-"""The metrics that need the model's own answers."""
-
-
-class Outcome(Record):
-    """How one model did on one row."""
-
-    row_id: str
-    in_training: bool
-    loss_sum: float
-    label_tokens: int
-    prompt: str | None = None
-    reference: str | None = None
-    prediction: str | None = None
-    exact_match: bool | None = None
+from regraft.evaluation import answers, labels
+from regraft.evaluation.corpus import CorpusMetric
+from regraft.evaluation.custom import custom_metric
+from regraft.evaluation.statistics import Metric, Numbers, Rows, mean_metric, ratio
+from regraft.evaluation.tool_calls import tool_call
 
 
-def matches_exactly(prediction: str, reference: str) -> bool:
-    return prediction.strip() == reference.strip()
+def find_metric(name: str) -> Metric:
+    return BUILT_IN.get(name) or custom_metric(name)
 
 
-def summarise(outcomes: Sequence[Outcome], metrics: Sequence[Metric]) -> dict[str, float]:
-    return {name: _METRICS[name](outcomes) for name in metrics} if outcomes else {}
+def _likelihood(unit: str, total: Callable[[Numbers], Numbers]) -> Metric:
+    def statistics(rows: Rows) -> Numbers:
+        return np.array([(row.loss_sum, getattr(row, unit)) for row in rows])
+
+    return Metric(lambda rows: total(statistics(rows)).tolist(), statistics, total, "loss", higher_is_better=False)
 
 
-def _loss(outcomes: Sequence[Outcome]) -> float:
-    return sum(outcome.loss_sum for outcome in outcomes) / sum(outcome.label_tokens for outcome in outcomes)
+def _perplexity(sums: Numbers) -> Numbers:
+    return np.exp(np.minimum(ratio(sums), 700))  # beyond that a float overflows
 
 
-_METRICS: dict[Metric, Callable[[Sequence[Outcome]], float]] = {
-    "loss": _loss,
-    "perplexity": lambda outcomes: math.exp(min(_loss(outcomes), 700)),  # beyond that a float overflows
-    "exact_match": lambda outcomes: sum(bool(outcome.exact_match) for outcome in outcomes) / len(outcomes),
+def _share(compare: Callable[[str, str], float]) -> Metric:
+    return mean_metric(compare.__name__, lambda row: compare(row.prediction, row.reference))
+
+
+def _corpus(name: str) -> Metric:
+    corpus = CorpusMetric(name)
+    return Metric(corpus.row_scores, corpus.statistics, corpus.total, "answers", span=100)
+
+
+_EXACT_MATCH = _share(answers.exact_match)
+
+BUILT_IN: dict[str, Metric] = {
+    "loss": _likelihood("label_tokens", ratio),
+    "perplexity": _likelihood("label_tokens", _perplexity),
+    "loss_per_byte": _likelihood("label_bytes", ratio),
+    "exact_match": _EXACT_MATCH,
+    "token_f1": _share(answers.token_f1),
+    "rouge_l": _share(answers.rouge_l),
+    "bleu": _corpus("bleu"),
+    "chrf": _corpus("chrf"),
+    "final_number": _share(answers.final_number),
+    "json_valid": _share(answers.json_valid),
+    "tool_call": _share(tool_call),
+    "macro_f1": Metric(_EXACT_MATCH.row_scores, labels.macro_f1_statistics, labels.macro_f1, "answers", span=1),
+    "choice_accuracy": mean_metric(
+        "choice_accuracy", lambda row: answers.exact_match(row.choice, row.reference), needs="choices"
+    ),
 }

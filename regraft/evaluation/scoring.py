@@ -1,109 +1,135 @@
-"""Runs each model over the held-out rows, and keeps every row's outcome."""
+"""Runs models over evaluation rows, and keeps every row's outcome."""
 
-import heapq
-import logging
 import math
 from collections.abc import Generator, Iterator
+from itertools import groupby
+from typing import Any
 
 import torch
 
+from regraft import folders
 from regraft.data import batching
-from regraft.data.encoding import Encoder
+from regraft.data.eval_rows import read_eval_rows, sample
 from regraft.data.examples import Example
 from regraft.data.plain_loss import row_losses
-from regraft.data.split import EvalRow, read_eval_rows
 from regraft.errors import RegraftError
+from regraft.evaluation.choices import choose
 from regraft.evaluation.generation import generate
-from regraft.evaluation.jobs import SCORES, Advance, Contestant, EvaluationJob, Scores
-from regraft.evaluation.memory import within_memory
-from regraft.evaluation.metrics import GENERATED, Outcome, matches_exactly, summarise
-from regraft.models.loading import best_device, load_model
-from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
+from regraft.evaluation.jobs import OUTCOMES, Advance, ScoringJob, Sitting
+from regraft.evaluation.labels import closed_set
+from regraft.evaluation.loaded import LoadedModel
+from regraft.evaluation.memory import FORWARD_TOKENS, within_memory
+from regraft.evaluation.outcomes import Outcome, Outcomes
+from regraft.models.trained_rows import TrainedRows
+from regraft.records import digest
 
-log = logging.getLogger(__name__)
-
-_LOSS_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 # "auto" max_new_tokens: room for the longest reference and a little more, up to a cap.
-_SPARE_TOKENS, _MOST_NEW_TOKENS = 8, 256
+_SPARE_TOKENS, _MOST_NEW_TOKENS = 8, 512
+
+Work = Generator[Advance, None, None]
 
 
-def score_models(job: EvaluationJob) -> Iterator[Advance]:
-    rows = _chosen_rows(job)
-    metrics, counts = {}, {}
-    for name, contestant in job.contestants.items():
-        outcomes = (yield from _Scorer(name, contestant, job, rows).score()) if rows else []
-        lines = (outcome.model_dump_json(exclude_none=True) + "\n" for outcome in outcomes)
-        (job.out / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
-        metrics[name], counts[name] = summarise(outcomes, job.metrics), len(outcomes)
-    if len(set(counts.values())) > 1:
-        log.warning("The tokenizers differ in which rows fit data.max_length, so these many were scored: %s.", counts)
-    Scores(metrics=metrics, rows=counts).save(job.out / SCORES)
+def sit_all(job: ScoringJob) -> Iterator[Advance]:
+    for contestant, sittings in groupby(job.sittings, key=lambda sitting: sitting.contestant):
+        loaded = LoadedModel(contestant)
+        for sitting in sittings:
+            outcomes = yield from _Scorer(loaded, sitting).score()
+            _keep(outcomes, sitting)
 
 
-def _chosen_rows(job: EvaluationJob) -> list[EvalRow]:
-    """A limit keeps the rows with the lowest ids, since files are often sorted by label."""
-    rows = enumerate(read_eval_rows(job.rows))
-    if job.limit:
-        lowest = heapq.nsmallest(job.limit, rows, key=lambda item: item[1].row.id)
-        return [row for _, row in sorted(lowest)]
-    return [row for _, row in rows]
+def _keep(outcomes: Outcomes, sitting: Sitting) -> None:
+    with folders.locked(sitting.folder):
+        folders.ensure(sitting.folder, sitting.key, lambda out: outcomes.save(out / OUTCOMES))
 
 
 class _Scorer:
-    def __init__(self, name: str, contestant: Contestant, job: EvaluationJob, rows: list[EvalRow]) -> None:
-        self._name, self._job = name, job
-        tokenizer = load_tokenizer(contestant.folder, contestant.trust_remote_code)
-        self._encoder = Encoder(tokenizer, contestant.prompt_format, job.max_length, contestant.new_tokens)
-        self._stop_ids = self._encoder.stop_ids(declared_stop_ids(contestant.folder))
-        encoded_rows = ((row, self._encoder.encode(row.row)) for row in rows)
-        self._rows = [(row, encoded) for row, encoded in encoded_rows if encoded.examples]
-        self._model = load_model(contestant.folder, job.dtype, contestant.trust_remote_code, best_device())
-        self._generates = bool(GENERATED.intersection(job.metrics))
+    def __init__(self, loaded: LoadedModel, sitting: Sitting) -> None:
+        self._loaded, self._sitting = loaded, sitting
+        self._encoder = loaded.encoder(sitting.prompt_format, sitting.max_length)
+        self._stop_ids = loaded.stop_ids(self._encoder)
+        chosen = sample(read_eval_rows(sitting.rows.path), sitting.limit)
+        self._rows = [(held, encoded) for held in chosen if (encoded := self._encoder.encode(held.row)).examples]
+        self._too_long = len(chosen) - len(self._rows)
+        self._questions = [encoded.question for _, encoded in self._rows if encoded.question]
+        self._found: list[dict[str, Any]] = [{"loss_sum": 0.0} for _ in self._rows]
 
-    def score(self) -> Generator[Advance, None, list[Outcome]]:
-        losses = yield from self._losses()
-        answers = (yield from self._answers()) if self._generates and self._rows else {}
-        return [self._outcome(position, loss, answers.get(position)) for position, loss in enumerate(losses)]
+    def score(self) -> Generator[Advance, None, Outcomes]:
+        labels = self._labels()
+        yield from self._add_losses()
+        if self._questions and self._sitting.max_new_tokens:
+            yield from self._add_answers()
+        if self._questions and self._sitting.chooses:
+            yield from self._add_choices(labels)
+        vocabulary = digest(self._loaded.tokenizer.get_vocab())
+        return Outcomes(rows=list(self._outcomes()), too_long=self._too_long, labels=labels, vocabulary=vocabulary)
 
-    def _losses(self) -> Generator[Advance, None, list[float]]:
+    def _labels(self) -> list[str]:
+        """Those of all rows, since a limit must not make the choice easier."""
+        if self._sitting.labels is None:
+            return []
+        questions = (self._encoder.encode(held.row).question for held in read_eval_rows(self._sitting.rows.path))
+        return closed_set([*(question.answer for question in questions if question), *self._sitting.labels])
+
+    def _add_losses(self) -> Work:
         owners = [position for position, (_, encoded) in enumerate(self._rows) for _ in encoded.examples]
         examples = [example for _, encoded in self._rows for example in encoded.examples]
-        sums, done = [0.0] * len(self._rows), 0
-        for group in batching.group_by_length(list(map(len, examples)), _LOSS_BATCH_TOKENS[self._model.device.type]):
+        done = 0
+        for group in batching.group_by_length(list(map(len, examples)), FORWARD_TOKENS[self._loaded.model.device.type]):
             losses = within_memory(self._row_losses, [examples[member] for member in group])
+            if not math.isfinite(sum(losses)):
+                title, dtype = self._loaded.contestant.title, self._loaded.dtype
+                raise RegraftError(f"The loss of {title} is not finite in {dtype}. Use fp32 (merge.dtype, or --dtype).")
             for member, loss in zip(group, losses, strict=True):
-                sums[owners[member]] += loss
+                self._found[owners[member]]["loss_sum"] += loss
             done += len(group)
-            yield Advance(done=done, total=len(examples), note=f"{self._name}'s loss")
-        if not math.isfinite(sum(sums)):
-            raise RegraftError(f"The {self._name}'s loss is not finite in {self._job.dtype}. Set merge.dtype: fp32.")
-        return sums
+            yield self._advance(done, len(examples), "loss")
 
     @torch.inference_mode()
     def _row_losses(self, examples: list[Example]) -> list[float]:
-        return row_losses(self._model, examples).tolist()
+        return row_losses(self._loaded.model, examples).tolist()
 
-    def _answers(self) -> Generator[Advance, None, dict[int, str]]:
-        questions = [encoded.question for _, encoded in self._rows if encoded.question]
-        allowance = self._job.max_new_tokens
-        if allowance == "auto":
-            allowance = min(max(question.answer_tokens for question in questions) + _SPARE_TOKENS, _MOST_NEW_TOKENS)
-        answers: dict[int, str] = {}
-        for batch in generate(self._model, [question.prompt_ids for question in questions], allowance, self._stop_ids):
-            answers |= {position: self._encoder.codec.decode(ids) for position, ids in batch.items()}
-            yield Advance(done=len(answers), total=len(questions), note=f"{self._name}'s answers")
-        return answers
+    def _add_answers(self) -> Work:
+        allowance = self._sitting.max_new_tokens
+        if not isinstance(allowance, int):
+            longest = max(question.answer_tokens for question in self._questions)
+            allowance = min(longest + _SPARE_TOKENS, _MOST_NEW_TOKENS)
+        prompts, done = [question.prompt_ids for question in self._questions], 0
+        for batch in generate(self._loaded.model, prompts, allowance, self._stop_ids):
+            for position, answer in batch.items():
+                prediction = self._encoder.codec.decode(answer.ids)
+                self._found[position] |= {"prediction": prediction, "cut_short": answer.cut_short}
+            done += len(batch)
+            yield self._advance(done, len(prompts), "answers")
 
-    def _outcome(self, position: int, loss_sum: float, prediction: str | None) -> Outcome:
-        row, encoded = self._rows[position]
-        question = encoded.question
-        return Outcome(
-            row_id=f"{row.row.id:016x}",
-            in_training=row.in_training,
-            loss_sum=loss_sum,
-            label_tokens=sum(example.label_count for example in encoded.examples),
-            prompt=self._encoder.codec.decode(question.prompt_ids) if question else None,
-            reference=question.answer if question else None,
-            prediction=prediction,
-            exact_match=matches_exactly(prediction, question.answer) if question and prediction is not None else None,
-        )
+    def _add_choices(self, labels: list[str]) -> Work:
+        codec, prompts, done = self._encoder.codec, [question.prompt_ids for question in self._questions], 0
+        label_ids = [[*codec.encode_after(codec.decode(prompts[0]), label), self._stop_ids[0]] for label in labels]
+        for batch in choose(self._loaded.model, prompts, label_ids):
+            for position, number in batch.items():
+                self._found[position]["choice"] = labels[number]
+            done += len(batch)
+            yield self._advance(done, len(prompts), "likeliest labels")
+
+    def _advance(self, done: int, total: int, what: str) -> Advance:
+        where = f" on {self._sitting.set_name}" if self._sitting.set_name else ""
+        return Advance(done=done, total=total, note=f"{what} of {self._loaded.contestant.title}{where}")
+
+    def _outcomes(self) -> Iterator[Outcome]:
+        contestant = self._loaded.contestant
+        trained = TrainedRows(contestant.adapter or contestant.folder)
+        for (held, encoded), found in zip(self._rows, self._found, strict=True):
+            if question := encoded.question:
+                prompt = self._encoder.codec.decode(question.prompt_ids)
+                found |= {"row": held.fields, "prompt": prompt, "reference": question.answer}
+            row_id, (*earlier_prompts, last_prompt) = held.row.id, encoded.prompt_hashes
+            yield Outcome(
+                row_id=f"{row_id:016x}",
+                group=f"{held.group:016x}",
+                in_training=trained.has_any([row_id, last_prompt]),
+                earlier_turn_in_training=trained.has_any(earlier_prompts),
+                turns=len(encoded.prompt_hashes),
+                truncated=encoded.truncated,
+                label_tokens=sum(example.label_count for example in encoded.examples),
+                label_bytes=encoded.label_bytes,
+                **found,
+            )

@@ -9,6 +9,7 @@ from regraft.models.card import CARD
 from regraft.models.jobs import PARAMETER_COUNTS, AdapterJob, ParameterCounts
 from regraft.models.loading import Model, load_model
 from regraft.models.tokenizer import load_tokenizer
+from regraft.models.trained_rows import TrainedRows, save_trained_rows
 
 
 def create_adapter(job: AdapterJob) -> None:
@@ -24,6 +25,8 @@ def create_adapter(job: AdapterJob) -> None:
     (job.out / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
     tokenizer.save_pretrained(job.out)
     job.card.save(job.out / CARD)
+    # The base may itself be a model that regraft trained.
+    save_trained_rows(job.out, TrainedRows(job.data).hashes, TrainedRows(base.folder).hashes)
     trainable, total = model.get_nb_trainable_parameters()
     ParameterCounts(trainable=trainable, total=total).save(job.out / PARAMETER_COUNTS)
 

@@ -10,6 +10,7 @@ from regraft.config.schema import ModelConfig
 from regraft.errors import InputError, first_line
 from regraft.home import home, user_path
 from regraft.models import hub
+from regraft.models.trained_rows import TRAINED_ROWS
 from regraft.records import Record, StoredRecord, digest, file_digest
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin"}
@@ -56,6 +57,13 @@ def fetch_weights(base: Base) -> None:
 
 def record_folder(pin: Pin) -> Path:
     return home("cache", "models") / pin.revision[:24]
+
+
+def model_files(folder: Path) -> list[Path]:
+    """What it takes to load the model, and none of a trainer's leftovers."""
+    files = (path for path in folder.iterdir() if path.is_file() and path.name != folders.MANIFEST)
+    kept = [path for path in files if path.suffix in _MODEL_SUFFIXES or path.name == TRAINED_ROWS]
+    return [path for path in kept if path.suffix != ".bin" or path.name.startswith("pytorch_model")]
 
 
 def _locate(settings: ModelConfig) -> tuple[Pin, Path]:

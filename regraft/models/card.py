@@ -1,8 +1,11 @@
 """What travels with an adapter and a merged model, so that each can be used without its run."""
 
+from pathlib import Path
 from typing import Any
 
-from regraft.config.schema import Precision, Task
+from regraft.config.schema import Precision
+from regraft.config.types import Task
+from regraft.errors import InputError
 from regraft.models.base import Pin
 from regraft.records import Record, StoredRecord
 
@@ -19,7 +22,7 @@ class PromptFormat(Record):
     system: str | None = None
     chat_template: str | None = None
     """Jinja source, where the tokenizer's own template is not the one in use."""
-    chat_template_args: dict[str, Any] = {}  # noqa: RUF012
+    chat_template_args: dict[str, Any] = {}
     allow_special_tokens: bool = False
 
 
@@ -32,9 +35,36 @@ class Vocabulary(Record):
     stop_ids: list[int]
 
 
+class Origin(Record):
+    """The run that trained a model."""
+
+    name: str
+    run: str
+    data_digest: str
+    train_rows: int
+    unfinished_at_step: int | None = None
+
+    @property
+    def model_id(self) -> str:
+        """Two trainings of one run count as one model, although their last bits may differ."""
+        return self.run if self.unfinished_at_step is None else f"{self.run}-step-{self.unfinished_at_step}"
+
+
 class Card(StoredRecord):
     base: Pin
     prompt_format: PromptFormat
     vocabulary: Vocabulary
     precision: Precision | None = None
     """What it was trained in; None before training."""
+    origin: Origin | None = None
+
+    def at_step(self, step: int, last_step: int) -> "Card":
+        unfinished = {"unfinished_at_step": None if step == last_step else step}
+        return self.model_copy(update={"origin": self.origin and self.origin.model_copy(update=unfinished)})
+
+
+def read_card(folder: Path) -> Card | None:
+    try:
+        return Card.load(folder / CARD) if (folder / CARD).is_file() else None
+    except ValueError:
+        raise InputError(f"{folder / CARD} is damaged. Restore the file.") from None

@@ -20,6 +20,7 @@ class AdapterJob(Record):
     card: Card
     lora: LoraConfig
     seed: int
+    data: Path
     out: Path
 
 
@@ -49,16 +50,15 @@ class MergeReport(StoredRecord):
     """The same measure between the base and base + adapter."""
 
 
-def ensure_initial_adapter(base: Base, card: Card, lora: LoraConfig, seed: int, target: Path) -> bool:
+def ensure_initial_adapter(job: AdapterJob) -> bool:
     """Writes the step-0 adapter with its tokenizer. Returns whether an earlier one was reused."""
 
     def build(out: Path) -> None:
-        job = AdapterJob(base=base, card=card, lora=lora, seed=seed, out=out)
-        run_job("Creating the adapter", "regraft.models.adapter:create_adapter", job)
+        run_job("Creating the adapter", "regraft.models.adapter:create_adapter", job.model_copy(update={"out": out}))
 
-    return folders.ensure(
-        target, digest(base.pin.revision, card.prompt_format, card.vocabulary, lora.identity(), seed), build
-    )
+    card = job.card
+    made_from = job.base.pin.revision, card.prompt_format, card.vocabulary, card.origin, job.lora.identity(), job.seed
+    return folders.ensure(job.out, digest(*made_from), build)
 
 
 def merge_into(out: Path, base: Base, adapter: Path, dtype: Dtype, rows: list[list[int]]) -> None:

@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-from peft import PeftModel
-from safetensors import SafetensorError
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM
 
 from regraft.config.schema import Dtype
 from regraft.errors import InputError, first_line
 from regraft.models.embeddings import grow_tables
+from regraft.models.jobs import ADAPTER_WEIGHTS
 
 # Any architecture, bare or wrapped by PEFT. Both forward attributes dynamically, which no static type describes.
 Model: TypeAlias = Any
@@ -20,6 +21,11 @@ TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.flo
 
 def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def max_positions(model: Model) -> int | None:
+    positions: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else None
 
 
 def load_model(
@@ -47,3 +53,28 @@ def load_model(
 def attach_adapter(model: Model, adapter: Path, vocabulary_size: int, trainable: bool = False) -> Model:
     grow_tables(model, vocabulary_size)
     return PeftModel.from_pretrained(model, adapter, is_trainable=trainable, torch_device="cpu").eval()
+
+
+def attach_whole_adapter(model: Model, adapter: Path, vocabulary_size: int, base_name: str) -> Model:
+    """PEFT only warns about tensors that are missing or have no place, and goes on with another model."""
+    weights = adapter / ADAPTER_WEIGHTS
+    try:
+        with safe_open(weights, "pt") as file:
+            stored = set(file.keys())
+        model = attach_adapter(model, adapter, vocabulary_size)
+    except SafetensorError as error:
+        raise InputError(f"{weights} is damaged: {first_line(error)}. Restore it, or name a checkpoint.") from None
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise _misfit(adapter, base_name, " ".join(str(error).split("\n\t")[:2])) from None
+    needed = set(get_peft_model_state_dict(model, save_embedding_layers=False))
+    unmatched = (needed - stored) | {name for name in stored - needed if "lora_" in name}
+    if unmatched:
+        raise _misfit(adapter, base_name, f"only one of them has {min(unmatched)}")
+    return model
+
+
+def _misfit(adapter: Path, base_name: str, detail: str) -> InputError:
+    return InputError(
+        f"The adapter in {adapter} does not fit {base_name}: {detail.rstrip('.')}. "
+        "Use the base and the tokenizer that it was trained with."
+    )

@@ -6,16 +6,14 @@ import shutil
 from typing import TYPE_CHECKING
 
 import torch
-from peft import get_peft_model_state_dict
-from safetensors import SafetensorError, safe_open
 
-from regraft.errors import InputError, first_line
 from regraft.models import embeddings
 from regraft.models.card import CARD, Card
 from regraft.models.drift import compare, logits_of
-from regraft.models.jobs import ADAPTER_WEIGHTS, MERGE_REPORT, MergeJob
-from regraft.models.loading import TORCH_DTYPES, Model, attach_adapter, best_device, load_model
+from regraft.models.jobs import MERGE_REPORT, MergeJob
+from regraft.models.loading import TORCH_DTYPES, Model, attach_whole_adapter, best_device, load_model
 from regraft.models.tokenizer import load_tokenizer
+from regraft.models.trained_rows import TRAINED_ROWS
 
 if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
@@ -43,7 +41,7 @@ def _merge(job: MergeJob, tokenizer: Tokenizer, rows: list[list[int]]) -> tuple[
     model = load_model(job.base.folder, "fp32", job.base.trust_remote_code)
     embeddings.grow_tables(model, len(tokenizer))
     base_logits, was_tied = logits_of(model, rows), embeddings.is_tied(model)
-    model = _attach_whole(model, job, len(tokenizer))
+    model = attach_whole_adapter(model, job.adapter, len(tokenizer), job.base.pin.source)
     expected = logits_of(model, rows)
     embeddings.separate_tables(model)
     merged = model.merge_and_unload().to(TORCH_DTYPES[job.dtype])
@@ -53,36 +51,13 @@ def _merge(job: MergeJob, tokenizer: Tokenizer, rows: list[list[int]]) -> tuple[
     return base_logits, expected
 
 
-def _attach_whole(model: Model, job: MergeJob, vocabulary_size: int) -> Model:
-    """PEFT only warns about tensors that are missing or have no place, and the comparison could not notice them."""
-    weights = job.adapter / ADAPTER_WEIGHTS
-    try:
-        with safe_open(weights, "pt") as file:
-            stored = set(file.keys())
-        model = attach_adapter(model, job.adapter, vocabulary_size)
-    except SafetensorError as error:
-        raise InputError(f"{weights} is damaged: {first_line(error)}. Restore it, or name a checkpoint.") from None
-    except (RuntimeError, ValueError, KeyError) as error:
-        raise _misfit(job, " ".join(str(error).split("\n\t")[:2])) from None
-    needed = set(get_peft_model_state_dict(model, save_embedding_layers=False))
-    unmatched = (needed - stored) | {name for name in stored - needed if "lora_" in name}
-    if unmatched:
-        raise _misfit(job, f"only one of them has {min(unmatched)}")
-    return model
-
-
-def _misfit(job: MergeJob, detail: str) -> InputError:
-    return InputError(
-        f"The adapter in {job.adapter} does not fit {job.base.pin.source}: {detail.rstrip('.')}. "
-        "Use the base and the tokenizer that it was trained with."
-    )
-
-
 def _save(model: Model, tokenizer: Tokenizer, job: MergeJob) -> None:
     generation = model.generation_config
     if (job.adapter / CARD).is_file():
         generation.eos_token_id = Card.load(job.adapter / CARD).vocabulary.stop_ids
-        shutil.copyfile(job.adapter / CARD, job.out / CARD)
+    for name in (CARD, TRAINED_ROWS):
+        if (job.adapter / name).is_file():
+            shutil.copyfile(job.adapter / name, job.out / name)
     # Many published models set sampling values without do_sample. transformers loads that, but refuses to save it.
     model.generation_config = type(generation)()
     model.save_pretrained(job.out)

@@ -1,14 +1,67 @@
 """`result.json`: what a finished run reports."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
+
+from pydantic import computed_field
 
 from regraft.data.summary import DataCounts
-from regraft.evaluation.jobs import SCORES, Scores
+from regraft.evaluation.scores import Details, EvalFolder
+from regraft.gate.verdict import Verdict
 from regraft.models.jobs import MERGE_REPORT, PARAMETER_COUNTS, MergeReport, ParameterCounts
-from regraft.records import StoredRecord
+from regraft.records import Record, StoredRecord
 from regraft.runs.run import Run
 from regraft.training.checkpoints import STATE, TrainingState
+
+Ending = Literal["promoted", "challenger", "rejected", "unchanged"]
+ROLES = ("candidate", "base", "champion")
+
+_HEADLINES = {
+    "promoted": "Promoted as version {}",
+    "challenger": "Waiting for approval as version {}",
+    "rejected": "Not promoted",
+    "unchanged": "Nothing new",
+}
+
+
+class Decision(Verdict):
+    outcome: Ending
+    promoted: bool
+    """Whether this very run changed the champion."""
+    version: int | None
+    """The version that the candidate is, whenever it became one."""
+    compared_with: int | None
+    """None stands for the base."""
+    comparison: str
+    """The gate's own reason, which `reason` replaces when the registry had settled the matter."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def headline(self) -> str:
+        return _HEADLINES[self.outcome].format(self.version)
+
+
+class Evaluation(Record):
+    """The part of a result that `regraft evaluate` prints too."""
+
+    metrics: dict[str, Any]
+    details: dict[str, Any] = {}
+
+    @classmethod
+    def read(cls, folder: EvalFolder, roles: tuple[str, ...]) -> Self:
+        def by_role(found: dict[str, Any]) -> dict[str, Any]:
+            return {role: found.get(role) for role in roles}
+
+        def shown(details: dict[str, Details]) -> dict[str, Any]:
+            return by_role(
+                {role: item.model_dump(mode="json", exclude={"vocabulary"}) for role, item in details.items()}
+            )
+
+        main, sets = folder.scores(), folder.set_scores()
+        return cls(
+            metrics=by_role(main.metrics) | {"sets": {name: by_role(one.metrics) for name, one in sets.items()}},
+            details=shown(main.details) | {"sets": {name: shown(one.details) for name, one in sets.items()}},
+        )
 
 
 class Result(StoredRecord):
@@ -20,13 +73,16 @@ class Result(StoredRecord):
     data: DataCounts
     train: dict[str, Any]
     merge: dict[str, Any]
-    metrics: dict[str, dict[str, float]]
+    metrics: dict[str, Any]
+    details: dict[str, Any] = {}
+    gate: Decision | None = None
 
 
-def collect_result(run: Run, mlflow_run_id: str, cached: list[str]) -> Result:
+def collect_result(run: Run, decision: Decision, mlflow_run_id: str, cached: list[str]) -> Result:
     folder = run.folder
     state = TrainingState.load(folder.adapter / STATE)
     parameters = ParameterCounts.load(folder.adapter / PARAMETER_COUNTS)
+    evaluation = Evaluation.read(EvalFolder(root=folder.eval), ROLES)
     return Result(
         run_dir=folder.root,
         adapter_dir=folder.adapter,
@@ -41,5 +97,7 @@ def collect_result(run: Run, mlflow_run_id: str, cached: list[str]) -> Result:
             "total_parameters": parameters.total,
         },
         merge=MergeReport.load(folder.merged / MERGE_REPORT).content(),
-        metrics=Scores.load(folder.eval / SCORES).metrics,
+        metrics=evaluation.metrics,
+        details=evaluation.details,
+        gate=decision,
     )

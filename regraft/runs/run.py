@@ -6,9 +6,11 @@ from regraft.config import Config
 from regraft.data.preparing import prepare_data
 from regraft.data.store import TokenStore
 from regraft.data.summary import PreparedData
+from regraft.evaluation.exams import Exam, check_references, plan_exams
 from regraft.home import home
 from regraft.models.base import Base, describe_base
-from regraft.models.card import Card
+from regraft.models.card import Card, Origin
+from regraft.models.jobs import AdapterJob
 from regraft.models.targets import check_targets
 from regraft.processes.jobs import run_job
 from regraft.records import Record, digest
@@ -56,6 +58,10 @@ class RunFolder(Record):
     def result(self) -> Path:
         return self.root / "result.json"
 
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
 
 class Run(Record):
     """Everything that is decided before any weights load."""
@@ -65,6 +71,7 @@ class Run(Record):
     data: PreparedData
     plan: Plan
     setup: Setup
+    exams: list[Exam]
 
     @property
     def id(self) -> str:
@@ -81,9 +88,26 @@ class Run(Record):
         return RunFolder(root=home("runs") / self.name)
 
     @property
+    def origin(self) -> Origin:
+        counts = self.data.summary.counts
+        return Origin(name=self.config.name, run=self.name, data_digest=counts.digest, train_rows=counts.train_rows)
+
+    @property
     def card(self) -> Card:
-        summary = self.data.summary
-        return Card(base=self.base.pin, prompt_format=summary.prompt_format, vocabulary=summary.vocabulary)
+        prompt_format, vocabulary = self.data.summary.prompt_format, self.data.summary.vocabulary
+        card = Card(base=self.base.pin, prompt_format=prompt_format, vocabulary=vocabulary, origin=self.origin)
+        return card.at_step(0, self.plan.steps)
+
+    @property
+    def adapter_job(self) -> AdapterJob:
+        return AdapterJob(
+            base=self.base,
+            card=self.card,
+            lora=self.config.lora,
+            seed=self.plan.seed,
+            data=self.data.folder,
+            out=self.folder.initial_adapter,
+        )
 
     @property
     def train_job(self) -> TrainJob:
@@ -101,7 +125,10 @@ class Run(Record):
 def plan_run(config: Config, base: Base, data: PreparedData) -> Run:
     check_targets(config.lora, base, trains_token_rows=bool(data.summary.vocabulary.trained_ids))
     plan = make_plan(config, TokenStore(data.folder), base.shape)
-    return Run(config=config, base=base, data=data, plan=plan, setup=make_setup(config.train, plan))
+    exams = plan_exams(config, data.held_out, data.sets)
+    for exam in exams:
+        check_references(exam, base.folder, base.trust_remote_code)
+    return Run(config=config, base=base, data=data, plan=plan, setup=make_setup(config.train, plan), exams=exams)
 
 
 def rehearse(config: Config) -> Run:

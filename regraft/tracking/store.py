@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from json import JSONDecodeError
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
@@ -32,23 +33,38 @@ def explained() -> Iterator[None]:
         yield
     except RegraftError:
         raise
-    except (MlflowException, SQLAlchemyError, OSError) as error:
+    except (MlflowException, SQLAlchemyError, OSError, JSONDecodeError) as error:
         raise TransientError(
             f"MLflow at {tracking_uri()} failed: {first_line(error)}. Check the server and MLFLOW_TRACKING_URI."
         ) from None
 
 
+def open_client() -> MlflowClient:
+    with _setting_up():
+        return _connect()
+
+
 def open_experiment(name: str) -> tuple[MlflowClient, str]:
     """A client, and the id of the experiment, which is created if need be."""
-    # Two processes that set up one new database at once crash one of them.
-    with folders.locked(home() / "mlflow.db"), explained():
+    with _setting_up():
         client = _connect()
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
-            return client, client.create_experiment(name, artifact_root())
+            try:
+                return client, client.create_experiment(name, artifact_root())
+            except MlflowException:  # A run on another machine may have been quicker.
+                if (experiment := client.get_experiment_by_name(name)) is None:
+                    raise
     if experiment.lifecycle_stage != "active":
         raise InputError(f"The MLflow experiment '{name}' was deleted. Restore it, or choose another name.")
     return client, experiment.experiment_id
+
+
+@contextmanager
+def _setting_up() -> Iterator[None]:
+    """Two processes that set up one new database at once crash one of them."""
+    with folders.locked(home() / "mlflow.db"), explained():
+        yield
 
 
 def _connect() -> MlflowClient:

@@ -4,19 +4,22 @@ import json
 import logging
 import time
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from regraft import folders
-from regraft.errors import TransientError
-from regraft.tracking.store import explained, open_experiment
+from regraft.errors import TransientError, first_line
+from regraft.records import Record
+from regraft.tracking.store import explained, open_client, open_experiment, tracking_uri
 from regraft.training.history import Step
 
 log = logging.getLogger(__name__)
 
-_RUN_TAG = "regraft.run"
+_RUN_TAG, _OUTCOME, _REASON = "regraft.run", "gate.outcome", "gate.reason"
 _LONGEST_VALUE = 5000  # MLflow's limit for a tag; a param may be a little longer
 _SECONDS_BETWEEN_SENDS = 5
 
@@ -81,16 +84,58 @@ class Tracker:
             self._client.log_artifact(self.run_id, str(path))
 
     def log_folder(self, folder: Path) -> None:
-        """Uploads a published folder, unless MLflow has this content already."""
+        """Uploads a published folder in place of an earlier one, unless MLflow has this content already."""
         tag, content = f"regraft.{folder.name}", folders.content_digest(folder)
         with explained():
-            if self._client.get_run(self.run_id).data.tags.get(tag) != content:
-                self._client.log_artifacts(self.run_id, str(folder), folder.name)
-                self._client.set_tag(self.run_id, tag, content)
+            run = self._client.get_run(self.run_id)
+            if run.data.tags.get(tag) == content:
+                return
+            if tag in run.data.tags:
+                self._client.set_tag(self.run_id, tag, "incomplete")
+                _delete_artifacts(run.info.artifact_uri, folder.name)
+            self._client.log_artifacts(self.run_id, str(folder), folder.name)
+            self._client.set_tag(self.run_id, tag, content)
+
+    def log_decision(self, outcome: str, reason: str, replace: bool) -> None:
+        with explained():
+            if replace or _OUTCOME not in self._client.get_run(self.run_id).data.tags:
+                self._client.log_batch(self.run_id, tags=[RunTag(_OUTCOME, outcome), RunTag(_REASON, _as_text(reason))])
 
     def end(self, status: str) -> None:
         with explained():
             self._client.set_terminated(self.run_id, status)
+
+
+class PastRun(Record):
+    run: str
+    time: datetime
+    status: str
+    outcome: str | None
+    reason: str | None
+
+
+def latest_runs(experiment: str, count: int) -> list[PastRun]:
+    client = open_client()
+    with explained():
+        found = client.get_experiment_by_name(experiment)
+        runs = client.search_runs([found.experiment_id], max_results=count) if found else []
+    return [
+        PastRun(
+            run=run.info.run_name,
+            time=datetime.fromtimestamp(run.info.start_time // 1000, UTC),
+            status=run.info.status.lower(),
+            outcome=run.data.tags.get(_OUTCOME),
+            reason=run.data.tags.get(_REASON),
+        )
+        for run in runs
+    ]
+
+
+def _delete_artifacts(artifact_uri: str, path: str) -> None:
+    try:
+        get_artifact_repository(artifact_uri, tracking_uri=tracking_uri()).delete_artifacts(path)
+    except Exception as error:  # Workers often may not delete, and each store has its own way to say so.
+        log.warning("MLflow's earlier %s/ cannot be deleted, so files of it may remain: %s.", path, first_line(error))
 
 
 def flatten(sections: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.config import Config
-from regraft.config.schema import Auto, Precision, Schedule, TrainConfig
+from regraft.config.schema import Precision, Schedule, TrainConfig
+from regraft.config.types import Auto
 from regraft.data.store import TokenStore
 from regraft.models.base import Shape
 from regraft.records import Record

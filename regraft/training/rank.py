@@ -16,6 +16,7 @@ from regraft.errors import RegraftError
 from regraft.models.card import CARD, Card
 from regraft.models.jobs import ADAPTER_WEIGHTS
 from regraft.models.loading import TORCH_DTYPES, Model, attach_adapter, load_model
+from regraft.models.precision import best_precision
 from regraft.models.tokenizer import load_tokenizer
 from regraft.training.checkpoints import OPTIMIZER, STATE, TrainingState
 from regraft.training.engine import Engine
@@ -26,7 +27,6 @@ from regraft.training.loop import train_steps
 from regraft.training.objective import LanguageModelling
 from regraft.training.path_check import objection_to_fast_path
 from regraft.training.saving import Saver
-from regraft.training.setup import best_precision
 from regraft.training.world import World
 
 log = logging.getLogger(__name__)

@@ -36,7 +36,7 @@ class Saver:
                 save_file(weights, out / ADAPTER_WEIGHTS, metadata={"format": "pt"})
                 save_file(moments, out / OPTIMIZER)
                 state.save(out / STATE)
-                self._card.save(out / CARD)
+                self._card.at_step(state.steps, job.plan.steps).save(out / CARD)
             checkpoints.prune(job.checkpoints, state.steps, job.setup.keep_checkpoints)
         self._world.total(0)  # Nobody leaves until the checkpoint is on disk.
         self._saved_at = time.monotonic()

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from regraft.config.schema import Precision, TrainConfig
+from regraft.config.schema import TrainConfig
 from regraft.errors import InputError
 from regraft.records import Record
 from regraft.training.deepspeed_config import deepspeed_config
@@ -47,13 +47,6 @@ def make_setup(train: TrainConfig, plan: Plan) -> Setup:
         save_every_minutes=train.save_every_minutes,
         keep_checkpoints=train.keep_checkpoints,
     )
-
-
-def best_precision() -> Precision:
-    """This may open the GPU, so it is not for the flow's own process."""
-    import torch
-
-    return "bf16" if torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
 
 
 def _gpu_count() -> int:

@@ -1,0 +1,40 @@
+"""The kinds of value that config keys take."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from regraft.config.yaml_text import guess_types
+
+
+def split_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+Auto = Literal["auto"]
+Task = Literal["text", "completion", "chat"]
+
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Paths = Text | Annotated[list[Text], Field(min_length=1)]
+FreeForm = Annotated[dict[str, Any], BeforeValidator(guess_types)]
+Listed = BeforeValidator(split_commas)
+
+NAME_PATTERN = r"^\w[\w.-]*$"
+"""A name becomes part of a path, so it cannot hold a separator or begin with a dot."""
+NAME_RULE = "Use letters, digits, '_', '-' and '.', and begin with a letter or digit"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def check_templates(section: str, prompt: str | None, completion: str | None, text: str | None) -> None:
+    if (prompt is None) != (completion is None):
+        raise ValueError(f"{section}.prompt and {section}.completion go together. Set both, or neither")
+    if prompt and text:
+        raise ValueError(
+            f"{section}.text cannot be combined with {section}.prompt and {section}.completion. Remove one"
+        )

@@ -1,0 +1,63 @@
+"""The command's side of `regraft predict`: reads the questions, and has a child process answer them."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from regraft.data.readers import read_lines
+from regraft.data.rows import Fields
+from regraft.data.sources import find_files
+from regraft.data.split import rows_of
+from regraft.errors import InputError
+from regraft.evaluation.contestant import Contestant
+from regraft.evaluation.jobs import run_with_progress
+from regraft.records import Record, StoredRecord
+
+log = logging.getLogger(__name__)
+
+
+class Asked(Record):
+    given: str | Fields
+    origin: str = "TEXT"
+
+
+class PredictionJob(Record):
+    contestant: Contestant
+    questions: list[Asked]
+    max_new_tokens: int
+    out: Path
+
+
+class Prediction(Record):
+    input: str | Fields
+    prediction: str
+    cut_short: bool
+
+
+class Predictions(StoredRecord):
+    predictions: list[Prediction]
+
+
+def read_questions(source: str) -> list[Asked]:
+    """The rows of any data file. In a plain text file, each line is one."""
+    questions = []
+    for file in find_files(source, "eval", "--file"):
+        if file.suffix.startswith((".txt", ".md")):
+            rows = read_lines(file.path, file.suffix, file.label)
+            questions += [Asked(given=row.fields["text"], origin=row.origin) for row in rows]
+        else:
+            questions += [Asked(given=row.fields, origin=row.origin) for row in rows_of(file)]
+    if not questions:
+        raise InputError(f"--file: {source} has no rows. Give one question on each line.")
+    return questions
+
+
+def predict(contestant: Contestant, questions: list[Asked], max_new_tokens: int) -> list[Prediction]:
+    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
+        out = Path(scratch, "predictions.json")
+        job = PredictionJob(contestant=contestant, questions=questions, max_new_tokens=max_new_tokens, out=out)
+        run_with_progress("Prediction", "regraft.evaluation.answering:answer_all", job)
+        predictions = Predictions.load(out).predictions
+    if cut_short := sum(prediction.cut_short for prediction in predictions):
+        log.warning("%d of %d answers were cut short. See --max-new-tokens.", cut_short, len(predictions))
+    return predictions

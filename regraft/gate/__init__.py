@@ -1,0 +1,1 @@
+"""Decides from two models' outcomes whether one is measurably better. It touches no registry."""

@@ -1,0 +1,1 @@
+"""Puts the gate, the runs and the registry together: who the champion is, and how that changes."""

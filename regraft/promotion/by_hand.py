@@ -1,0 +1,143 @@
+"""Changes of champion that a person asks for. No gate is passed."""
+
+import logging
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from regraft import folders
+from regraft.config import Config
+from regraft.config.types import NAME_PATTERN, NAME_RULE
+from regraft.data.formatting import stated_format
+from regraft.errors import InputError
+from regraft.evaluation.contestant import Contestant
+from regraft.home import home
+from regraft.models.base import Pin, model_files
+from regraft.models.card import CARD, Card, Vocabulary, read_card
+from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
+from regraft.promotion.lineage import Lineage, upload_entry
+from regraft.promotion.locating import Loading, find_version, locate
+from regraft.records import Record
+from regraft.redaction import redact
+from regraft.runs.merging import merge_source
+from regraft.runs.run import RunFolder
+from regraft.tracking.registry import Entry, Registry
+from regraft.tracking.tracker import Tracker
+from regraft.tracking.versions import CHALLENGER, Standings
+
+log = logging.getLogger(__name__)
+
+
+class Change(Record):
+    name: str
+    version: int
+    previous: int | None
+    """Equal to `version` when nothing changed."""
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    loading: Loading
+    config: Config
+    name: str | None
+
+
+def promote_by_hand(request: Request) -> Change:
+    version = find_version(request.model) if request.model.startswith("models:") else None
+    if version and request.name in (None, version.name) and (version.model or not stated_format(request.config)):
+        return _appoint(Registry(version.name), version.number)
+    contestant = locate(request.model, request.loading)
+    origin = contestant.card.origin if contestant.card else None
+    registry = Registry(_require_name(request.name or (version and version.name) or (origin and origin.name)))
+    with _publishable(contestant, request) as folder:
+        known = registry.read().with_content(folders.content_digest(folder))
+        return _appoint(registry, known.number if known else _upload(folder, contestant, request, registry.name))
+
+
+def roll_back(name: str) -> Change:
+    registry = Registry(_require_name(name))
+    if registry.read().champion is None:
+        raise InputError(f"'{name}' has no champion to roll back. Check the name and MLFLOW_TRACKING_URI.")
+    with registry.locked() as editor:
+        champion, previous = editor.standings.champion, editor.standings.predecessor()
+        if not (champion and previous):
+            raise InputError(f"'{name}' has no earlier champion to go back to. Name one with 'regraft promote'.")
+        editor.appoint(previous.number, "rolled back", "")
+    return Change(name=name, version=previous.number, previous=champion.number)
+
+
+def _appoint(registry: Registry, what: int | Entry) -> Change:
+    with registry.locked() as editor:
+        number = what if isinstance(what, int) else editor.register(what)
+        champion = editor.standings.champion
+        if not champion or champion.number != number:
+            _warn_if_stale(editor.standings, number)
+            editor.appoint(number, "promoted by hand", "")
+    return Change(name=registry.name, version=number, previous=champion.number if champion else None)
+
+
+def _warn_if_stale(standings: Standings, number: int) -> None:
+    challenger, champion = standings.holder_of(CHALLENGER), standings.champion
+    if challenger and champion and challenger.number == number and challenger.beat != champion.number:
+        log.warning("The challenger was never compared with %s, which it replaces.", champion.title)
+
+
+def _require_name(name: object) -> str:
+    if not name:
+        raise InputError("regraft did not train this model, so it has no name. Pass --name, or a config that sets one.")
+    if not re.fullmatch(NAME_PATTERN, str(name)):
+        raise InputError(f"'{name}' cannot be a name. {NAME_RULE}.")
+    return str(name)
+
+
+@contextmanager
+def _publishable(contestant: Contestant, request: Request) -> Iterator[Path]:
+    """The whole model in a folder with a manifest."""
+    stated = None if contestant.card else stated_format(request.config)
+    folder, loading = contestant.folder, request.loading
+    if contestant.pin is None and not stated:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(dir=home("cache")) as scratch:
+        if contestant.adapter:
+            folder = Path(scratch, "merged")
+            merge_source(contestant.adapter, folder, "auto", loading.base, loading.trust_remote_code)
+        load_tokenizer(folder, loading.trust_remote_code)  # A champion without one would fail every later run.
+        with folders.publish(Path(scratch, "model")) as out:
+            for path in model_files(folder):
+                (shutil.move if contestant.adapter else shutil.copyfile)(path, out / path.name)
+            if stated:
+                pin = contestant.pin or Pin(source=redact(request.model), revision=contestant.content, on_hub=False)
+                vocabulary = Vocabulary(new_tokens=[], trained_ids=[], stop_ids=declared_stop_ids(out))
+                Card(base=pin, prompt_format=stated, vocabulary=vocabulary).save(out / CARD)
+        yield Path(scratch, "model")
+
+
+def _upload(folder: Path, contestant: Contestant, request: Request, name: str) -> Entry:
+    card = read_card(folder)
+    origin = card.origin if card else None
+    lineage = Lineage(
+        name=name,
+        base=card.base if card and origin else contestant.pin,
+        origin=origin,
+        config=_config_near(contestant.adapter or contestant.folder) if origin else None,
+        taken_from=redact(request.model),
+    )
+    tracker = Tracker(name, origin.model_id if origin else f"{name}-by-hand-{folders.content_digest(folder)[:12]}")
+    entry = upload_entry(folder, tracker.run_id, lineage)
+    tracker.end("FINISHED")
+    return entry
+
+
+def _config_near(folder: Path) -> dict[str, Any] | None:
+    runs = (RunFolder(root=root) for root in folder.parents[:2])
+    found = next((run.config for run in runs if run.config.is_file() and run.history.is_file()), None)
+    return yaml.safe_load(found.read_text(encoding="utf-8")) if found else None

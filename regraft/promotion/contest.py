@@ -1,0 +1,41 @@
+"""Who is scored in a run: the candidate, its base, and the champion if there is one."""
+
+import logging
+
+from regraft.evaluation.contestant import Contestant
+from regraft.promotion.locating import Loading, of_published, of_version
+from regraft.records import Record
+from regraft.runs.run import Run
+from regraft.tracking.registry import Registry
+from regraft.tracking.versions import Version
+
+log = logging.getLogger(__name__)
+
+
+class Contest(Record):
+    champion: Version | None
+    """When the contest began."""
+    rival: Version | None
+    """The version to beat. None stands for the base."""
+    contestants: dict[str, Contestant]
+
+    @property
+    def titles(self) -> dict[str, str]:
+        return {role: contestant.title for role, contestant in self.contestants.items()}
+
+
+def open_contest(run: Run) -> Contest:
+    loading = Loading(trust_remote_code=run.base.trust_remote_code)
+    candidate = of_published(run.folder.merged, "the candidate", loading)
+    untrained = {"title": "the base", "folder": run.base.folder, "content": run.base.pin.revision, "card": None}
+    contestants = {"candidate": candidate, "base": candidate.model_copy(update=untrained)}
+    standings = Registry(run.config.name).read()
+    rival = champion = standings.champion
+    if champion and champion == standings.settled_version(run.name, candidate.content):
+        # A repeated run keeps the comparison that made it champion, rather than overwrite it with one against itself.
+        rival = standings.versions.get(champion.first_rival or 0)
+    if rival:
+        contestants["champion"] = of_version(rival, loading)
+        if not rival.model:
+            log.warning("What %s was trained on is unknown, so none of its rows can be kept out.", rival.title)
+    return Contest(champion=champion, rival=rival, contestants=contestants)

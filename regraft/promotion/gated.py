@@ -1,0 +1,97 @@
+"""Carries out the gate's verdict."""
+
+from regraft.evaluation.scores import EvalFolder
+from regraft.gate.verdict import Verdict, judge
+from regraft.promotion.contest import Contest
+from regraft.promotion.lineage import Lineage, upload_entry
+from regraft.runs.result import Decision, Ending
+from regraft.runs.run import Run
+from regraft.tracking.registry import Registry
+from regraft.tracking.versions import CHALLENGER, CHAMPION, Action, Standings, Version
+
+
+def promote_if_better(run: Run, contest: Contest, mlflow_run_id: str) -> Decision | None:
+    """None when the champion has changed since the contest began, so that the candidate must be compared again."""
+    return _Promotion(run, contest, mlflow_run_id).carry_out()
+
+
+class _Promotion:
+    def __init__(self, run: Run, contest: Contest, mlflow_run_id: str) -> None:
+        self._run, self._contest, self._mlflow_run_id = run, contest, mlflow_run_id
+        self._content = contest.contestants["candidate"].content
+        self._registry = Registry(run.config.name)
+        self._verdict: Verdict = judge(run.config.gate, EvalFolder(root=run.folder.eval), contest.titles)
+
+    def carry_out(self) -> Decision | None:
+        standings = self._registry.read()
+        if self._champion_moved(standings):
+            return None
+        if version := standings.settled_version(self._run.name, self._content):
+            return self._already_registered(version, standings)
+        if standings.was_rolled_back(self._run.name):
+            return self._decision("rejected", None, "This model was rolled back, and only a person may put it back.")
+        if not self._verdict.passed:
+            return self._decision("rejected", None, self._verdict.reason)
+        return self._register()
+
+    def _register(self) -> Decision | None:
+        # The upload can take minutes, so it comes before the lock.
+        entry = upload_entry(self._run.folder.merged, self._mlflow_run_id, self._lineage())
+        action: Action = "challenger" if self._run.config.gate.approval == "manual" else "promoted"
+        with self._registry.locked() as editor:
+            standings = editor.standings
+            if self._champion_moved(standings) or standings.settled_version(self._run.name, self._content):
+                return None
+            if standings.was_rolled_back(self._run.name):
+                return None
+            number = editor.register(entry)
+            editor.appoint(number, action, self._verdict.reason)
+        return self._decision("challenger" if action == "challenger" else "promoted", number, self._verdict.reason)
+
+    def _champion_moved(self, standings: Standings) -> bool:
+        now, then = standings.champion, self._contest.champion
+        return (now and (now.number, now.created)) != (then and (then.number, then.created))
+
+    def _already_registered(self, version: Version, standings: Standings) -> Decision:
+        aliases = [alias for alias, number in standings.aliases.items() if number == version.number]
+        if not version.events and {CHAMPION, CHALLENGER}.intersection(aliases):
+            self._complete_history(version.number, "promoted" if CHAMPION in aliases else "challenger")
+        if CHAMPION in aliases:
+            state = "the champion"
+        elif CHALLENGER in aliases:
+            state = "which waits for approval"
+        else:
+            state = "which was rolled back" if standings.was_rolled_back(version.model) else "which is not in service"
+        return self._decision("unchanged", version.number, f"This model is already {version.title}, {state}.")
+
+    def _complete_history(self, number: int, action: Action) -> None:
+        """After a kill between setting the alias and recording that."""
+        with self._registry.locked() as editor:
+            version = editor.standings.versions[number]
+            if not version.events:
+                editor.record(number, action, version.beat if action == "promoted" else None, self._verdict.reason)
+
+    def _lineage(self) -> Lineage:
+        return Lineage(
+            name=self._run.config.name,
+            base=self._run.base.pin,
+            origin=self._run.origin,
+            config=self._run.config.shareable(),
+            beat_version=self._compared_with,
+            verdict=self._verdict,
+            metrics=EvalFolder(root=self._run.folder.eval).scores().metrics,
+        )
+
+    @property
+    def _compared_with(self) -> int | None:
+        return self._contest.rival.number if self._contest.rival else None
+
+    def _decision(self, outcome: Ending, version: int | None, reason: str) -> Decision:
+        return Decision(
+            outcome=outcome,
+            promoted=outcome == "promoted",
+            version=version,
+            compared_with=self._compared_with,
+            comparison=self._verdict.reason,
+            **self._verdict.model_dump() | {"reason": reason},
+        )

@@ -1,0 +1,57 @@
+"""Where a version came from: for programs in lineage.json, and for people in its model card."""
+
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from regraft import folders
+from regraft.gate.verdict import Verdict
+from regraft.models.base import Pin
+from regraft.models.card import Origin, read_card
+from regraft.records import StoredRecord
+from regraft.tracking.registry import Entry
+from regraft.tracking.transfer import upload_model
+
+
+class Lineage(StoredRecord):
+    name: str
+    base: Pin | None
+    origin: Origin | None
+    """None for a model that regraft did not train."""
+    config: dict[str, Any] | None
+    taken_from: str | None = None
+    """What was named, for a promotion by hand."""
+    beat_version: int | None = None
+    verdict: Verdict | None = None
+    metrics: dict[str, dict[str, float]] = {}
+
+    def tags(self) -> dict[str, str]:
+        base = {"base": self.base.source, "base_revision": self.base.revision} if self.base else {}
+        return base | ({"data_digest": self.origin.data_digest} if self.origin else {})
+
+
+def upload_entry(model: Path, mlflow_run_id: str, lineage: Lineage) -> Entry:
+    card = _model_card(model, lineage)
+    documents = {"README.md": card, "lineage.json": lineage.model_dump_json(indent=2) + "\n"}
+    return Entry(
+        source=upload_model(model, mlflow_run_id, documents),
+        mlflow_run_id=mlflow_run_id,
+        model=lineage.origin.model_id if lineage.origin else None,
+        content=folders.content_digest(model),
+        beat=lineage.beat_version,
+        lineage=lineage.tags(),
+        description=card,
+    )
+
+
+def _model_card(model: Path, lineage: Lineage) -> str:
+    source = resources.files("regraft.promotion").joinpath("model_card.jinja").read_text(encoding="utf-8")
+    template = jinja2.Template(source, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    card = read_card(model)
+    # Indented JSON is one code block in Markdown, whatever the user's templates hold.
+    shown = (
+        card.prompt_format.model_dump_json(indent=2, exclude_defaults=True, exclude={"chat_template"}) if card else ""
+    )
+    return str(template.render(dict(lineage), prompt_format=shown))

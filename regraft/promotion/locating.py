@@ -1,0 +1,134 @@
+"""Finds the model that a user names: a hub id, a folder, an adapter, a run or a registered version."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from regraft import folders
+from regraft.config.schema import Dtype, ModelConfig
+from regraft.config.types import NAME_PATTERN, Auto
+from regraft.errors import InputError, suggest
+from regraft.evaluation.contestant import Contestant
+from regraft.home import home, user_path
+from regraft.models.base import describe_base, fetch_weights
+from regraft.models.card import CARD, read_card
+from regraft.models.jobs import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE_REPORT, MergeReport
+from regraft.models.trained_rows import TRAINED_ROWS
+from regraft.records import digest, file_digest
+from regraft.runs.adapters import find_adapter, find_base
+from regraft.runs.run import RunFolder
+from regraft.tracking.versions import Version
+
+_REGISTERED = re.compile(r"models:/+(?P<name>[^/@']+)(@(?P<alias>[\w-]+)|/(?P<number>\d+|latest))")
+
+
+@dataclass(frozen=True)
+class Loading:
+    dtype: Dtype | Auto = "auto"
+    """`auto` is a merged model's own precision, and for any other the one that suits the machine."""
+    base: str | None = None
+    """In place of the one that an adapter names."""
+    trust_remote_code: bool = False
+
+
+def locate(model: str, loading: Loading) -> Contestant:
+    if model.startswith("models:"):
+        return of_version(find_version(model), loading)
+    if not model:
+        raise InputError("The model's name is empty. Name a hub id, a folder, a run or models:/NAME@champion.")
+    named_run = home("runs") / model if re.fullmatch(NAME_PATTERN, model) else None
+    for folder in filter(None, [user_path(model), named_run]):
+        if folder.is_dir():
+            return of_folder(folder.resolve(), model, loading)
+    if model.startswith((".", "/", "~")) or user_path(model).exists():
+        raise InputError(f"{model} is not a folder. Name a hub id, a folder, a run or models:/NAME@champion.")
+    return _of_other_model(model, model, loading)
+
+
+def find_version(address: str) -> Version:
+    from regraft.tracking.registry import Registry  # MLflow takes seconds to import, and most models do not need it.
+
+    if not (parts := _REGISTERED.fullmatch(address)):
+        raise InputError(f"{address} is no registry address. Write models:/NAME@champion or models:/NAME/3.")
+    standings = Registry(parts["name"]).read()
+    if not standings.versions:
+        raise InputError(f"{address}: MLflow has no version of '{parts['name']}'. Check it and MLFLOW_TRACKING_URI.")
+    known = {str(number): number for number in standings.versions} | {"latest": max(standings.versions)}
+    known = {f"/{text}": number for text, number in known.items()} | {f"@{a}": n for a, n in standings.aliases.items()}
+    wanted = address[parts.end("name") :]
+    if wanted not in known:
+        raise InputError(f"{address} does not exist. {suggest(wanted, list(known)[-12:])}")
+    return standings.versions[known[wanted]]
+
+
+def of_version(version: Version, loading: Loading) -> Contestant:
+    from regraft.tracking.transfer import download_version
+
+    if version.model and version.content and re.fullmatch(NAME_PATTERN, version.model):
+        merged = RunFolder(root=home("runs") / version.model).merged
+        if folders.find_damage(merged) is None and folders.content_digest(merged) == version.content:
+            return of_published(merged, version.title, loading)
+    folder = download_version(version)
+    return (
+        of_published(folder, version.title, loading) if version.content else of_folder(folder, version.title, loading)
+    )
+
+
+def of_folder(folder: Path, title: str, loading: Loading) -> Contestant:
+    run = RunFolder(root=folder)
+    if run.merged.is_dir() and not (folder / "config.json").exists():
+        return of_folder(run.merged, title, loading)
+    if (folder / ADAPTER_CONFIG).is_file() or run.adapter.is_dir() or run.checkpoints.is_dir():
+        return _of_adapter(find_adapter(folder), title, loading)
+    if not all((folder / name).is_file() for name in (MERGE_REPORT, CARD, folders.MANIFEST)):
+        return _of_other_model(str(folder), title, loading)
+    if damage := folders.find_damage(folder):
+        raise InputError(f"{folder} is damaged: {damage}. Merge it again; if the change is yours, delete its manifest.")
+    return of_published(folder, title, loading)
+
+
+def of_published(folder: Path, title: str, loading: Loading) -> Contestant:
+    """For a folder that is known to match its manifest."""
+    return _contestant(folder, title, folders.content_digest(folder), loading)
+
+
+def _of_other_model(source: str, title: str, loading: Loading) -> Contestant:
+    try:
+        base = describe_base(ModelConfig(base=source, trust_remote_code=loading.trust_remote_code))
+        fetch_weights(base)
+    except InputError as error:  # Its messages are written for a config.
+        message = str(error).removeprefix("model.base: ")
+        raise InputError(message.replace("set model.trust_remote_code: true", "pass --trust-remote-code")) from None
+    return _contestant(base.folder, title, base.pin.revision, loading).model_copy(update={"pin": base.pin})
+
+
+def _contestant(folder: Path, title: str, content: str, loading: Loading) -> Contestant:
+    if loading.base:
+        raise InputError(f"--base is for an adapter, but {title} is a whole model. Remove it.")
+    is_merged = (folder / MERGE_REPORT).is_file()
+    return Contestant(
+        title=title,
+        folder=folder,
+        content=content,
+        card=read_card(folder),
+        dtype=MergeReport.load(folder / MERGE_REPORT).dtype if is_merged and loading.dtype == "auto" else loading.dtype,
+        trust_remote_code=loading.trust_remote_code,
+    )
+
+
+def _of_adapter(adapter: Path, title: str, loading: Loading) -> Contestant:
+    card = read_card(adapter)
+    base = find_base(adapter, card, loading.base, loading.trust_remote_code)
+    fetch_weights(base)
+    small = (path for path in adapter.iterdir() if path.suffix in (".json", ".jinja", ".model", ".txt"))
+    files = [path for path in (adapter / ADAPTER_WEIGHTS, adapter / TRAINED_ROWS, *small) if path.is_file()]
+    return Contestant(
+        title=title,
+        folder=base.folder,
+        adapter=adapter,
+        pin=base.pin,
+        content=digest(base.pin.revision, {path.name: file_digest(path) for path in files}),
+        card=card,
+        dtype=card.precision if card and card.precision and loading.dtype == "auto" else loading.dtype,
+        trust_remote_code=loading.trust_remote_code,
+    )

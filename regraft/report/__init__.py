@@ -1,0 +1,1 @@
+"""What people read about a run: report.html, and its copy and the scores in MLflow."""

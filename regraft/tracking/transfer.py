@@ -1,0 +1,85 @@
+"""Moves a model's files to MLflow and back."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import mlflow.artifacts
+
+from regraft import folders
+from regraft.errors import InputError, TransientError
+from regraft.home import home
+from regraft.models.card import read_card
+from regraft.models.jobs import ADAPTER_CONFIG
+from regraft.records import digest
+from regraft.tracking.flavor import MLMODEL, TOKENIZER, WEIGHTS, write_flavor
+from regraft.tracking.store import explained, open_client, tracking_uri
+from regraft.tracking.versions import Version
+
+log = logging.getLogger(__name__)
+
+
+def upload_model(model: Path, mlflow_run_id: str, documents: Mapping[str, str]) -> str:
+    """Stores a published folder, with `documents` by file name beside it. Returns its address.
+
+    The place depends on the content, so that no later upload can change a registered version.
+    """
+    client, place, card = open_client(), f"models/{folders.content_digest(model)[:12]}", read_card(model)
+    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, explained():
+        wrapper = Path(scratch, "wrapper")
+        write_flavor(model, card.prompt_format if card else None, wrapper)
+        last = (wrapper / MLMODEL).rename(Path(scratch, MLMODEL))  # Its presence says that the weights arrived whole.
+        for name, text in documents.items():
+            (wrapper / name).write_text(text, encoding="utf-8")
+        if f"{place}/{MLMODEL}" not in {found.path for found in client.list_artifacts(mlflow_run_id, place)}:
+            log.info("Uploading the model to MLflow.")
+            client.log_artifacts(mlflow_run_id, str(model), f"{place}/{WEIGHTS}")
+        client.log_artifacts(mlflow_run_id, str(wrapper), place)
+        client.log_artifact(mlflow_run_id, str(last), place)
+        return f"{client.get_run(mlflow_run_id).info.artifact_uri}/{place}"
+
+
+def download_version(version: Version) -> Path:
+    """A folder that transformers loads, or a PEFT adapter. It is cached."""
+    key = version.content or digest(tracking_uri(), version.name, version.number, version.source, version.created)
+    folder = home("cache", "versions") / key[:24]
+    with folders.locked(folder):
+        folders.ensure(folder, key, lambda out: _download(version, out))
+    return folder
+
+
+def _download(version: Version, out: Path) -> None:
+    log.info("Downloading %s of %s.", version.title, version.name)
+    with tempfile.TemporaryDirectory(dir=out) as scratch:
+        with explained():
+            address = open_client().get_model_version_download_uri(version.name, str(version.number))
+            root = Path(mlflow.artifacts.download_artifacts(address, dst_path=scratch, tracking_uri=tracking_uri()))
+        model = _checked(root / WEIGHTS, version) if version.content else _find_model(root, version)
+        (model / folders.MANIFEST).unlink(missing_ok=True)
+        for path in list(model.iterdir()):
+            path.rename(out / path.name)
+        if not version.content and (root / TOKENIZER).is_dir():
+            shutil.copytree(root / TOKENIZER, out, dirs_exist_ok=True)
+
+
+def _checked(model: Path, version: Version) -> Path:
+    damage = folders.find_damage(model)
+    if damage or folders.content_digest(model) != version.content:
+        raise TransientError(
+            f"The files of {version.title} of {version.name} are not those that were registered: "
+            f"{damage or 'their manifest differs'}. Restore them in {version.source}, or promote another model."
+        )
+    return model
+
+
+def _find_model(root: Path, version: Version) -> Path:
+    """In a version that another tool registered."""
+    for folder in (root / "peft", root / WEIGHTS, root / "pipeline", root):
+        if (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file():
+            return folder
+    raise InputError(
+        f"Version {version.number} of {version.name} holds no transformers weights. "
+        "Register the model's folder or hub id with 'regraft promote'."
+    )

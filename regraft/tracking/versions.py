@@ -1,0 +1,94 @@
+"""What the registry knows of one model: its versions, its aliases, and how the champion has changed."""
+
+from datetime import datetime
+from typing import Literal
+
+from regraft.records import Record
+
+CHAMPION, CHALLENGER = "champion", "challenger"
+
+Action = Literal["promoted", "promoted by hand", "challenger", "rolled back"]
+
+
+class Event(Record):
+    number: int
+    """Events are ordered by this, since the clocks of two machines may disagree."""
+    time: datetime
+    action: Action
+    version: int
+    replaced: int | None
+    replaced_model: str | None = None
+    """Kept here so that a rollback holds even if the version that it took out is deleted."""
+    reason: str = ""
+
+
+class Version(Record):
+    name: str
+    number: int
+    source: str
+    created: int
+    model: str | None
+    """The run that trained it, if regraft did."""
+    content: str | None
+    beat: int | None
+    mlflow_run_id: str | None
+    lineage: dict[str, str]
+    events: list[Event]
+
+    @property
+    def title(self) -> str:
+        return f"version {self.number}"
+
+    @property
+    def first_rival(self) -> int | None:
+        """The version that it beat, or else the one that it replaced by hand."""
+        by_hand = (event.replaced for event in self.events if event.action == "promoted by hand")
+        return self.beat or next(by_hand, None)
+
+
+class Standings(Record):
+    """The registry at one moment."""
+
+    versions: dict[int, Version] = {}
+    aliases: dict[str, int] = {}
+
+    @property
+    def champion(self) -> Version | None:
+        return self.holder_of(CHAMPION)
+
+    def holder_of(self, alias: str) -> Version | None:
+        return self.versions[self.aliases[alias]] if alias in self.aliases else None
+
+    @property
+    def history(self) -> list[Event]:
+        return sorted((event for version in self.versions.values() for event in version.events), key=lambda e: e.number)
+
+    def with_content(self, content: str) -> Version | None:
+        return next((version for version in self.versions.values() if version.content == content), None)
+
+    def settled_version(self, model: str, content: str) -> Version | None:
+        """The version that this model already is. One that a kill left without its alias does not count."""
+        known = {*self.aliases.values(), *(n for event in self.history for n in (event.version, event.replaced))}
+        same = [v for v in self.versions.values() if v.number in known and (v.model == model or v.content == content)]
+        return max(same, key=lambda version: (version == self.champion, version.number), default=None)
+
+    def was_rolled_back(self, model: str | None) -> bool:
+        return any(event.action == "rolled back" and event.replaced_model == model for event in self.history)
+
+    def predecessor(self) -> Version | None:
+        """Champions form a stack, so that one rollback after another goes further back."""
+        stack: list[int | None] = []
+        for event in self.history:
+            if event.action == "rolled back":
+                stack = stack[: _last_place(stack, event.version)]
+            elif event.action == "challenger":
+                continue
+            elif event.replaced not in stack[-1:]:  # The alias was moved in MLflow itself.
+                stack.append(event.replaced)
+            stack.append(event.version)
+        earlier = (self.versions.get(number or 0) for number in reversed(stack) if number != self.aliases.get(CHAMPION))
+        return next(filter(None, earlier), None)
+
+
+def _last_place(stack: list[int | None], version: int) -> int:
+    return max((place for place, number in enumerate(stack) if number == version), default=0)
