@@ -70,7 +70,7 @@ def test_bad_input_gets_status_2_and_one_message_before_any_server(config_file, 
     capsys.readouterr()
     assert main(words.split()) == 2
     output = capsys.readouterr()
-    assert (output.out, output.err.count("Error: "), "Traceback" in output.err) == ("", 1, False)
+    assert (output.out, f"\n{output.err}".count("\nError: "), "Traceback" in output.err) == ("", 1, False)
     assert message in output.err.splitlines()[-1]
     assert not (tmp_path / "home" / "prefect").exists()
     assert not (tmp_path / "home" / "mlflow.db").exists()
