@@ -1,3 +1,4 @@
+import json
 import os
 import pkgutil
 from pathlib import Path
@@ -172,6 +173,42 @@ def on_server(mlflow_server, monkeypatch, config_file, tmp_path):
     config_file.write_text(yaml.safe_dump(yaml.safe_load(config_file.read_text()) | {"name": name}))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
     return name
+
+
+@pytest.fixture(scope="session")
+def prefect_url(tmp_path_factory):
+    from regraft.flows.server import embedded_server
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REGRAFT_HOME", str(tmp_path_factory.mktemp("server")))
+        with embedded_server() as url:
+            patch.undo()
+            yield url
+
+
+@pytest.fixture
+def retrain(prefect_url, config_file, inline_jobs, one_rank_world):
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from regraft import flows
+    from regraft.flows.server import prefect_server
+
+    with temporary_settings({PREFECT_API_URL: prefect_url}), prefect_server():
+        yield lambda overrides=None: flows.retrain([str(config_file)], overrides)
+
+
+@pytest.fixture(name="regraft")
+def command_line(capsys, inline_jobs):
+    """Runs a command in this process. Returns its JSON, or its message if it is expected to fail."""
+    from regraft.cli.main import main
+
+    def command(*words, status=0):
+        capsys.readouterr()
+        assert main([*map(str, words), "--json"]) == status, capsys.readouterr().err
+        output = capsys.readouterr()
+        return output.err if status else json.loads(output.out)
+
+    return command
 
 
 @pytest.fixture

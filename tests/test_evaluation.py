@@ -12,11 +12,12 @@ from regraft.evaluation.choices import choose
 from regraft.evaluation.generation import generate
 from regraft.evaluation.memory import within_memory
 from regraft.evaluation.scores import EvalFolder, ensure_evaluated
+from regraft.models.trained_rows import TrainedRows
 from regraft.promotion.locating import Loading, locate
 from regraft.runs.merging import ensure_merged
 
 from reference import completion_sequences, mean_loss
-from tiny import COLOURS, chat, colour_rows, parity_rows, save_base, write_jsonl
+from tiny import CHATML, COLOURS, chat, colour_rows, parity_rows, save_base, write_jsonl
 
 EVAL_ROWS = parity_rows(7, start=100)
 
@@ -237,3 +238,31 @@ def test_a_batch_that_does_not_fit_is_halved_in_order():
     assert within_memory(double, [1, 2, 3, 4, 5, 9, 6]) == [2, 4, 6, 8, 10, 18, 12]
     with pytest.raises(RegraftError, match="on one evaluation row"):
         within_memory(double, [1, 10])
+
+
+def test_no_answer_metric_sees_the_thinking(evaluate):
+    thinking = CHATML.replace(
+        "{{ m.content }}", "{% if m.role == 'assistant' %}<think>\n</think>\n\n{% endif %}{{ m.content }}"
+    )
+    write_jsonl(Path("chats.jsonl"), rows := [chat("A", "1")])
+    settings = {"data__eval": "chats.jsonl", "data__chat_template": thinking, "train__max_steps": 80, "lora__rank": 16}
+    run, metrics = evaluate(rows, **settings, evaluate__metrics="json_valid,macro_f1,choice_accuracy")
+    assert [outcomes(run)[0][key] for key in ("thinking", "prediction", "reference")] == ["<think>\n</think>", "1", "1"]
+    assert [metrics["candidate"][name] for name in ("json_valid", "macro_f1", "choice_accuracy")] == [1, 1, 1]
+
+
+def test_a_model_keeps_its_layout_and_system_prompt_when_the_config_moves_on(plan):
+    rows = [{"instruction": "Classify", "input": f"card {n}", "output": "lost"} for n in range(2)]
+    write_jsonl(Path("alpaca.jsonl"), rows)
+    sums = {
+        "path": str(write_jsonl(Path("sums.jsonl"), [{"q": "1+1", "a": "2"}])),
+        "prompt": "{q}",
+        "completion": "{a}",
+    }
+    old = plan(rows, data__eval="alpaca.jsonl", data__system="Old")
+    templates = {"data__prompt": "Task: {instruction} {input}", "data__completion": "It is {output}"}
+    new = plan(rows, data__eval="alpaca.jsonl", data__system="New", evaluate__sets={"sums": sums}, **templates)
+    champion = locate(str(old.base.folder), Loading()).model_copy(update={"card": old.card})
+    held_out, other_set = (champion.format_for(exam.rows) for exam in new.exams)
+    assert (held_out, other_set.system, other_set.prompt) == (old.card.prompt_format, "Old", "{q}")
+    assert TrainedRows(new.data.folder).hashes.tolist() == TrainedRows(old.data.folder).hashes.tolist()

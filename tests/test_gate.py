@@ -98,6 +98,36 @@ def test_a_negative_min_gain_takes_an_equal_model_but_not_on_a_few_rows():
     assert not verdict(contest(4, 0, 0), min_gain=-5).passed
 
 
+def worded(answers, reference, metric="token_f1"):
+    return scored([outcome(n, reference=reference, prediction=text) for n, text in enumerate(answers)], metric)
+
+
+def test_not_much_worse_allows_for_total_failures_that_no_row_shows():
+    right, slip = "one two three four five six", "one two three four five"
+    passed = [
+        verdict(
+            pair_rows(worded([slip] + [right] * n, right), worded([right] * (n + 1), right), "token_f1"), min_gain=-0.02
+        ).passed
+        for n in (19, 199)
+    ]
+    assert passed == [False, True]
+
+
+def test_ties_under_a_users_own_metric_prove_no_more_than_under_exact_match(tmp_path):
+    (tmp_path / "mine.py").write_text("def same(prediction, reference):\n    return prediction == reference\n")
+    own = f"{tmp_path}/mine.py:same"
+    found = verdict(pair_rows(worded("a" * 6, "a", own), worded("a" * 6, "a", own), own), min_gain=-0.01)
+    assert (found.passed, found.gain_low) == (False, verdict(contest(0, 0, 6)).gain_low)
+
+
+def test_fixed_words_in_the_answer_win_nothing():
+    wordy = worded([f"this goes to team {team}" for team in "xy" * 100], "this goes to team x")
+    pairs = pair_rows(wordy, worded("xxxxy" * 40, "x"), "token_f1")
+    assert pairs.gain > 0.05  # although it is right half the time, against four times in five
+    assert (verdict(pairs).passed, "word their answers differently" in verdict(pairs).reason) == (False, True)
+    assert not check_guard(Guard(metric="token_f1", max_drop=0.1), pairs, "version 1").passed
+
+
 @pytest.mark.parametrize(
     ("counts", "start"),
     [

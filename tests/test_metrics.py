@@ -167,6 +167,10 @@ FLY, LAND = ("fly", {"height": 10, "to": {"x": 1, "y": "n"}}), ("land", {})
         ("I would rather not.", [LAND], False),
         (hermes(LAND), [], False),
         (hermes(FLY)[:30], [], False),
+        ('{"name": "fly", "parameters": {"height": ', [], False),
+        ('fly[ARGS]{"height":', [], False),
+        ('[TOOL_CALLS][{"name": "land", "arguments": {}}, {"name": "fly", "arguments": {"to":', [LAND], False),
+        (hermes(("run", {"name": "job", "parameters": {}})), [("run", {"name": "job", "parameters": {}})], True),
         (hermes(LAND) + hermes(FLY)[:30], [LAND], False),
     ],
 )

@@ -13,18 +13,19 @@ from mlflow import MlflowClient
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from regraft import InputError
-from regraft.cli.main import main
+from regraft.data.chat_template import built_in
 from regraft.errors import TransientError
 from regraft.evaluation.scores import EvalFolder
 from regraft.promotion.by_hand import roll_back
 from regraft.promotion.contest import open_contest
 from regraft.promotion.gated import promote_if_better
+from regraft.runs.merging import ensure_merged
 from regraft.tracking import lock
 from regraft.tracking.registry import Registry
 from regraft.tracking.tracker import Tracker
 
 from servers import free_port, serve
-from tiny import colour_rows, save_base, sentencepiece_tokenizer, write_jsonl
+from tiny import CHATML, byte_tokenizer, colour_rows, save_base, sentencepiece_tokenizer, write_jsonl
 
 
 @pytest.fixture
@@ -38,17 +39,6 @@ def compete(plan, finish, on_server):
 
 def decide(run, contest):
     return promote_if_better(run, contest, Tracker(run.config.name, run.name).run_id)
-
-
-@pytest.fixture
-def regraft(capsys, inline_jobs):
-    def command(*words, status=0):
-        capsys.readouterr()
-        assert main([*map(str, words), "--json"]) == status
-        output = capsys.readouterr()
-        return output.err if status else json.loads(output.out)
-
-    return command
 
 
 def history(regraft, name):
@@ -92,6 +82,40 @@ def test_the_champion_is_asked_in_its_own_format_and_never_on_rows_that_it_knows
     renamed = write_jsonl(tmp_path / "renamed.jsonl", [{"body": "x", "label": "y"}])
     with pytest.raises(InputError, match=r"renamed.jsonl line 1: version \d cannot be asked .* column 'text'"):
         compete(colours(data__train=renamed, data__eval=renamed, data__prompt="{body}", train__max_steps=1))
+
+
+def test_a_run_that_was_promoted_by_hand_over_a_champion_that_cannot_be_asked_can_be_repeated(
+    compete, colours, plan, regraft, tmp_path
+):
+    compete(colours(known=2))
+    renamed = write_jsonl(tmp_path / "renamed.jsonl", [{"body": "x", "label": "y"}])
+    settings = colours(data__train=renamed, data__eval=renamed, data__prompt="{body}", train__max_steps=1)
+    with pytest.raises(InputError, match="use 'regraft promote'"):
+        compete(settings)
+    regraft("promote", plan(**settings).folder.root)
+    _, decision = compete(settings)
+    assert (decision.outcome, decision.version, decision.compared_with) == ("unchanged", 2, None)
+
+
+def test_a_champion_from_elsewhere_keeps_its_chat_template_and_its_calls_must_be_readable(
+    plan, train, on_server, regraft, tmp_path
+):
+    own = CHATML.replace(
+        "{{ m.content }}", "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}(){% endfor %}"
+    )
+    regraft("promote", save_base(tmp_path / "served", tokenizer=byte_tokenizer(own)), f"--name={on_server}")
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "land", "arguments": {}}}]}
+    rows = write_jsonl(tmp_path / "calls.jsonl", [{"messages": [{"role": "user", "content": "down"}, call]}])
+    bare = save_base(tmp_path / "bare", tokenizer=byte_tokenizer(None))
+    settings = {"data__train": rows, "data__eval": rows, "model__base": bare, "train__max_steps": 1}
+    ensure_merged(run := train(plan(**settings)))
+    formats = {role: one.format_for(run.exams[0].rows) for role, one in open_contest(run).contestants.items()}
+    assert (formats["champion"].chat_template, formats["base"].chat_template.endswith(built_in("default"))) == (
+        None,
+        True,
+    )
+    with pytest.raises(InputError, match=r"In the format of version 1, .* cannot read the calls in 'land"):
+        open_contest(plan(**settings, gate__metric="tool_call"))
 
 
 def test_rows_that_an_ancestor_was_trained_on_are_kept_out(compete, colours, tmp_path):

@@ -39,6 +39,7 @@ class RowSet(Record):
     """For a model that has none of its own."""
     imposes_format: bool = False
     """Whether the rows are of another kind than the training data, so that every model gets their templates."""
+    imposes_system: bool = False
 
 
 def read_eval_rows(path: Path) -> Iterator[EvalRow]:

@@ -91,6 +91,8 @@ class Layout:
             raise RowError(f"'{self._completion.columns[0]}' is null. Give the row an answer, or remove it")
         # Under a fixed prompt, only their answers tell rows apart.
         inputs = [as_text(value) for value in self._prompt.values(fields) or answers]
+        if self._prompt.columns == ["input", "instruction"]:  # as without a template, so that the row is recognised
+            inputs = [text for text in reversed(inputs) if text]
         return Pair(inputs, self._prompt.render(fields), self._completion.render(fields))
 
     def _chat(self, fields: Fields, layout: str, shield: Callable[[Any], Any]) -> Chat:

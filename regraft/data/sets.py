@@ -55,7 +55,8 @@ def _prepare_set(section: str, settings: SetConfig, usual: PromptFormat) -> RowS
         return (grouper.for_evaluation(row) for file in files for row in rows_of(file))
 
     stored = _stored(rows, files, prompt_format, settings.group_by)
-    return stored.model_copy(update={"imposes_format": prompt_format != usual})
+    imposed = {"imposes_format": prompt_format != usual, "imposes_system": settings.system is not None}
+    return stored.model_copy(update=imposed)
 
 
 def _format_of(settings: SetConfig, usual: PromptFormat, first_row: Row, section: str) -> PromptFormat:

@@ -16,6 +16,12 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _NUMBER = re.compile(r"((?<![\w)])-\$?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
+def split_thinking(text: str) -> tuple[str, str]:
+    """A reasoning model's thoughts, and its answer. The opening tag may be part of the prompt."""
+    thoughts, closing, answer = text.partition("</think>")
+    return (thoughts + closing, answer.lstrip()) if closing else ("", text)
+
+
 def exact_match(prediction: str, reference: str) -> bool:
     return prediction.strip() == reference.strip()
 

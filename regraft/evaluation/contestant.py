@@ -11,7 +11,10 @@ from regraft.data.templates import Template
 from regraft.errors import InputError
 from regraft.models.base import Pin
 from regraft.models.card import Card, PromptFormat
+from regraft.models.tokenizer import has_chat_template
 from regraft.records import Record
+
+_WELL_KNOWN_ANSWERS = (["completion"], ["output"])
 
 
 class Contestant(Record):
@@ -27,6 +30,8 @@ class Contestant(Record):
     card: Card | None
     dtype: Dtype | Auto
     trust_remote_code: bool
+    is_in_service: bool = False
+    """Such a model is served through its own chat template, whichever one the config trains."""
 
     @property
     def new_tokens(self) -> list[str]:
@@ -44,28 +49,37 @@ class Contestant(Record):
     def format_for(self, rows: RowSet) -> PromptFormat:
         own, asked = self.own_format(rows), rows.prompt_format
         if own is None:
-            return asked
+            keeps_own = self.is_in_service and has_chat_template(self.tokenizer_folder)
+            return asked.model_copy(update={"chat_template": None}) if keeps_own else asked
         if rows.imposes_format:
-            return asked.model_copy(update=own.model_dump(include={"chat_template", "chat_template_args"}))
-        if asked.prompt and not own.prompt:  # A well-known layout only says which columns hold the text.
+            kept = {"chat_template", "chat_template_args"} | (set() if rows.imposes_system else {"system"})
+            return asked.model_copy(update=own.model_dump(include=kept))
+        if asked.prompt and not own.prompt:
+            has_same_truth = _columns(asked.completion) in _WELL_KNOWN_ANSWERS
+            if has_same_truth and _first_unreadable(own, rows) is None:
+                return own
             return own.model_copy(update=asked.model_dump(include={"prompt", "completion"}))
         if own.prompt and asked.completion and _columns(own.completion) != _columns(asked.completion):
             # Other wording is the model's own affair. Another column is another truth, and holds for every model.
             own = own.model_copy(update={"completion": asked.completion})
-        self._require_readable(own, rows)
+        if unreadable := _first_unreadable(own, rows):
+            origin, problem = unreadable
+            raise InputError(
+                f"{origin}: {self.title} cannot be asked in the format that it was trained on: {problem}. Keep its "
+                "columns in the evaluation rows. To replace a champion without a comparison, use 'regraft promote'."
+            )
         return own
 
-    def _require_readable(self, own: PromptFormat, rows: RowSet) -> None:
-        layout = Layout(own, section="its data")
-        for held in read_eval_rows(rows.path):
-            try:
-                layout.read(held.fields)
-            except RowError as error:
-                raise InputError(
-                    f"{held.origin}: {self.title} cannot be asked in the format that it was trained on: "
-                    f"{str(error).partition('. ')[0]}. Keep its columns in the evaluation rows. "
-                    "To replace a champion without a comparison, use 'regraft promote'."
-                ) from None
+
+def _first_unreadable(prompt_format: PromptFormat, rows: RowSet) -> tuple[str, str] | None:
+    """Where it is, and what is wrong."""
+    layout = Layout(prompt_format, section="its data")
+    for held in read_eval_rows(rows.path):
+        try:
+            layout.read(held.fields)
+        except RowError as error:
+            return held.origin, str(error).partition(". ")[0]
+    return None
 
 
 def _columns(template: str | None) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from regraft.data.rows import Fields
 from regraft.records import Record, StoredRecord
 
-USERS_TEXT = {"row", "prompt", "reference", "prediction", "choice"}
+USERS_TEXT = {"row", "prompt", "reference", "thinking", "prediction", "choice"}
 """The fields of an outcome that may quote the data."""
 
 
@@ -25,6 +25,8 @@ class Outcome(Record):
     row: Fields | None = None
     prompt: str = ""
     reference: str = ""
+    thinking: str = ""
+    """What the model wrote up to `</think>`, which no metric sees."""
     prediction: str = ""
     cut_short: bool = False
     """Whether the prediction ran out of new tokens before it ended."""

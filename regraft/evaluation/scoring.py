@@ -13,6 +13,7 @@ from regraft.data.eval_rows import read_eval_rows, sample
 from regraft.data.examples import Example
 from regraft.data.plain_loss import row_losses
 from regraft.errors import RegraftError
+from regraft.evaluation.answers import split_thinking
 from regraft.evaluation.choices import choose
 from regraft.evaluation.generation import generate
 from regraft.evaluation.jobs import OUTCOMES, Advance, ScoringJob, Sitting
@@ -61,6 +62,7 @@ class _Scorer:
         if self._questions and self._sitting.chooses:
             yield from self._add_choices(labels)
         vocabulary = digest(self._loaded.tokenizer.get_vocab())
+        labels = list(dict.fromkeys(split_thinking(label)[1] for label in labels))
         return Outcomes(rows=list(self._outcomes()), too_long=self._too_long, labels=labels, vocabulary=vocabulary)
 
     def _labels(self) -> list[str]:
@@ -96,8 +98,9 @@ class _Scorer:
         prompts, done = [question.prompt_ids for question in self._questions], 0
         for batch in generate(self._loaded.model, prompts, allowance, self._stop_ids):
             for position, answer in batch.items():
-                prediction = self._encoder.codec.decode(answer.ids)
+                thinking, prediction = split_thinking(self._encoder.codec.decode(answer.ids))
                 self._found[position] |= {"prediction": prediction, "cut_short": answer.cut_short}
+                self._found[position] |= {"thinking": thinking} if thinking else {}
             done += len(batch)
             yield self._advance(done, len(prompts), "answers")
 
@@ -106,7 +109,7 @@ class _Scorer:
         label_ids = [[*codec.encode_after(codec.decode(prompts[0]), label), self._stop_ids[0]] for label in labels]
         for batch in choose(self._loaded.model, prompts, label_ids):
             for position, number in batch.items():
-                self._found[position]["choice"] = labels[number]
+                self._found[position]["choice"] = split_thinking(labels[number])[1]
             done += len(batch)
             yield self._advance(done, len(prompts), "likeliest labels")
 
@@ -120,7 +123,7 @@ class _Scorer:
         for (held, encoded), found in zip(self._rows, self._found, strict=True):
             if question := encoded.question:
                 prompt = self._encoder.codec.decode(question.prompt_ids)
-                found |= {"row": held.fields, "prompt": prompt, "reference": question.answer}
+                found |= {"row": held.fields, "prompt": prompt, "reference": split_thinking(question.answer)[1]}
             row_id, (*earlier_prompts, last_prompt) = held.row.id, encoded.prompt_hashes
             yield Outcome(
                 row_id=f"{row_id:016x}",

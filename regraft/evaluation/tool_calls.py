@@ -9,7 +9,8 @@ from typing import Any
 Call = tuple[str, str]
 """A function's name, and its arguments as canonical JSON."""
 
-_MARKER = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|<function=|\{\s*\"name\"\s*:[^{]*\"arguments\"")
+_MARKER = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|<function=")
+_OPENING = re.compile(r'\{\s*"name"\s*:[^{]*"(arguments|parameters)"')
 _START = re.compile(r"<function=(?P<tagged>[^>\s]+)>\s*|(?P<named>[\w.-]+)(\[CALL_ID\]\w*)?\[ARGS\]\s*|(?=\{)")
 _PARAMETER = re.compile(r"<parameter=([^>\s]+)>\s*(.*?)\s*</parameter>", re.S)
 # 1 and 1.0 are the same number in JSON. Python would also let true equal 1, so values are compared as text.
@@ -18,19 +19,20 @@ _DECODER = json.JSONDecoder(parse_float=lambda text: int(float(text)) if float(t
 
 def tool_call(prediction: str, reference: str) -> bool:
     """The same calls in any order. A call that cannot be read is wrong, also where none is expected."""
-    predicted = read_calls(prediction)
-    return predicted is not None and Counter(predicted) == Counter(read_calls(reference))
+    predicted, expected = read_calls(prediction), read_calls(reference)
+    return predicted is not None and expected is not None and Counter(predicted) == Counter(expected)
 
 
 def read_calls(answer: str) -> list[Call] | None:
     """None when the answer begins a call that cannot be read."""
     text = answer.rpartition("</think>")[2]
     calls = list(_calls(text))
+    readable = list(filter(None, calls))
     begun = max(text.count("<tool_call>"), text.count("<function="), bool(_MARKER.search(text)))
-    return calls if len(calls) >= begun else None
+    return readable if len(readable) >= max(begun, len(calls)) else None
 
 
-def _calls(text: str) -> Iterator[Call]:
+def _calls(text: str) -> Iterator[Call | None]:
     position = 0
     while start := _START.search(text, position):
         name = start["tagged"] or start["named"]
@@ -43,6 +45,8 @@ def _calls(text: str) -> Iterator[Call]:
             yield name, json.dumps(value, sort_keys=True)
         elif isinstance(value, dict):
             yield from _calls_in(value)
+        elif name or _OPENING.match(text, start.end()):
+            yield None
         position = max(end, start.start() + 1)
 
 

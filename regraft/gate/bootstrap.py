@@ -46,8 +46,14 @@ class Interval:
         return max(self.groups * (spread / margin) ** 2, -2 * math.log2(1 - self.confidence))
 
 
-def paired_bootstrap(candidate: Numbers, rival: Numbers, metric: Metric, confidence: float) -> Interval:
-    """Takes each model's statistics, one line for each group. The same groups in any order give the same interval."""
+def paired_bootstrap(
+    candidate: Numbers, rival: Numbers, metric: Metric, confidence: float, fear_the_worst: bool = False
+) -> Interval:
+    """Takes each model's statistics, one line for each group. The same groups in any order give the same interval.
+
+    "Not much worse" can be false through rare, total failures that no row happens to show. So with `fear_the_worst`,
+    the lower bound also allows for an imagined group that loses the metric's whole span.
+    """
     width, groups = candidate.shape[1], len(candidate)
 
     def gain(sums: Numbers) -> Numbers:
@@ -63,19 +69,25 @@ def paired_bootstrap(candidate: Numbers, rival: Numbers, metric: Metric, confide
         unseen = metric.span * (1 - (1 - confidence) ** (1 / groups))  # a share of groups that could all be missed
         return Interval(0.0, -unseen, unseen, groups, confidence)
     win, loss = (kinds[top], swapped[top]) if influence[top] > 0 else (swapped[top], kinds[top])
-    draws = [
-        (gain(drawn + extra * loss), gain(drawn + extra * win)) for drawn, extra in _draws(kinds, counts, confidence)
-    ]
-    lows, highs = np.hstack(draws)
+
+    def bounds(weights: Numbers, extra: Numbers) -> tuple[Numbers, Numbers]:
+        drawn = weights @ kinds
+        lows = gain(drawn + extra * loss)
+        if fear_the_worst and metric.span:
+            share = extra[:, 0] / (extra[:, 0] + weights.sum(axis=1))
+            lows = np.minimum(lows, (1 - share) * gain(drawn) - share * metric.span)
+        return lows, gain(drawn + extra * win)
+
+    lows, highs = np.hstack([bounds(*draw) for draw in _draws(kinds, counts, confidence)])
     low, high = np.quantile(lows, 1 - confidence), np.quantile(highs, confidence)
     return Interval(float(gain(sums)), float(low), float(high), groups, confidence)
 
 
 def _draws(kinds: Numbers, counts: np.ndarray, confidence: float) -> Iterator[tuple[Numbers, Numbers]]:
-    """Weighted sums of the statistics, and the imagined group's weights. The seed is fixed: no rerun gets lucky."""
+    """The weights of each kind of group, and of the imagined one. The seed is fixed: no rerun gets lucky."""
     random = np.random.default_rng(0)
     total = max(_FEWEST_DRAWS, round(_DRAWS_BEYOND_THE_BOUND / (1 - confidence)))
     step = max(1, _NUMBERS_AT_ONCE // max(kinds.shape))
     for start in range(0, total, step):
         size = min(step, total - start)
-        yield random.standard_gamma(counts, (size, len(counts))) @ kinds, random.standard_exponential((size, 1))
+        yield random.standard_gamma(counts, (size, len(counts))), random.standard_exponential((size, 1))

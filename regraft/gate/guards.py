@@ -21,7 +21,9 @@ def check_guard(guard: Guard, pairs: Pairs, rival_title: str) -> GuardCheck:
     """A guard with no rows to go by blocks: it could not have seen what it is there to catch."""
     name = metric_name(guard.metric)
     subject = f"{name} on the set {guard.set}" if guard.set else name
-    if pairs.candidate:
+    if guard.max_drop is not None and pairs.is_rigged_by_wording:
+        passed, finding = False, f"{subject} cannot be compared, since {rival_title} words its answers differently"
+    elif pairs.candidate:
         value = find_metric(guard.metric).value(pairs.candidate)
         broken, kept = _findings(guard, value, -pairs.gain / pairs.unit, rival_title)
         passed, finding = not broken, f"{subject} is {value:.4g}, {' and '.join(broken or kept)}"

@@ -1,6 +1,6 @@
 """Lines two models' outcomes up, and keeps out the rows on which they cannot be fairly compared."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from regraft.evaluation.outcomes import Outcome
 from regraft.evaluation.scores import EvalFolder
 from regraft.evaluation.statistics import Metric, Numbers
 from regraft.gate.bootstrap import Interval, paired_bootstrap
+
+_CREDIT_FOR_WORDS = {"token_f1", "rouge_l", "bleu", "chrf"}
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,27 @@ class Pairs:
         slope = find_metric("perplexity").value(self.candidate) if self.asked_metric == "perplexity" else 1.0
         return tokens_per_byte / slope
 
-    def interval(self, confidence: float) -> Interval:
+    @property
+    def is_rigged_by_wording(self) -> bool:
+        """Each model is held to its own wording of the answer, and fixed words would earn it credit."""
+        pairs = zip(self.candidate, self.rival, strict=True)
+        return self.asked_metric in _CREDIT_FOR_WORDS and any(
+            a.reference.split() != b.reference.split() for a, b in pairs
+        )
+
+    def interval(self, confidence: float, fear_the_worst: bool = False) -> Interval:
         candidate, rival = self._by_group(self.candidate), self._by_group(self.rival)
         width = max(candidate.shape[1], rival.shape[1])  # Two ways to word labels may not tell equally many apart.
         candidate, rival = (np.pad(lines, [(0, 0), (0, width - lines.shape[1])]) for lines in (candidate, rival))
-        return paired_bootstrap(candidate, rival, self.metric, confidence)
+        return paired_bootstrap(candidate, rival, self._with_span(), confidence, fear_the_worst)
+
+    def _with_span(self) -> Metric:
+        """A user's own function has no stated scale, so that of its scores is taken, from zero on."""
+        metric = self.metric
+        if metric.span or metric.needs == "loss":
+            return metric
+        scores = [0.0, *(row.scores[self.metric_name] for row in self.candidate + self.rival)]
+        return replace(metric, span=max(scores) - min(scores) or 1.0)
 
     def _by_group(self, rows: list[Outcome]) -> Numbers:
         groups, numbers = np.unique([row.group for row in self.candidate], return_inverse=True)

@@ -66,7 +66,13 @@ def weigh(gate: GateConfig, pairs: Pairs, rival_title: str) -> Verdict:
     )
     if not pairs.candidate:
         return verdict
-    interval, min_gain = pairs.interval(gate.confidence), gate.min_gain * pairs.unit
+    if pairs.is_rigged_by_wording:
+        reason = (
+            f"The candidate and {rival_title} word their answers differently, which {pairs.metric_name} would reward; "
+            "gate on exact_match or loss once, or promote by hand."
+        )
+        return verdict.model_copy(update={"reason": reason})
+    interval, min_gain = pairs.interval(gate.confidence, fear_the_worst=gate.min_gain < 0), gate.min_gain * pairs.unit
     values = {"candidate": pairs.metric.value(pairs.candidate), "rival": pairs.metric.value(pairs.rival)}
     bounds = {"gain": interval.gain, "gain_low": interval.low, "gain_high": interval.high, "groups": interval.groups}
     verdict = verdict.model_copy(update=values | bounds | {"passed": interval.clears(min_gain), "min_gain": min_gain})

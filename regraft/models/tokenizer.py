@@ -33,6 +33,13 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False, new_tokens: Se
     return tokenizer
 
 
+def has_chat_template(folder: Path) -> bool:
+    settings = folder / "tokenizer_config.json"
+    return (folder / "chat_template.jinja").is_file() or (
+        settings.is_file() and bool(read_json_object(settings).get("chat_template"))
+    )
+
+
 def declared_stop_ids(folder: Path) -> list[int]:
     """The tokens that end generation according to the model's own files."""
     for name in ("generation_config.json", "config.json"):

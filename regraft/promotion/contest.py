@@ -2,7 +2,9 @@
 
 import logging
 
+from regraft.errors import InputError, RegraftError
 from regraft.evaluation.contestant import Contestant
+from regraft.evaluation.exams import check_references
 from regraft.promotion.locating import Loading, of_published, of_version
 from regraft.records import Record
 from regraft.runs.run import Run
@@ -35,7 +37,29 @@ def open_contest(run: Run) -> Contest:
         # A repeated run keeps the comparison that made it champion, rather than overwrite it with one against itself.
         rival = standings.versions.get(champion.first_rival or 0)
     if rival:
-        contestants["champion"] = of_version(rival, loading)
-        if not rival.model:
-            log.warning("What %s was trained on is unknown, so none of its rows can be kept out.", rival.title)
+        try:
+            contestants["champion"] = _entered(rival, run, loading)
+        except RegraftError as error:
+            if rival == champion:
+                raise
+            log.warning("%s is out of service and left out of the scores: %s", rival.title.capitalize(), error)
+            rival = None
     return Contest(champion=champion, rival=rival, contestants=contestants)
+
+
+def _entered(version: Version, run: Run, loading: Loading) -> Contestant:
+    contestant = of_version(version, loading).model_copy(update={"is_in_service": True})
+    for exam in run.exams:
+        rows = exam.rows.model_copy(update={"prompt_format": contestant.format_for(exam.rows)})
+        try:
+            check_references(
+                exam.model_copy(update={"rows": rows}), contestant.tokenizer_folder, loading.trust_remote_code
+            )
+        except InputError as error:
+            raise InputError(
+                f"In the format of {version.title}, {str(error).partition('. ')[0]}. "
+                "Use another metric, or replace the champion without a comparison by 'regraft promote'."
+            ) from None
+    if not version.model:
+        log.warning("What %s was trained on is unknown, so none of its rows can be kept out.", version.title)
+    return contestant

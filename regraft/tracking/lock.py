@@ -6,6 +6,7 @@ it for the length of the lease.
 """
 
 import logging
+import os
 import random
 import time
 import uuid
@@ -46,12 +47,30 @@ def registry_lock(client: MlflowClient, name: str) -> Iterator[Lease]:
             with explained():
                 client.set_registered_model_tag(name, lease.tag, "held")
             if _lock_tags(client, name) == {lease.tag}:
-                yield lease
+                with _without_late_requests():
+                    yield lease
                 return
         finally:
             with suppress(TransientError), explained():  # A tag that stays behind expires.
                 client.delete_registered_model_tag(name, lease.tag)
         _pause()
+
+
+@contextmanager
+def _without_late_requests() -> Iterator[None]:
+    """MLflow's client waits two minutes and then tries again, by when the lock would be another's."""
+    strict = {
+        "MLFLOW_HTTP_REQUEST_TIMEOUT": str(max(1, int(LEASE_SECONDS / 2))),
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    }
+    before = {name: os.environ[name] for name in strict if name in os.environ}
+    os.environ.update(strict)
+    try:
+        yield
+    finally:
+        for name in strict:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _wait_until_free(client: MlflowClient, name: str, first_seen: dict[str, float]) -> None:
