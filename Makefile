@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint simulate
+.PHONY: install demo test test-services lint simulate
 
 install: .venv/.installed
 
@@ -15,6 +15,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+test-services: install
+	$(BIN)/pytest -m services
 
 simulate: install
 	$(BIN)/python benchmarks/gate.py

@@ -4,38 +4,57 @@ from typing import Any
 
 from prefect import flow
 
+from regraft.config import Config
+from regraft.runs.provenance import DebugLog
+from regraft.runs.result import Result
 from regraft.runs.run import plan_run
-from regraft.tasks.inputs import load_model, prepare_data, resolve_config
+from regraft.tasks.deployed import RESUBMISSIONS, take_turn
+from regraft.tasks.inputs import find_nothing_new, load_model, prepare_data, read_data, resolve_config
 from regraft.tasks.judging import evaluate, find_champion, promote
 from regraft.tasks.model import find_latest_checkpoint, merge, prepare_adapter, train
-from regraft.tasks.records import record_result
+from regraft.tasks.records import record_result, record_skip
 from regraft.tasks.scopes import flow_scope, run_scope
 
 
 @flow(name="retrain", persist_result=False)
-def retrain(configs: list[str], overrides: dict[str, Any] | None = None) -> dict[str, Any]:
+def retrain(
+    configs: list[str] | None = None,
+    overrides: dict[str, Any] | None = None,
+    config: dict[str, Any] | None = None,
+    resubmissions: int = RESUBMISSIONS,
+) -> dict[str, Any]:
     """Train a LoRA adapter, merge and evaluate it, and promote it if it is better. Finished work is reused.
 
     Args:
-        configs: YAML files. Later ones win.
-        overrides: Single keys that win over the files, such as {"train.lr": 1e-4}.
+        configs: YAML files on the worker. Later ones win.
+        overrides: Single keys that win over all else, such as {"train.lr": 1e-4}.
+        config: A whole config, which the files and the overrides are layered on. The worker resolves ${NAME}.
+        resubmissions: How often a deployment's run is submitted again after a crash or an eviction.
 
     Returns:
         The content of the run's result.json.
     """
-    with flow_scope() as debug_log:
-        config = resolve_config(configs, overrides or {})
-        base = load_model(config)
-        data = prepare_data(config, base)
-        run = plan_run(config, base, data)
-        with run_scope(run, debug_log) as tracker:
-            prepare_adapter(run, tracker)
-            train(run, tracker)
-            find_latest_checkpoint(run)
-            merge(run)
-            decision = None
-            while decision is None:  # until the champion stays the same throughout
-                contest = find_champion(run)
-                evaluate(run, contest)
-                decision = promote(run, contest, tracker)
-            return record_result(run, decision, tracker).model_dump(mode="json")
+    with flow_scope(str((config or {}).get("name", "regraft"))) as scope:
+        take_turn(resubmissions)
+        resolved = resolve_config(config or {}, configs or [], overrides or {})
+        with scope.of(resolved):
+            return _carry_out(resolved, scope.debug_log).model_dump(mode="json")
+
+
+def _carry_out(config: Config, debug_log: DebugLog) -> Result:
+    start = read_data(config)
+    if earlier := find_nothing_new(config, start):
+        return record_skip(config, earlier)
+    base = load_model(config, start)
+    run = plan_run(config, base, prepare_data(config, base, start))
+    with run_scope(run, start, debug_log) as (tracker, mirror):
+        prepare_adapter(run, tracker)
+        train(run, tracker, mirror)
+        find_latest_checkpoint(run)
+        merge(run)
+        decision = None
+        while decision is None:  # until the champion stays the same throughout
+            contest = find_champion(run)
+            evaluate(run, contest)
+            decision = promote(run, contest, tracker)
+        return record_result(run, start.request, decision, tracker)

@@ -15,7 +15,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from regraft import folders
-from regraft.errors import TransientError, first_line
+from regraft.errors import InputError, TransientError, first_line
 from regraft.home import home
 from regraft.processes.tether import spawn, stop
 
@@ -37,6 +37,12 @@ def prefect_server() -> Iterator[None]:
             # Task records and logs are sent in the background, and are lost if the server goes first.
             EventsWorker.drain_all()
             APILogWorker.drain_all()
+
+
+def require_own_server() -> None:
+    if not (url := get_current_settings().api.url):
+        raise InputError("This needs a Prefect server. Start one with 'prefect server start', and set PREFECT_API_URL.")
+    _require_reachable(url)
 
 
 @contextmanager

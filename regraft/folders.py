@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -62,6 +62,15 @@ def find_damage(folder: Path) -> str | None:
     return None
 
 
+def looks_intact(folder: Path) -> bool:
+    """A glance in place of `find_damage`, which reads every byte: no file is missing or newer than the manifest."""
+    try:
+        sealed_at = (folder / MANIFEST).stat().st_mtime_ns
+        return all((folder / name).stat().st_mtime_ns <= sealed_at for name in Manifest.load(folder / MANIFEST).files)
+    except (OSError, ValueError):
+        return False
+
+
 def content_digest(folder: Path) -> str:
     return digest(Manifest.load(folder / MANIFEST).files)
 
@@ -73,6 +82,8 @@ def ensure(target: Path, key: str, build: Callable[[Path], None]) -> bool:
         if damage:
             log.warning("Rebuilding %s: %s.", target, damage)
         elif Manifest.load(target / MANIFEST).key == key:
+            with suppress(OSError):
+                target.touch()  # A cache entry's age counts from its last use.
             return True
     with publish(target, key) as staging:
         build(staging)
@@ -93,7 +104,7 @@ def used_before(folder: Path) -> bool:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Keeps other processes of this machine away from `path`. The lock ends with its holder, however that ends."""
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    lock = _lock_of(path)
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -103,6 +114,22 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def if_free(path: Path) -> Iterator[bool]:
+    """As `locked`, but never waits. Yields whether it has the lock."""
+    lock = _lock_of(path)
+    with suppress(Timeout):
+        lock.acquire(blocking=False)
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
+
+
+def _lock_of(path: Path) -> FileLock:
+    return FileLock(path.with_name(f".{path.name}.lock"))
 
 
 def _seal(folder: Path, key: str) -> None:

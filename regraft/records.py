@@ -32,10 +32,14 @@ class StoredRecord(Record):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        content = json.loads(path.read_bytes())
+        return cls.parse(path.read_bytes(), str(path))
+
+    @classmethod
+    def parse(cls, text: str | bytes, origin: str) -> Self:
+        content = json.loads(text)
         known = cls.model_fields["format_version"].default
         if isinstance(content, dict) and content.get("format_version", known) > known:
-            raise InputError(f"{path} was written by a newer regraft (format {content['format_version']}). Upgrade it.")
+            raise InputError(f"{origin} is from a newer regraft (format {content['format_version']}). Upgrade it.")
         return cls.model_validate(content)
 
 

@@ -6,6 +6,7 @@ import re
 HIDDEN = "***"
 
 _SECRET_NAME = re.compile(r"(^|_)(AUTH|CREDENTIALS?|PASS|PASSWD|PAT|SAS|SIG)(_|$)|KEY$|TOKEN$|SECRET|PASSWORD", re.I)
+_SECRET_PARAMETER = re.compile(rf"{_SECRET_NAME.pattern}|SIGNATURE|PWD", re.I)
 # Replacing a shorter value, such as "1" or "true", would garble the text around it.
 _SHORTEST_SECRET = 8
 # A password may hold a slash; digits before one are a port.
@@ -27,6 +28,14 @@ def redact_tokens(text: str) -> str:
         if len(value) >= _SHORTEST_SECRET and value in text and _SECRET_NAME.search(name):
             text = text.replace(value, f"${{{name}}}")
     return _HUB_TOKEN.sub(HIDDEN, text)
+
+
+def holds_secret(text: str) -> bool:
+    """Whether a URL in it has a password, or a query value with a secret's name, that is not a `${NAME}` reference."""
+    logins = (login[0] for login in _URL_LOGIN.finditer(text) if ":" in login[0] or text.startswith("http"))
+    parameters = (parameter for url in _URL_QUERY.finditer(text) for parameter in url[2].split("&"))
+    named = (part for part in parameters if _SECRET_PARAMETER.search(part.partition("=")[0]))
+    return any(_hide_login(login) != login for login in logins) or any(_hide_parameter(part) != part for part in named)
 
 
 def _hide_login(login: str) -> str:

@@ -5,9 +5,11 @@ import logging
 from regraft.models.jobs import PARAMETER_COUNTS, ParameterCounts, ensure_initial_adapter
 from regraft.runs.merging import ensure_merged
 from regraft.runs.run import Run
+from regraft.scheduling.mirror import Mirror
 from regraft.tasks.base import note_reuse, regraft_task
 from regraft.tracking.tracker import Tracker, flatten
 from regraft.training.checkpoints import ensure_final_adapter, is_final
+from regraft.training.history import Step
 from regraft.training.launch import ensure_trained
 
 log = logging.getLogger(__name__)
@@ -23,8 +25,13 @@ def prepare_adapter(run: Run, tracker: Tracker) -> None:
 
 
 @regraft_task
-def train(run: Run, tracker: Tracker) -> None:
-    note_reuse(is_final(run.folder.adapter, run.plan.steps) or ensure_trained(run.train_job, tracker.log_step))
+def train(run: Run, tracker: Tracker, mirror: Mirror | None) -> None:
+    def on_step(step: Step) -> None:
+        if mirror:
+            mirror.require_lock()
+        tracker.log_step(step)
+
+    note_reuse(is_final(run.folder.adapter, run.plan.steps) or ensure_trained(run.train_job, on_step))
 
 
 @regraft_task

@@ -1,22 +1,40 @@
-"""The tasks that write a run down, in its folder and in MLflow."""
+"""The tasks that write a run down: in its folder, in MLflow and in Prefect."""
 
+import logging
+import re
+
+from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import get_client
 from prefect.runtime import flow_run
 
+from regraft.config import Config
 from regraft.records import write_atomically
+from regraft.report.markdown import render_summary
 from regraft.report.page import render_report
 from regraft.report.sharing import log_result
 from regraft.runs.provenance import record_provenance
 from regraft.runs.result import Decision, Result, collect_result
 from regraft.runs.run import Run
+from regraft.scheduling.intake import Intake
+from regraft.scheduling.novelty import keep_skip, remember_rows
 from regraft.tasks.base import note_reuse, regraft_task, reused_tasks
+from regraft.tasks.events import emit
+from regraft.tracking.memory import Beginning, Request, has_answered, remember_answer, remember_beginning
+from regraft.tracking.registry import Registry
+from regraft.tracking.store import run_link
 from regraft.tracking.tracker import Tracker, flatten
+
+log = logging.getLogger(__name__)
+
+_WORK = [
+    *("resolve_config", "load_model", "prepare_data", "prepare_adapter"),
+    *("train", "find_latest_checkpoint", "merge", "evaluate", "promote"),
+]
 
 
 @regraft_task
-def open_run(run: Run) -> Tracker:
-    with get_client(sync_client=True) as prefect:  # One name finds the run in Prefect, in MLflow and on disk.
-        prefect.update_flow_run(flow_run.id, name=run.name)
+def open_run(run: Run, start: Intake | Beginning) -> Tracker:
+    _rename_flow_run(run.name)  # One name finds the run in Prefect, in MLflow and on disk.
     config_is_unchanged = record_provenance(run)
     tracker = Tracker(run.config.name, run.name)
     task = run.data.summary.prompt_format.task
@@ -24,17 +42,54 @@ def open_run(run: Run) -> Tracker:
     counts = run.data.summary.counts.model_dump()
     tracker.log_params(flatten(run.config.shareable()) | flatten({"data": counts, "resolved": resolved}))
     tracker.log_file(run.folder.config)
+    if isinstance(start, Intake):
+        remember_rows(tracker, start)
+    beginning = Beginning(request=start.request, base=run.base.pin, run=run.name, data=run.data.folder.name)
+    remember_beginning(tracker, flow_run.id, beginning)
     # config.yaml is resolve_config's output, but has no place until the run has a name.
     note_reuse(config_is_unchanged, "resolve_config")
     return tracker
 
 
 @regraft_task
-def record_result(run: Run, decision: Decision, tracker: Tracker) -> Result:
+def record_result(run: Run, request: Request, decision: Decision, tracker: Tracker) -> Result:
     cached = [name for name, reused in reused_tasks.get({}).items() if reused]
-    result = collect_result(run, decision, tracker.run_id, cached)
+    result = collect_result(run, decision, tracker.run_id, cached, request.key)
     result.save(run.folder.result)
     write_atomically(run.folder.report, render_report(run, result))
     log_result(run, result, tracker)
+    _announce(run.config.name, result, _news(run, decision, tracker))
+    remember_answer(tracker, request)
     tracker.end("FINISHED")
     return result
+
+
+@regraft_task
+def record_skip(config: Config, earlier: Result) -> Result:
+    _rename_flow_run(f"{config.name}-nothing-new")
+    result = keep_skip(earlier, cached=_WORK)
+    log.info("Skipped. %s", result.gate and result.gate.reason)
+    _announce(config.name, result, "unchanged")
+    return result
+
+
+def _news(run: Run, decision: Decision, tracker: Tracker) -> str:
+    """A run that was killed after its promotion finds itself unchanged, although nobody has heard of it yet."""
+    if decision.outcome != "unchanged" or has_answered(tracker):
+        return decision.outcome
+    aliases = Registry(run.config.name).read().aliases
+    events = {aliases.get("challenger"): "challenger", aliases.get("champion"): "promoted"}
+    return events.get(decision.version, "unchanged")
+
+
+def _announce(name: str, result: Result, news: str) -> None:
+    assert result.gate
+    decision, link = result.gate, run_link(result.mlflow_run_id)
+    key = re.sub(r"[^a-z0-9]+", "-", f"regraft-{name.lower()}")  # Prefect keeps a history under each key.
+    create_markdown_artifact(render_summary(name, result, decision, link), key, decision.headline)
+    emit(news, name, decision.version, reason=decision.reason, mlflow_run_id=result.mlflow_run_id, mlflow_url=link)
+
+
+def _rename_flow_run(name: str) -> None:
+    with get_client(sync_client=True) as prefect:
+        prefect.update_flow_run(flow_run.id, name=name)

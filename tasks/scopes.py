@@ -1,47 +1,76 @@
-"""What holds while a flow runs: its logs, the lock on its run, and the status that MLflow is left with."""
+"""What holds while a flow runs: its logs, its locks and mirror, and what it leaves behind when it ends."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from prefect.logging.handlers import APILogHandler
 
 from regraft import folders
-from regraft.errors import RegraftError
+from regraft.cache import using_cache
+from regraft.config import Config
+from regraft.errors import RegraftError, first_line
+from regraft.redaction import redact
 from regraft.runs.provenance import DebugLog, RedactingFormatter, listening
 from regraft.runs.run import Run
+from regraft.scheduling.intake import Intake
+from regraft.scheduling.mirror import Mirror, mirrored
+from regraft.scheduling.retention import apply_retention
 from regraft.tasks.base import reused_tasks
+from regraft.tasks.events import emit
 from regraft.tasks.records import open_run
+from regraft.tracking.memory import Beginning
 from regraft.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class FlowScope:
+    name: str
+    """The model's, as far as it is known yet."""
+    debug_log: DebugLog
+
+    @contextmanager
+    def of(self, config: Config) -> Iterator[None]:
+        self.name = config.name
+        with using_cache():
+            yield
+        apply_retention(config)
+
+
 @contextmanager
-def flow_scope() -> Iterator[DebugLog]:
-    debug_log, prefect_log = DebugLog(), APILogHandler(logging.INFO)
+def flow_scope(name: str) -> Iterator[FlowScope]:
+    scope, prefect_log = FlowScope(name, DebugLog()), APILogHandler(logging.INFO)
     prefect_log.setFormatter(RedactingFormatter())
     token = reused_tasks.set({})
-    with listening(debug_log), listening(prefect_log):
+    with listening(scope.debug_log), listening(prefect_log):
         try:
-            yield debug_log
-        except BaseException:
+            yield scope
+        except BaseException as error:
             log.debug("The run failed.", exc_info=True)
+            if isinstance(error, Exception):  # Anything else is a cancellation or an eviction.
+                emit("failed", scope.name, reason=redact(first_line(error)))
             raise
         finally:
             reused_tasks.reset(token)
 
 
 @contextmanager
-def run_scope(run: Run, debug_log: DebugLog) -> Iterator[Tracker]:
+def run_scope(run: Run, start: Intake | Beginning, debug_log: DebugLog) -> Iterator[tuple[Tracker, Mirror | None]]:
     with folders.locked(run.folder.root):
         log.info("Run: %s", run.folder.root)
         run.folder.root.mkdir(exist_ok=True)
+        run.folder.trimmed.unlink(missing_ok=True)
         debug_log.keep_in(run.folder.root)
-        tracker = open_run(run)
-        try:
-            yield tracker
-        except BaseException as error:
-            with suppress(RegraftError):  # If MLflow is what failed, the first error says so.
-                tracker.end("FAILED" if isinstance(error, Exception) else "KILLED")
-            raise
+        with mirrored(run) as mirror:
+            tracker = open_run(run, start)
+            try:
+                yield tracker, mirror
+            except BaseException as error:
+                with suppress(RegraftError):  # If MLflow is what failed, the first error says so.
+                    if mirror:
+                        mirror.require_lock()  # Otherwise the run's status is its new holder's to set.
+                    tracker.end("FAILED" if isinstance(error, Exception) else "KILLED")
+                raise

@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 import psutil
 
 COMMIT = "c" * 40
+PREFECT = [sys.executable, "-m", "prefect", "--no-prompt"]
 
 
 @contextmanager
@@ -93,22 +94,74 @@ def serve_hub(repo, folder, token=None):
 
 
 @contextmanager
-def serve_mlflow(folder):
+def running(command, log, ready=lambda: True, environment=None):
+    """A program, from when it is ready. It ends with all its children."""
+    with log.open("w") as output:
+        options = {"env": os.environ | (environment or {}), "cwd": log.parent, "stdout": output, "stderr": output}
+        process = psutil.Popen(list(map(str, command)), **options)
+    try:
+        wait_until(lambda: ready() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield process
+    finally:
+        kill_all(process)
+        process.wait()
+
+
+def kill_all(process):
+    with suppress(psutil.NoSuchProcess):
+        for member in [process, *process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@contextmanager
+def serve_mlflow(folder, database=None):
     """A real server that also stores the artifacts, so that a client needs nothing else."""
     url = f"http://127.0.0.1:{free_port()}"
     options = ["--host", "127.0.0.1", "--port", url.rpartition(":")[2], "--workers", "1"]
-    stores = ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--artifacts-destination", str(folder / "files")]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with (folder / "log.txt").open("w") as log:
-        command = [sys.executable, "-m", "mlflow", "server", *options, *stores]
-        server = psutil.Popen(command, env=environment, cwd=folder, stdout=log, stderr=log)
-    try:
-        wait_until(lambda: is_healthy(url) or server.poll() is not None)
+    stores = [
+        "--backend-store-uri",
+        database or f"sqlite:///{folder}/mlflow.db",
+        "--artifacts-destination",
+        folder / "files",
+    ]
+    command = [sys.executable, "-m", "mlflow", "server", *options, *stores]
+    with running(
+        command, folder / "mlflow.log", lambda: is_healthy(url), {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    ):
         yield url
-    finally:
-        for process in [*server.children(recursive=True), server]:
-            process.kill()
-        server.wait()
+
+
+@contextmanager
+def serve_prefect(folder, database=None):
+    """A whole server, with its scheduler and automations."""
+    url = f"http://127.0.0.1:{free_port()}/api"
+    settings = {
+        "PREFECT_HOME": str(folder / "prefect-server"),
+        "PREFECT_UI_ENABLED": "false",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": database or f"sqlite+aiosqlite:///{folder}/prefect.db",
+    }
+    command = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", urlsplit(url).port]
+    with running(command, folder / "prefect.log", lambda: is_healthy(url), settings):
+        yield url
+
+
+def work(pool, prefect_url, log, **environment):
+    """A process worker."""
+    settings = {
+        "PREFECT_API_URL": prefect_url,
+        "PREFECT_WORKER_QUERY_SECONDS": "1",
+        "PREFECT_WORKER_PREFETCH_SECONDS": "0",
+    }
+    return running([*PREFECT, "worker", "start", "--pool", pool], log, environment=settings | environment)
 
 
 def is_healthy(url):
@@ -122,8 +175,8 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=300, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        time.sleep(pause)

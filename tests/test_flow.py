@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -24,7 +24,7 @@ from regraft.tracking.tracker import Tracker
 from regraft.training.history import read_history
 
 from reference import assert_same_weights, completion_sequences, mean_loss, weights_of, with_adapter
-from servers import free_port, is_healthy, serve_folder, wait_until
+from servers import free_port, has_ended, is_healthy, serve_folder, wait_until
 from tiny import parity_rows, write_jsonl
 
 TASKS = [
@@ -32,28 +32,6 @@ TASKS = [
     *("train", "find_latest_checkpoint", "merge", "evaluate", "promote"),
 ]
 REGRAFT = [sys.executable, "-m", "regraft"]
-
-
-@pytest.fixture(scope="module")
-def prefect_url(tmp_path_factory):
-    from regraft.flows.server import embedded_server
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("REGRAFT_HOME", str(tmp_path_factory.mktemp("server")))
-        with embedded_server() as url:
-            patch.undo()
-            yield url
-
-
-@pytest.fixture
-def retrain(prefect_url, config_file, inline_jobs, one_rank_world):
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
-    from regraft import flows
-    from regraft.flows.server import prefect_server
-
-    with temporary_settings({PREFECT_API_URL: prefect_url}), prefect_server():
-        yield lambda overrides=None: flows.retrain([str(config_file)], overrides)
 
 
 @pytest.fixture
@@ -74,12 +52,6 @@ def started(*words):
     finally:
         process.poll() is None and process.kill()
         process.wait()
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def listening_addresses(processes):
@@ -142,19 +114,20 @@ def test_only_what_is_stale_is_done_again(retrain, mlflow):
     folder = Path(first["run_dir"])
     assert redone(first) == TASKS
     again = retrain()
-    assert (redone(again), again | {"cached": [], "gate": first["gate"]}) == ([], first)
+    assert (redone(again), again | {"cached": [], "skipped": False, "gate": first["gate"]}) == ([], first)
+    assert again == json.loads((folder / "result.json").read_text())
 
-    assert redone(retrain({"train.micro_batch_tokens": 64})) == ["resolve_config"]
-    assert redone(retrain({"evaluate.limit": 2})) == ["resolve_config", "evaluate"]
+    assert redone(retrain({"train.micro_batch_tokens": 64})) == []
+    assert redone(retrain({"evaluate.limit": 2})) == ["resolve_config", "evaluate", "promote"]
     retrain()
     shutil.rmtree(folder / "merged")
-    assert redone(retrain()) == ["merge"]
+    assert redone(retrain()) == ["merge", "promote"]
     os.truncate(folder / "adapter" / "adapter_model.safetensors", 10)
-    assert redone(retrain()) == ["find_latest_checkpoint"]
+    assert redone(retrain()) == ["find_latest_checkpoint", "promote"]
     shutil.rmtree(folder / "checkpoints")
-    assert redone(retrain()) == []
     write_jsonl(Path("train.jsonl"), parity_rows(22)[::-1])
-    assert redone(retrain()) == ["prepare_data"]
+    assert redone(retrain()) == []
+    assert redone(retrain({"retrain.force": True})) == ["resolve_config", "prepare_data", "promote"]
     assert len(mlflow().get_metric_history(first["mlflow_run_id"], "train/loss")) == 6
 
     write_jsonl(Path("train.jsonl"), parity_rows(23))
@@ -241,7 +214,9 @@ def test_prefect_shows_each_task_and_retries_only_what_may_pass(retrain, monkeyp
             return {run.name: (run.run_count, run.state_name) for run in found}
 
         wait_until(lambda: task_runs().get("evaluate", (0, ""))[1] == "Failed")
-        expected = dict.fromkeys([*TASKS[:-1], "open_run", "find_champion"], (1, "Completed"))
+        expected = dict.fromkeys(
+            [*TASKS[:-1], "read_data", "find_nothing_new", "open_run", "find_champion"], (1, "Completed")
+        )
         assert task_runs() == expected | {"train": (2, "Completed"), "evaluate": (1, "Failed")}
     (tracked,) = mlflow().search_runs([mlflow().get_experiment_by_name("tiny").experiment_id])
     assert (tracked.info.status, tracked.info.run_name) == ("FAILED", flow_run.name)

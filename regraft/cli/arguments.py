@@ -10,7 +10,7 @@ from regraft.config.schema import Dtype
 from regraft.errors import InputError
 
 _OVERRIDES = "Any config key can be overridden, as in --train.lr=1e-4. Later files win, and overrides win over files."
-_TAKE_OVERRIDES = {"run", "check", "evaluate", "promote"}
+_TAKE_OVERRIDES = {"run", "check", "evaluate", "promote", "deploy"}
 _OWN_PRECISION = "the one it was trained or merged in; for other models bf16 on a GPU, and fp32 on a CPU"
 
 
@@ -98,6 +98,34 @@ def _promote(command: argparse.ArgumentParser) -> None:
     command.epilog = "Config keys can be given as flags, as in --name=support."
 
 
+def _deploy(command: argparse.ArgumentParser) -> None:
+    _run(command)
+    command.add_argument("--pool", required=True, metavar="NAME", help="a work pool of your Prefect server")
+    command.add_argument("--cron", metavar="EXPR", help="the schedule, as in '0 2 * * *' (default: none)")
+    command.add_argument("--timezone", default="UTC", metavar="ZONE", help="of the schedule (default: UTC)")
+    command.add_argument(
+        "--job-variable",
+        type=_assignment,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for the pool, as in image=regraft:1 or env.NAME=text; may be repeated",
+    )
+    command.add_argument(
+        "--resubmissions", type=_count, default=3, metavar="N", help="of a run that crashes or is evicted (default: 3)"
+    )
+
+
+def _export(command: argparse.ArgumentParser) -> None:
+    _model(command)
+    command.add_argument("--out", required=True, metavar="DIR_OR_URL", help="{version} in it becomes the version")
+    command.add_argument("--adapter", action="store_true", help="only the adapter, for vLLM's LoRA serving")
+
+
+def _gc(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--yes", action="store_true", help="delete; without it, the files are only listed")
+
+
 def _name(command: argparse.ArgumentParser) -> None:
     command.add_argument("name", metavar="NAME", help="the config's name")
 
@@ -121,6 +149,13 @@ def _precision(command: argparse.ArgumentParser, default: str) -> None:
     command.add_argument("--dtype", choices=["auto", *get_args(Dtype)], default="auto", help=f"default: {default}")
 
 
+def _assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals) or key == "env":
+        raise argparse.ArgumentTypeError("write it as KEY=VALUE, or as env.NAME=VALUE")
+    return key, value
+
+
 def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"'{text}' is not a count such as 5")
@@ -136,5 +171,8 @@ _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "status": ("show the champion and its history", _name),
     "promote": ("make a model the champion by hand", _promote),
     "rollback": ("go back to the previous champion", _name),
+    "deploy": ("run the flow on a schedule, on a Prefect work pool", _deploy),
+    "export": ("write a model's files for an inference server", _export),
+    "gc": ("free disk space", _gc),
     "ui": ("open MLflow's UI", _ui),
 }

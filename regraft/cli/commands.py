@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 from pydantic import SecretStr
 from rich.console import RenderableType
 
-from regraft.cli import display, registry, scores
+from regraft.cache import using_cache
+from regraft.cli import display, operations, registry, scores
 from regraft.config import Config, load_config
+from regraft.config.carrying import carry_config
 from regraft.config.loading import load_config_without_training
 from regraft.errors import InputError
 from regraft.redaction import redact
 
 if TYPE_CHECKING:
+    from regraft.promotion.by_hand import Change
     from regraft.promotion.locating import Loading
 
 log = logging.getLogger(__name__)
@@ -31,9 +34,7 @@ class Output:
 
 def run(arguments: Namespace) -> Output:
     config = load_config(arguments.configs, arguments.overrides)
-    from regraft.runs.run import rehearse
-
-    rehearse(config)
+    _rehearse_if_needed(config)
     from regraft.flows import retrain
     from regraft.flows.server import prefect_server
     from regraft.tracking.store import open_experiment
@@ -46,6 +47,19 @@ def run(arguments: Namespace) -> Output:
     return Output(result, display.result(result))
 
 
+def _rehearse_if_needed(config: Config) -> None:
+    """Bad input is reported before Prefect starts, and unchanged data is not tokenised."""
+    from regraft.runs.run import rehearse
+    from regraft.scheduling.intake import take_in
+    from regraft.scheduling.novelty import find_reason_to_skip
+
+    with using_cache():
+        intake = take_in(config)
+        if not find_reason_to_skip(config, intake):
+            rehearse(config, (intake.train, intake.held_out))
+
+
+@using_cache()
 def check(arguments: Namespace) -> Output:
     config = load_config(arguments.configs, arguments.overrides)
     from regraft.data.store import TokenStore
@@ -70,6 +84,7 @@ def check(arguments: Namespace) -> Output:
     return Output(document, display.check(document, examples, tokenizer))
 
 
+@using_cache()
 def merge(arguments: Namespace) -> Output:
     from regraft.runs.merging import merge_source
 
@@ -78,6 +93,7 @@ def merge(arguments: Namespace) -> Output:
     return Output(document, display.merge(document))
 
 
+@using_cache()
 def evaluate(arguments: Namespace) -> Output:
     config = load_config_without_training(arguments.configs, arguments.overrides)
     if not (config.data.eval or config.data.train):
@@ -92,6 +108,7 @@ def evaluate(arguments: Namespace) -> Output:
     return Output(document, scores.evaluation(document))
 
 
+@using_cache()
 def predict(arguments: Namespace) -> Output:
     if (arguments.text is None) == (arguments.file is None):
         raise InputError("Give either a TEXT to answer or --file. See 'regraft predict --help'.")
@@ -114,20 +131,61 @@ def status(arguments: Namespace) -> Output:
     return Output(document, registry.status(document))
 
 
+@using_cache()
 def promote(arguments: Namespace) -> Output:
     config = load_config_without_training(arguments.configs, arguments.overrides)
     from regraft.promotion.by_hand import Request, promote_by_hand
 
     name = config.name if "name" in config.model_fields_set or arguments.configs else None
-    document = promote_by_hand(Request(arguments.model, _loading(arguments, config), config, name)).model_dump()
-    return Output(document, registry.change(document))
+    return _changed("promoted", promote_by_hand(Request(arguments.model, _loading(arguments, config), config, name)))
 
 
 def rollback(arguments: Namespace) -> Output:
     from regraft.promotion.by_hand import roll_back
 
-    document = roll_back(arguments.name).model_dump()
-    return Output(document, registry.change(document))
+    return _changed("rolled-back", roll_back(arguments.name))
+
+
+def _changed(event: str, change: "Change") -> Output:
+    from regraft.flows.announcing import announce
+
+    announce(event, change)
+    return Output(change.model_dump(), registry.change(change.model_dump()))
+
+
+def deploy(arguments: Namespace) -> Output:
+    config = carry_config(arguments.configs, arguments.overrides)
+    from regraft.flows import deploying
+
+    variables = operations.job_variables(arguments.job_variable)
+    placement = deploying.Placement(
+        arguments.pool, arguments.cron, arguments.timezone, variables, arguments.resubmissions
+    )
+    document = deploying.deploy(config, placement)
+    return Output(document, operations.deployment(document))
+
+
+@using_cache()
+def export(arguments: Namespace) -> Output:
+    from regraft.serving.export import export as export_model
+
+    exported = export_model(
+        arguments.model, arguments.out, "adapter" if arguments.adapter else "model", _loading(arguments)
+    )
+    return Output(exported.content(), operations.export(exported.content()))
+
+
+def gc(arguments: Namespace) -> Output:
+    from regraft.scheduling.retention import collect_garbage
+
+    sweep = collect_garbage(for_real=arguments.yes)
+    document = {
+        "deleted": sweep.for_real,
+        "bytes": sum(sweep.freed.values()),
+        "paths": [{"path": str(path), "bytes": size} for path, size in sweep.freed.items()],
+        "kept": [{"path": str(path), "reason": reason} for path, reason in sweep.spared.items()],
+    }
+    return Output(document, operations.garbage(document))
 
 
 def ui(arguments: Namespace) -> None:
@@ -148,5 +206,6 @@ def _loading(arguments: Namespace, config: Config | None = None) -> "Loading":
 
 
 COMMANDS: dict[str, Callable[[Namespace], Output | None]] = {
-    command.__name__: command for command in (run, check, merge, evaluate, predict, status, promote, rollback, ui)
+    command.__name__: command
+    for command in (run, check, merge, evaluate, predict, status, promote, rollback, deploy, export, gc, ui)
 }

@@ -35,6 +35,9 @@ class Verbatim:
 
 def result(document: dict[str, Any]) -> list[RenderableType]:
     train, gate = document["train"], document["gate"]
+    verdict = Text.assemble((f"{gate['headline']}. ", _STYLES[gate["outcome"]]), gate["reason"])
+    if document["skipped"]:
+        return [verdict]
     titles = {"base": "base", "champion": f"version {gate['compared_with']}", "candidate": "candidate"}
     return [
         Text(f"Trained {train['steps']:,} steps at {train['tokens_per_second']:,.0f} tokens/s."),
@@ -43,7 +46,7 @@ def result(document: dict[str, Any]) -> list[RenderableType]:
         Text(f"Report: {document['run_dir']}/report.html"),
         Text(f"MLflow run {document['mlflow_run_id']}; see it with 'regraft ui'."),
         *scores.tables(document, titles),
-        Text.assemble((f"{gate['headline']}. ", _STYLES[gate["outcome"]]), gate["reason"]),
+        verdict,
     ]
 
 

@@ -12,11 +12,14 @@ from pydantic import SecretStr
 
 from regraft.config import keys
 from regraft.config.keys import Key
-from regraft.config.yaml_text import Unquoted, map_text, parse_yaml
+from regraft.config.yaml_text import Unquoted, from_json, map_text, parse_yaml
 from regraft.errors import InputError
 from regraft.home import user_path
 
 _REFERENCE = re.compile(r"\$(?P<escaped>\$)?\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\}")
+_ITEM_PATHS = ("path", "url", "metric")
+_SQLITE_FILE = re.compile(r"sqlite(\+\w+)?:///(?!/|file:)")
+_LOCAL = re.compile(r"/|~/|(file|local)://|sqlite(\+\w+)?:///(?!\$)")
 _A_SET = ("evaluate", "sets", keys.ANY_NAME)
 
 
@@ -28,12 +31,16 @@ class Setting:
     origin: str
     folder: Path
     """What a relative path in the value is relative to."""
+    deferred: bool = False
+    """Whether its references are left for another machine to resolve."""
 
     @property
     def value(self) -> Any:
         return map_text(self.written, self.expand)
 
     def expand(self, text: str) -> str:
+        if self.deferred:
+            return text
         expanded = _REFERENCE.sub(self._look_up, text)
         return Unquoted(expanded) if isinstance(text, Unquoted) or _REFERENCE.fullmatch(text) else expanded
 
@@ -51,7 +58,29 @@ class Setting:
         return os.environ[name]
 
 
-def file_settings(path: Path, prefix: Key = ()) -> Iterator[Setting]:
+def has_reference(written: Any) -> bool:
+    return any(not reference["escaped"] for reference in _REFERENCE.finditer(json.dumps(written)))
+
+
+def escape_references(text: str) -> str:
+    return _REFERENCE.sub(lambda reference: f"${reference[0]}", text)
+
+
+def local_paths(setting: Setting) -> Iterator[str]:
+    """The files of this machine that an anchored setting names."""
+    if keys.generic(setting.key) not in _ANCHORS:
+        return
+    for item in setting.written if isinstance(setting.written, list) else [setting.written]:
+        for text in (item.get(name) for name in _ITEM_PATHS) if isinstance(item, dict) else [item]:
+            parts = text.split(",") if isinstance(text, str) and "metric" in setting.key[-1] else [text]
+            yield from (part for part in parts if isinstance(part, str) and _LOCAL.match(part.strip()))
+
+
+def mapping_settings(content: dict[str, Any], origin: str) -> Iterator[Setting]:
+    yield from _split(Setting((), from_json(content), origin, Path.cwd()), file=None)
+
+
+def file_settings(path: Path, prefix: Key = (), deferred: bool = False) -> Iterator[Setting]:
     try:
         content = parse_yaml(path.read_text(encoding="utf-8-sig"), str(path))
     except OSError as error:
@@ -60,10 +89,10 @@ def file_settings(path: Path, prefix: Key = ()) -> Iterator[Setting]:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if not isinstance(content, dict | None):
         raise InputError(f"{path} is not a config: it must hold 'key: value' lines. Data files go under data.train.")
-    yield from _split(Setting(prefix, content or {}, str(path), path.absolute().parent), file=str(path))
+    yield from _split(Setting(prefix, content or {}, str(path), path.absolute().parent, deferred), file=str(path))
 
 
-def override_settings(dotted_key: str, value: Any) -> Iterator[Setting]:
+def override_settings(dotted_key: str, value: Any, deferred: bool = False) -> Iterator[Setting]:
     """An override's value is text as typed on a command line, or a JSON-like value."""
     key, origin = tuple(dotted_key.split(".")), f"--{dotted_key}"
     _require_known(key, origin)
@@ -77,7 +106,7 @@ def override_settings(dotted_key: str, value: Any) -> Iterator[Setting]:
         value = parse_yaml(value, origin)
     else:
         value = Unquoted(value)
-    yield from _split(Setting(key, value, origin, Path.cwd()), file=None)
+    yield from _split(Setting(key, value, origin, Path.cwd(), deferred), file=None)
 
 
 def _split(setting: Setting, file: str | None) -> Iterator[Setting]:
@@ -91,9 +120,11 @@ def _split(setting: Setting, file: str | None) -> Iterator[Setting]:
             origin = f"{file} line {written.lines[name]}" if file else setting.origin  # type: ignore[attr-defined]
             inner = (*key, *name.split(".")) if keys.is_section(key) else (*key, name)
             _require_known(inner, origin)
-            yield from _split(Setting(inner, item, origin, setting.folder), file)
-    elif key == ("train", "deepspeed") and isinstance(written, str):
-        yield from file_settings(setting.folder / user_path(setting.value), key)
+            yield from _split(replace(setting, key=inner, written=item, origin=origin), file)
+    elif (
+        key == ("train", "deepspeed") and isinstance(written, str) and not (setting.deferred and has_reference(written))
+    ):
+        yield from file_settings(setting.folder / user_path(setting.value), key, setting.deferred)
     elif keys.generic(key) == _A_SET and isinstance(written, str | list):
         yield _anchor_paths(replace(setting, key=(*key, "path")))
     else:
@@ -115,9 +146,9 @@ def _anchor_paths(setting: Setting) -> Setting:
         if isinstance(written, list):
             return [anchor(item) for item in written]
         if isinstance(written, dict):
-            return {name: anchor(item) if name in ("path", "metric") else item for name, item in written.items()}
+            return {name: anchor(item) if name in _ITEM_PATHS else item for name, item in written.items()}
         value = setting.expand(written) if isinstance(written, str) else ""
-        if not value or value.startswith(("/", "~/")):
+        if not value or value.startswith(("/", "~/")) or (setting.deferred and _REFERENCE.match(value)):
             return written
         return anchored(written, value, setting.folder)
 
@@ -144,11 +175,17 @@ def _own_functions(written: str, value: str, folder: Path) -> str:
     return written if changed == value else changed
 
 
-_DATA_FILES = _path_if(lambda value, _: "://" not in value)
+def _data_files(written: str, value: str, folder: Path) -> str:
+    if (scheme := _SQLITE_FILE.match(written)) and _SQLITE_FILE.match(value) and "///$" not in value:
+        return f"{scheme[0]}{folder / written[scheme.end() :]}"
+    return written if "://" in value else str(folder / written)
+
+
 _ANCHORS: dict[Key, Anchor] = {
-    ("data", "train"): _DATA_FILES,
-    ("data", "eval"): _DATA_FILES,
-    (*_A_SET, "path"): _DATA_FILES,
+    ("storage",): _data_files,
+    ("data", "train"): _data_files,
+    ("data", "eval"): _data_files,
+    (*_A_SET, "path"): _data_files,
     ("data", "chat_template"): _path_if(lambda value, _: value != "default" and "{" not in value),
     ("model", "base"): _path_if(lambda value, folder: value.startswith(".") or (folder / value).is_dir()),
     ("evaluate", "metrics"): _own_functions,

@@ -12,23 +12,29 @@ from pydantic_core import ErrorDetails
 from regraft.config import keys
 from regraft.config.judging import Guard
 from regraft.config.keys import Key
-from regraft.config.layers import Setting, file_settings, override_settings
-from regraft.config.schema import Config, Source
-from regraft.config.types import NAME_RULE, Section
+from regraft.config.layers import Setting, file_settings, has_reference, mapping_settings, override_settings
+from regraft.config.schema import Config
+from regraft.config.types import NAME_RULE, Query, Section, Source, WeightedQuery
 from regraft.errors import InputError, suggest
 from regraft.home import user_path
 
 Files = Iterable[str | Path] | str | Path
 
-_LIST_ITEMS: dict[Key, tuple[str, type[Section]]] = {
-    ("data", "train"): ("source", Source),
-    ("gate", "guards"): ("guard", Guard),
+_WRONG_KEYS = ("missing", "extra_forbidden")
+_LIST_ITEMS: dict[Key, tuple[str, list[type[Section]]]] = {
+    ("data", "train"): ("source", [Source, WeightedQuery]),
+    ("gate", "guards"): ("guard", [Guard]),
 }
 
 
 def load_config(files: Files = (), overrides: Mapping[str, Any] | None = None) -> Config:
     """Later files win over earlier ones, and overrides, such as `{"train.lr": 1e-4}`, win over all files."""
-    config = _load(files, overrides or {})
+    return load_carried_config({}, files, overrides or {})
+
+
+def load_carried_config(carried: dict[str, Any], files: Files, overrides: Mapping[str, Any]) -> Config:
+    """`carried` is a whole config, as a deployment holds it. It is the lowest layer."""
+    config = _validate(_keep_winners([*mapping_settings(carried, "the parameter 'config'"), *layer(files, overrides)]))
     if config.data.train is None:
         raise InputError(_not_set("data.train"))
     return config
@@ -36,18 +42,33 @@ def load_config(files: Files = (), overrides: Mapping[str, Any] | None = None) -
 
 def load_config_without_training(files: Files, overrides: Mapping[str, Any]) -> Config:
     """For the commands that are given their model, and so need neither `model.base` nor `data.train`."""
-    return _load(files, {**overrides, "model.base": "unused"})
+    return _validate(layer(files, {**overrides, "model.base": "unused"}))
 
 
-def _load(files: Files, overrides: Mapping[str, Any]) -> Config:
+def layer(files: Files, overrides: Mapping[str, Any], deferred: bool = False) -> list[Setting]:
     paths = [files] if isinstance(files, str | Path) else files
     layers = chain(
-        *(file_settings(user_path(path)) for path in paths),
-        *(override_settings(key, value) for key, value in overrides.items()),
+        *(file_settings(user_path(path), deferred=deferred) for path in paths),
+        *(override_settings(key, value, deferred) for key, value in overrides.items()),
     )
-    settings = _keep_winners(layers)
+    return _keep_winners(layers)
+
+
+def validate_deferred(settings: list[Setting]) -> None:
+    """Finds all that is wrong, except in values that wait for a variable."""
+    waiting = {setting.key for setting in settings if has_reference(setting.written)}
     try:
-        config = Config.model_validate(_nest(settings))
+        Config.model_validate(nest(settings))
+    except ValidationError as error:
+        if errors := [found for found in error.errors() if _key_of(found) not in waiting]:
+            raise InputError(_explain(errors, settings)) from None
+    if nest(settings)["data"].get("train") is None:
+        raise InputError(_not_set("data.train"))
+
+
+def _validate(settings: list[Setting]) -> Config:
+    try:
+        config = Config.model_validate(nest(settings))
     except ValidationError as error:
         raise InputError(_explain(error.errors(), settings)) from None
     # Through JSON, to shed the parser's own subclasses of str and dict.
@@ -67,7 +88,7 @@ def _overlap(one: Key, other: Key) -> bool:
     return one[: len(other)] == other[: len(one)]
 
 
-def _nest(settings: list[Setting]) -> dict[str, Any]:
+def nest(settings: list[Setting]) -> dict[str, Any]:
     # With the required sections present, a missing key is reported by its full name.
     tree: dict[str, Any] = {"model": {}, "data": {}}
     for setting in settings:
@@ -105,16 +126,19 @@ def _key_of(error: ErrorDetails) -> Key:
 def _remedy(errors: list[ErrorDetails], setting: Setting) -> str:
     if keys.is_section(setting.key):
         return "It is a section: put keys under it."
+    kind, shapes = _LIST_ITEMS.get(setting.key, ("query", [Query]))
+    known = dict.fromkeys(name for shape in shapes for name in shape.model_fields)
     for error in errors:
-        if error["type"] == "extra_forbidden":
-            (kind, item), unknown = _LIST_ITEMS[setting.key], str(error["loc"][-1])
-            return f"A {kind} has no key '{unknown}'. {suggest(unknown, item.model_fields)}"
+        if error["type"] == "extra_forbidden" and (unknown := str(error["loc"][-1])) not in known:
+            return f"A {kind} has no key '{unknown}'. {suggest(unknown, known)}"
         if error["type"] == "string_pattern_mismatch":
             return f"{NAME_RULE}."
     if isinstance(setting.written, dict) and not keys.takes_collection(setting.key):
         return "YAML reads braces as a mapping: put the value in quotes."
     # A union fails once for each alternative. Those that the value had the right shape for say the most.
     specific = [error for error in errors if not error["type"].endswith("_type")] or errors
+    if kind != "guard" and not (specific := [error for error in specific if error["type"] not in _WRONG_KEYS]):
+        return "Write a query as {sql: ..., url: ...}, and files as a path or, for training, as {path: ...}."
     demands = dict.fromkeys(_demand(error) for error in specific)
     return f"It should {' or '.join(demands)}."
 

@@ -16,6 +16,7 @@ from regraft.config.types import (
     Paths,
     Positive,
     Section,
+    Sources,
     Task,
     Text,
     check_templates,
@@ -25,7 +26,7 @@ from regraft.config.yaml_text import map_text
 from regraft.errors import suggest
 from regraft.redaction import redact, redact_tokens
 
-_PROMPT_KEYS = {"system", "prompt", "completion", "text", "chat_template", "chat_template_args", "templates"}
+PROMPT_KEYS = {"system", "prompt", "completion", "text", "chat_template", "chat_template_args", "templates"}
 
 
 def _split_targets(value: Any) -> Any:
@@ -47,14 +48,6 @@ class ModelConfig(Section):
     revision: Text | None = None
     trust_remote_code: bool = False
     new_tokens: Annotated[list[Text], Listed] = []
-
-
-class Source(Section):
-    path: Text
-    weight: Annotated[float, Field(gt=0, le=1000)] = 1.0
-
-
-Sources = Text | Source | Annotated[list[Text | Source], Field(min_length=1)]
 
 
 class DataConfig(Section):
@@ -122,10 +115,18 @@ class MergeConfig(Section):
     dtype: Annotated[Dtype | Auto, DtypeName] = "auto"
 
 
+class RetrainConfig(Section):
+    min_new_rows: Annotated[int, Field(ge=0)] = 0
+    max_shrink: Annotated[float, Field(ge=0, le=1)] = 0.3
+    force: bool = False
+
+
 class Config(Section):
     name: Annotated[str, Field(pattern=NAME_PATTERN, max_length=100)] = "regraft"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     task: Task | None = None
+    storage: Text | None = None
+    keep_runs: Count | Literal["all"] = 3
     model: ModelConfig
     data: DataConfig
     lora: LoraConfig = LoraConfig()
@@ -133,6 +134,7 @@ class Config(Section):
     merge: MergeConfig = MergeConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     gate: GateConfig = GateConfig()
+    retrain: RetrainConfig = RetrainConfig()
 
     _references: Mapping[tuple[str, ...], Any] = PrivateAttr(default_factory=dict)
 
@@ -156,7 +158,7 @@ class Config(Section):
         hidden: dict[str, Any] = map_text(content, redact)
         # A URL in a prompt is the user's text, and the saved config must give the same prompt again.
         for clear, section in zip(_with_prompts(content), _with_prompts(hidden), strict=True):
-            section |= {key: map_text(clear[key], redact_tokens) for key in _PROMPT_KEYS.intersection(clear)}
+            section |= {key: map_text(clear[key], redact_tokens) for key in PROMPT_KEYS.intersection(clear)}
         return hidden
 
 

@@ -18,7 +18,6 @@ Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
-Paths = Text | Annotated[list[Text], Field(min_length=1)]
 FreeForm = Annotated[dict[str, Any], BeforeValidator(guess_types)]
 Listed = BeforeValidator(split_commas)
 
@@ -29,6 +28,27 @@ NAME_RULE = "Use letters, digits, '_', '-' and '.', and begin with a letter or d
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+Weight = Annotated[float, Field(gt=0, le=1000)]
+
+
+class Source(Section):
+    path: Text
+    weight: Weight = 1.0
+
+
+class Query(Section):
+    sql: Text
+    url: Text
+
+
+class WeightedQuery(Query):
+    weight: Weight = 1.0
+
+
+Paths = Text | Query | Annotated[list[Text | Query], Field(min_length=1)]
+Sources = Text | Source | WeightedQuery | Annotated[list[Text | Source | WeightedQuery], Field(min_length=1)]
 
 
 def check_templates(section: str, prompt: str | None, completion: str | None, text: str | None) -> None:

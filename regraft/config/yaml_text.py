@@ -3,6 +3,7 @@
 PyYAML's own guesses are traps: `1e-4` is a string to it, `no` is False and `007` is 7.
 """
 
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +40,15 @@ def parse_yaml(text: str, origin: str) -> Any:
         ) from None
     except (yaml.YAMLError, RecursionError):
         raise InputError(f"{origin}: not valid YAML. Remove control characters and circular aliases.") from None
+
+
+def from_json(value: Any) -> Any:
+    """As `parse_yaml` would read the same value."""
+    if isinstance(value, dict):
+        return {str(key): from_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [from_json(item) for item in value]
+    return Unquoted(json.dumps(value)) if isinstance(value, int | float) else value
 
 
 def map_text(value: Any, change: Callable[[str], Any]) -> Any:

@@ -46,6 +46,10 @@ def read_chat_template(setting: str | None) -> str | None:
         ) from None
 
 
+def with_fixed_date(source: str) -> str:
+    return _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), source)
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: str | None, arguments: dict[str, Any]) -> None:
         self._tokenizer, self._arguments = tokenizer, arguments
@@ -64,7 +68,7 @@ class ChatTemplate:
         return self._render(messages, tools, for_answer)
 
     def _use(self, source: str) -> None:
-        self._rendered_source = _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), source)
+        self._rendered_source = with_fixed_date(source)
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Any] = (), for_answer: bool = False) -> str:
         try:

@@ -9,7 +9,7 @@ from regraft.config import Config
 from regraft.data.building import DataBuilder
 from regraft.data.chat_template import read_chat_template
 from regraft.data.sets import prepare_sets
-from regraft.data.sources import DataFile, find_data, require_unchanged
+from regraft.data.sources import DataFile, require_unchanged
 from regraft.data.summary import SUMMARY, DataSummary, PreparedData
 from regraft.home import home
 from regraft.models.base import Base
@@ -21,8 +21,7 @@ _LAYOUT = 2
 """Raised when the cached files change, so that earlier ones are built again."""
 
 
-def prepare_data(config: Config, base: Base) -> PreparedData:
-    train, held_out = find_data(config.data)
+def prepare_data(config: Config, base: Base, train: list[DataFile], held_out: list[DataFile]) -> PreparedData:
     key = _cache_key(config, base, train, held_out)
 
     def build(out: Path) -> None:
@@ -33,6 +32,10 @@ def prepare_data(config: Config, base: Base) -> PreparedData:
     folder = home("cache", "data") / key[:24]
     with folders.locked(folder):
         folders.ensure(folder, key, build)
+    return open_prepared(config, folder)
+
+
+def open_prepared(config: Config, folder: Path) -> PreparedData:
     summary = DataSummary.load(folder / SUMMARY)
     return PreparedData(folder=folder, summary=summary, sets=prepare_sets(config, summary.prompt_format))
 

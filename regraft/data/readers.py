@@ -131,7 +131,7 @@ def _read_parquet(file: _File) -> Iterator[Row]:
         records = (record for batch in table.iter_batches(batch_size=1024) for record in batch.to_pylist())
         for number, record in enumerate(records, 1):
             fields = {name: _without_padding(value) for name, value in record.items()}
-            yield Row(json.loads(json.dumps(fields, default=_as_text)), f"{file.label} row {number}")
+            yield Row(json.loads(json.dumps(fields, default=cell_text)), f"{file.label} row {number}")
 
 
 def _without_padding(value: Any) -> Any:
@@ -141,7 +141,8 @@ def _without_padding(value: Any) -> Any:
     return [_without_padding(item) for item in value] if isinstance(value, list) else value
 
 
-def _as_text(value: object) -> str:
+def cell_text(value: object) -> str:
+    """For a typed cell that JSON has no form for, such as a date or a decimal."""
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 

@@ -1,4 +1,4 @@
-"""Expands files, folders, globs and URLs into local files whose content is known."""
+"""Expands files, folders, globs, URLs and queries into local files whose content is known."""
 
 import glob
 import logging
@@ -10,7 +10,9 @@ from typing import Any, Literal
 
 import fsspec
 
-from regraft.config.schema import DataConfig, Source, Sources
+from regraft.config.schema import DataConfig
+from regraft.config.types import Paths, Query, Source, Sources
+from regraft.data.queries import run_query
 from regraft.data.readers import SUFFIXES, format_suffix
 from regraft.errors import InputError, RegraftError, TransientError, first_line
 from regraft.home import home
@@ -54,7 +56,7 @@ def find_data(data: DataConfig) -> tuple[list[DataFile], list[DataFile]]:
     return train, held_out
 
 
-def find_files(sources: Sources | list[str] | None, side: Side, key: str = "") -> list[DataFile]:
+def find_files(sources: Sources | Paths | None, side: Side, key: str = "") -> list[DataFile]:
     """A file that several sources reach is read once, with the weight of the last. `key` is for messages."""
     listed = sources if isinstance(sources, list) else [sources] if sources else []
     weighted = [Source(path=source) if isinstance(source, str) else source for source in listed]
@@ -69,7 +71,9 @@ def require_unchanged(files: list[DataFile]) -> None:
             raise TransientError(f"{file.label} changed while it was read. Run again when the export has finished.")
 
 
-def _expand(source: Source, side: Side, key: str) -> list[DataFile]:
+def _expand(source: Source | Query, side: Side, key: str) -> list[DataFile]:
+    if isinstance(source, Query):
+        return [_export(source, key)]
     where = f"{key}: {source.path}"
     if _BROKEN_LOGIN.match(source.path):
         raise InputError(f"{where} is not a valid URL. Percent-encode any '/', '?' or '#' in its password.")
@@ -84,6 +88,17 @@ def _expand(source: Source, side: Side, key: str) -> list[DataFile]:
         raise
     except Exception as error:  # Each filesystem has its own kinds. Their text can hold the URL, hence `from None`.
         raise _explain(error, where) from None
+
+
+def _export(query: Query, key: str) -> DataFile:
+    folder = home("cache", "downloads")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        partial = Path(scratch, "rows")
+        run_query(query, partial, key)
+        content = file_digest(partial)
+        path = partial.replace(folder / content)
+    label, weight = f"the query of {key}", getattr(query, "weight", 1.0)
+    return DataFile(label, digest(query.url, query.sql), True, path, ".jsonl", weight, content)
 
 
 def _explain(error: Exception, where: str) -> RegraftError:
@@ -158,6 +173,7 @@ def _download(filesystem: Any, name: str, label: str) -> Path:
     folder = home("cache", "downloads")
     tagged = folder / digest(filesystem.unstrip_protocol(name), tag)
     if tag and tagged.is_file():
+        tagged.touch()
         return tagged
     log.info("Downloading %s.", label)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:

@@ -41,13 +41,20 @@ class Base(Record):
     trust_remote_code: bool
 
 
-def describe_base(settings: ModelConfig) -> Base:
+def describe_base(settings: ModelConfig, pinned: Pin | None = None) -> Base:
+    """With `pinned`, a hub model is taken at that commit, although its branch may have moved on."""
+    if pinned and pinned.on_hub:
+        settings = settings.model_copy(update={"revision": pinned.revision})
     pin, folder = _locate(settings)
     trusted = settings.trust_remote_code
     entry = record_folder(pin)
     with folders.locked(entry):
         folders.ensure(entry, digest(trusted), lambda out: _read_shape(folder, pin, trusted).save(out / _RECORD))
     return Base(pin=pin, shape=Shape.load(entry / _RECORD), folder=folder, trust_remote_code=trusted)
+
+
+def pin_base(settings: ModelConfig) -> Pin:
+    return _locate(settings)[0]
 
 
 def fetch_weights(base: Base) -> None:

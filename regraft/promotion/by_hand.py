@@ -30,6 +30,7 @@ from regraft.runs.merging import merge_source
 from regraft.runs.run import RunFolder
 from regraft.tracking.registry import Entry, Registry
 from regraft.tracking.tracker import Tracker
+from regraft.tracking.transfer import ModelFiles
 from regraft.tracking.versions import CHALLENGER, Standings
 
 log = logging.getLogger(__name__)
@@ -132,9 +133,15 @@ def _upload(folder: Path, contestant: Contestant, request: Request, name: str) -
         taken_from=redact(request.model),
     )
     tracker = Tracker(name, origin.model_id if origin else f"{name}-by-hand-{folders.content_digest(folder)[:12]}")
-    entry = upload_entry(folder, tracker.run_id, lineage)
+    files = ModelFiles(folder, contestant.adapter or _adapter_beside(folder), request.loading.trust_remote_code)
+    entry = upload_entry(files, tracker.run_id, lineage)
     tracker.end("FINISHED")
     return entry
+
+
+def _adapter_beside(folder: Path) -> Path | None:
+    run = RunFolder(root=folder.parent)
+    return run.adapter if folder == run.merged and folders.find_damage(run.adapter) is None else None
 
 
 def _config_near(folder: Path) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ from regraft.promotion.lineage import Lineage, upload_entry
 from regraft.runs.result import Decision, Ending
 from regraft.runs.run import Run
 from regraft.tracking.registry import Registry
+from regraft.tracking.transfer import ModelFiles
 from regraft.tracking.versions import CHALLENGER, CHAMPION, Action, Standings, Version
 
 
@@ -36,7 +37,8 @@ class _Promotion:
 
     def _register(self) -> Decision | None:
         # The upload can take minutes, so it comes before the lock.
-        entry = upload_entry(self._run.folder.merged, self._mlflow_run_id, self._lineage())
+        files = ModelFiles(self._run.folder.merged, self._run.folder.adapter, self._run.base.trust_remote_code)
+        entry = upload_entry(files, self._mlflow_run_id, self._lineage())
         action: Action = "challenger" if self._run.config.gate.approval == "manual" else "promoted"
         with self._registry.locked() as editor:
             standings = editor.standings
@@ -56,12 +58,7 @@ class _Promotion:
         aliases = [alias for alias, number in standings.aliases.items() if number == version.number]
         if not version.events and {CHAMPION, CHALLENGER}.intersection(aliases):
             self._complete_history(version.number, "promoted" if CHAMPION in aliases else "challenger")
-        if CHAMPION in aliases:
-            state = "the champion"
-        elif CHALLENGER in aliases:
-            state = "which waits for approval"
-        else:
-            state = "which was rolled back" if standings.was_rolled_back(version.model) else "which is not in service"
+        state = standings.standing_of(version)
         return self._decision("unchanged", version.number, f"This model is already {version.title}, {state}.")
 
     def _complete_history(self, number: int, action: Action) -> None:

@@ -12,7 +12,7 @@ from regraft.models.base import Pin
 from regraft.models.card import Origin, read_card
 from regraft.records import StoredRecord
 from regraft.tracking.registry import Entry
-from regraft.tracking.transfer import upload_model
+from regraft.tracking.transfer import ModelFiles, upload_model
 
 
 class Lineage(StoredRecord):
@@ -32,14 +32,14 @@ class Lineage(StoredRecord):
         return base | ({"data_digest": self.origin.data_digest} if self.origin else {})
 
 
-def upload_entry(model: Path, mlflow_run_id: str, lineage: Lineage) -> Entry:
-    card = _model_card(model, lineage)
+def upload_entry(files: ModelFiles, mlflow_run_id: str, lineage: Lineage) -> Entry:
+    card = _model_card(files.folder, lineage)
     documents = {"README.md": card, "lineage.json": lineage.model_dump_json(indent=2) + "\n"}
     return Entry(
-        source=upload_model(model, mlflow_run_id, documents),
+        source=upload_model(files, mlflow_run_id, documents),
         mlflow_run_id=mlflow_run_id,
         model=lineage.origin.model_id if lineage.origin else None,
-        content=folders.content_digest(model),
+        content=folders.content_digest(files.folder),
         beat=lineage.beat_version,
         lineage=lineage.tags(),
         description=card,

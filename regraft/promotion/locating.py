@@ -36,13 +36,16 @@ def locate(model: str, loading: Loading) -> Contestant:
         return of_version(find_version(model), loading)
     if not model:
         raise InputError("The model's name is empty. Name a hub id, a folder, a run or models:/NAME@champion.")
-    named_run = home("runs") / model if re.fullmatch(NAME_PATTERN, model) else None
-    for folder in filter(None, [user_path(model), named_run]):
-        if folder.is_dir():
-            return of_folder(folder.resolve(), model, loading)
+    if folder := find_folder(model):
+        return of_folder(folder, model, loading)
     if model.startswith((".", "/", "~")) or user_path(model).exists():
         raise InputError(f"{model} is not a folder. Name a hub id, a folder, a run or models:/NAME@champion.")
     return _of_other_model(model, model, loading)
+
+
+def find_folder(model: str) -> Path | None:
+    named_run = home("runs") / model if re.fullmatch(NAME_PATTERN, model) else None
+    return next((folder.resolve() for folder in (user_path(model), named_run) if folder and folder.is_dir()), None)
 
 
 def find_version(address: str) -> Version:

@@ -65,10 +65,14 @@ class Evaluation(Record):
 
 
 class Result(StoredRecord):
-    run_dir: Path
-    adapter_dir: Path
-    merged_dir: Path
+    run_dir: Path | None
+    adapter_dir: Path | None
+    merged_dir: Path | None
+    """A folder is None only after a skip, if this disk does not have it."""
     mlflow_run_id: str
+    request: str = ""
+    skipped: bool = False
+    """Nothing called for a run, so all but the gate's outcome and reason is that of the run before."""
     cached: list[str]
     data: DataCounts
     train: dict[str, Any]
@@ -78,7 +82,7 @@ class Result(StoredRecord):
     gate: Decision | None = None
 
 
-def collect_result(run: Run, decision: Decision, mlflow_run_id: str, cached: list[str]) -> Result:
+def collect_result(run: Run, decision: Decision, mlflow_run_id: str, cached: list[str], request: str = "") -> Result:
     folder = run.folder
     state = TrainingState.load(folder.adapter / STATE)
     parameters = ParameterCounts.load(folder.adapter / PARAMETER_COUNTS)
@@ -88,6 +92,7 @@ def collect_result(run: Run, decision: Decision, mlflow_run_id: str, cached: lis
         adapter_dir=folder.adapter,
         merged_dir=folder.merged,
         mlflow_run_id=mlflow_run_id,
+        request=request,
         cached=cached,
         data=run.data.summary.counts,
         train={

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from regraft.config import Config
 from regraft.data.preparing import prepare_data
+from regraft.data.sources import DataFile, find_data
 from regraft.data.store import TokenStore
 from regraft.data.summary import PreparedData
 from regraft.evaluation.exams import Exam, check_references, plan_exams
@@ -57,6 +58,11 @@ class RunFolder(Record):
     @property
     def result(self) -> Path:
         return self.root / "result.json"
+
+    @property
+    def trimmed(self) -> Path:
+        """Exists while the large files are missing on purpose."""
+        return self.root / "trimmed"
 
     @property
     def report(self) -> Path:
@@ -131,10 +137,10 @@ def plan_run(config: Config, base: Base, data: PreparedData) -> Run:
     return Run(config=config, base=base, data=data, plan=plan, setup=make_setup(config.train, plan), exams=exams)
 
 
-def rehearse(config: Config) -> Run:
+def rehearse(config: Config, files: tuple[list[DataFile], list[DataFile]] | None = None) -> Run:
     """Finds bad input without a server or any weights. What it prepares is cached for the flow."""
     base = describe_base(config.model)
-    run = plan_run(config, base, prepare_data(config, base))
+    run = plan_run(config, base, prepare_data(config, base, *(files or find_data(config.data))))
     if config.train.deepspeed:
         run_job("Checking train.deepspeed", "regraft.training.engine:check_config", run.setup)
     return run

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from json import JSONDecodeError
+from urllib.parse import urlsplit
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
@@ -16,6 +17,22 @@ from regraft.home import home
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
+
+
+def is_blank() -> bool:
+    """Whether MLflow is embedded and has yet to be created, so that it can hold nothing."""
+    return not (os.environ.get("MLFLOW_TRACKING_URI") or (home() / "mlflow.db").exists())
+
+
+def run_link(run_id: str) -> str | None:
+    """A run's page in the server's UI. A database has no address that a browser could open."""
+    address = urlsplit(tracking_uri())
+    if address.scheme not in ("http", "https"):
+        return None
+    with explained():
+        experiment_id = open_client().get_run(run_id).info.experiment_id
+    server = f"{address.scheme}://{address.netloc.rpartition('@')[2]}{address.path.rstrip('/')}"
+    return f"{server}/#/experiments/{experiment_id}/runs/{run_id}"
 
 
 def artifact_root() -> str | None:

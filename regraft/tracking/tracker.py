@@ -19,7 +19,7 @@ from regraft.training.history import Step
 
 log = logging.getLogger(__name__)
 
-_RUN_TAG, _OUTCOME, _REASON = "regraft.run", "gate.outcome", "gate.reason"
+RUN_TAG, _OUTCOME, _REASON = "regraft.run", "gate.outcome", "gate.reason"
 _LONGEST_VALUE = 5000  # MLflow's limit for a tag; a param may be a little longer
 _SECONDS_BETWEEN_SENDS = 5
 
@@ -29,11 +29,11 @@ class Tracker:
         """Finds the run by its tag, not through a local file, since MLflow outlives any disk."""
         self._client, experiment_id = open_experiment(experiment)
         with explained():
-            found = self._client.search_runs([experiment_id], f"tags.`{_RUN_TAG}` = '{run_name}'", max_results=1)
+            found = self._client.search_runs([experiment_id], f"tags.`{RUN_TAG}` = '{run_name}'", max_results=1)
             run = (
                 found[0]
                 if found
-                else self._client.create_run(experiment_id, tags={_RUN_TAG: run_name}, run_name=run_name)
+                else self._client.create_run(experiment_id, tags={RUN_TAG: run_name}, run_name=run_name)
             )
             self.run_id: str = run.info.run_id
             self._client.update_run(self.run_id, status="RUNNING")
@@ -100,6 +100,15 @@ class Tracker:
         with explained():
             if replace or _OUTCOME not in self._client.get_run(self.run_id).data.tags:
                 self._client.log_batch(self.run_id, tags=[RunTag(_OUTCOME, outcome), RunTag(_REASON, _as_text(reason))])
+
+    def set_tags(self, tags: Mapping[str, str]) -> None:
+        with explained():
+            self._client.log_batch(self.run_id, tags=[RunTag(key, value) for key, value in tags.items()])
+
+    def tag(self, key: str) -> str | None:
+        with explained():
+            found: str | None = self._client.get_run(self.run_id).data.tags.get(key)
+        return found
 
     def end(self, status: str) -> None:
         with explained():

@@ -4,6 +4,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import mlflow.artifacts
@@ -11,25 +12,41 @@ import mlflow.artifacts
 from regraft import folders
 from regraft.errors import InputError, TransientError
 from regraft.home import home
-from regraft.models.card import read_card
+from regraft.models.base import model_files
 from regraft.models.jobs import ADAPTER_CONFIG
 from regraft.records import digest
 from regraft.tracking.flavor import MLMODEL, TOKENIZER, WEIGHTS, write_flavor
 from regraft.tracking.store import explained, open_client, tracking_uri
 from regraft.tracking.versions import Version
+from regraft.training.checkpoints import OPTIMIZER
 
 log = logging.getLogger(__name__)
 
+_ADAPTER = "adapter"
 
-def upload_model(model: Path, mlflow_run_id: str, documents: Mapping[str, str]) -> str:
-    """Stores a published folder, with `documents` by file name beside it. Returns its address.
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+    """Published, and so with a manifest."""
+    adapter: Path | None
+    """That was merged into it."""
+    trust_remote_code: bool
+
+
+def upload_model(files: ModelFiles, mlflow_run_id: str, documents: Mapping[str, str]) -> str:
+    """Stores a model, with `documents` by file name beside it. Returns its address.
 
     The place depends on the content, so that no later upload can change a registered version.
     """
-    client, place, card = open_client(), f"models/{folders.content_digest(model)[:12]}", read_card(model)
+    client, model, place = open_client(), files.folder, f"models/{folders.content_digest(files.folder)[:12]}"
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, explained():
         wrapper = Path(scratch, "wrapper")
-        write_flavor(model, card.prompt_format if card else None, wrapper)
+        write_flavor(model, wrapper, files.trust_remote_code)
+        if files.adapter:
+            with folders.publish(wrapper / _ADAPTER) as out:
+                for path in (path for path in model_files(files.adapter) if path.name != OPTIMIZER):
+                    shutil.copyfile(path, out / path.name)
         last = (wrapper / MLMODEL).rename(Path(scratch, MLMODEL))  # Its presence says that the weights arrived whole.
         for name, text in documents.items():
             (wrapper / name).write_text(text, encoding="utf-8")
@@ -48,6 +65,23 @@ def download_version(version: Version) -> Path:
     with folders.locked(folder):
         folders.ensure(folder, key, lambda out: _download(version, out))
     return folder
+
+
+def download_adapter(version: Version, out: Path) -> Path:
+    """Without the merged weights."""
+    with explained():
+        address = open_client().get_model_version_download_uri(version.name, str(version.number))
+        listed = mlflow.artifacts.list_artifacts(address, tracking_uri=tracking_uri())
+        if _ADAPTER not in {Path(found.path).name for found in listed}:
+            raise InputError(
+                f"{version.title.capitalize()} was registered as a whole model. Export it without --adapter."
+            )
+        adapter = Path(
+            mlflow.artifacts.download_artifacts(f"{address}/{_ADAPTER}", dst_path=str(out), tracking_uri=tracking_uri())
+        )
+    if damage := folders.find_damage(adapter):
+        raise TransientError(f"The adapter of {version.title} is damaged: {damage}. Restore it in {version.source}.")
+    return adapter
 
 
 def _download(version: Version, out: Path) -> None:

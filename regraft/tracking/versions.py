@@ -75,6 +75,14 @@ class Standings(Record):
     def was_rolled_back(self, model: str | None) -> bool:
         return any(event.action == "rolled back" and event.replaced_model == model for event in self.history)
 
+    def standing_of(self, version: Version) -> str:
+        """Words that follow the version's title in a sentence."""
+        if version == self.champion:
+            return "the champion"
+        if version == self.holder_of(CHALLENGER):
+            return "which waits for approval"
+        return "which was rolled back" if self.was_rolled_back(version.model) else "which is not in service"
+
     def predecessor(self) -> Version | None:
         """Champions form a stack, so that one rollback after another goes further back."""
         stack: list[int | None] = []

@@ -36,10 +36,15 @@ def checkpoint_path(folder: Path, step: int) -> Path:
     return folder / f"checkpoint-{step}"
 
 
+def step_of(name: str) -> int | None:
+    match = _NAME.fullmatch(name)
+    return int(match[1]) if match else None
+
+
 def list_checkpoints(folder: Path) -> dict[int, Path]:
     """By step, the highest first."""
-    matches = ((_NAME.fullmatch(path.name), path) for path in folder.glob("checkpoint-*"))
-    return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
+    found = ((step_of(path.name), path) for path in folder.glob("checkpoint-*"))
+    return dict(sorted(((step, path) for step, path in found if step is not None), reverse=True))
 
 
 def latest_checkpoint(folder: Path) -> Path | None:

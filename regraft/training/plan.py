@@ -76,14 +76,14 @@ def make_plan(config: Config, store: TokenStore, shape: Shape) -> Plan:
     epochs = _auto_epochs(per_epoch) if train.epochs == "auto" else train.epochs
     resolved = {
         "seed": config.seed,
-        "precision": _precision(train),
+        "precision": stated_precision(train),
         "steps": train.max_steps or max(1, math.ceil(round(epochs * per_epoch, 6))),
         "lr": _auto_lr(shape.hidden_size or _NARROW_WIDTH) if train.lr == "auto" else train.lr,
     }
     return Plan(**train.model_dump(include=set(Plan.model_fields)) | resolved)
 
 
-def _precision(train: TrainConfig) -> Precision | Auto:
+def stated_precision(train: TrainConfig) -> Precision | Auto:
     """Left on "auto", it follows the user's DeepSpeed JSON if that has an opinion."""
     bf16 = (train.deepspeed or {}).get("bf16")
     enabled = bf16.get("enabled") if isinstance(bf16, dict) else None

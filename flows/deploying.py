@@ -1,0 +1,145 @@
+"""Makes a Prefect deployment of the flow, after refusing what could not work on the pool's machines."""
+
+import logging
+import os
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.objects import ConcurrencyLimitStrategy, ConcurrencyOptions, WorkPool
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
+from pydantic import ValidationError
+
+from regraft.config.carrying import Carried
+from regraft.errors import InputError, suggest
+from regraft.flows.retraining import retrain
+from regraft.flows.server import require_own_server
+from regraft.home import home
+from regraft.redaction import holds_secret, redact_tokens
+from regraft.tasks.deployed import RESUBMISSIONS, ensure_automations
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 30
+_TRACKING_URI = "MLFLOW_TRACKING_URI"
+# A GPU node may have to boot and pull a large image, and the run must keep its place meanwhile.
+_START_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Placement:
+    pool: str
+    cron: str | None = None
+    timezone: str = "UTC"
+    job_variables: dict[str, Any] = field(default_factory=dict)
+    resubmissions: int = RESUBMISSIONS
+
+
+def deploy(config: Carried, placement: Placement) -> dict[str, Any]:
+    schedules = [DeploymentScheduleCreate(schedule=_schedule(placement))] if placement.cron else []
+    require_own_server()
+    with get_client(sync_client=True) as client:
+        pool = _read_pool(client, placement.pool)
+        variables = _job_variables(pool, placement.job_variables)
+        if pool.type != "process":
+            _require_portable(config, pool, variables)
+        identity = _create(client, config, placement, variables, schedules)
+        ensure_automations(client, identity, config.name, _HEARTBEAT_SECONDS)
+    schedule = {"cron": placement.cron, "timezone": placement.timezone}
+    return {"deployment": f"{retrain.name}/{config.name}", "id": identity, "pool": pool.name, **schedule}
+
+
+def _create(
+    client: SyncPrefectClient,
+    config: Carried,
+    placement: Placement,
+    variables: dict[str, Any],
+    schedules: list[DeploymentScheduleCreate],
+) -> str:
+    one_at_a_time = ConcurrencyOptions(
+        collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW, grace_period_seconds=_START_SECONDS
+    )
+    try:
+        identity = client.create_deployment(
+            client.create_flow(retrain),
+            config.name,
+            description=retrain.description,
+            entrypoint=f"{retrain.fn.__module__}.{retrain.fn.__name__}",
+            parameters={"config": config.content, "overrides": {}, "resubmissions": placement.resubmissions},
+            parameter_openapi_schema=retrain.parameters.model_dump_for_openapi(),
+            work_pool_name=placement.pool,
+            job_variables=variables,
+            schedules=schedules,
+            concurrency_limit=1,
+            concurrency_options=one_at_a_time,
+        )
+    except PrefectHTTPStatusError as error:
+        raise InputError(f"Prefect refuses the deployment: {error.response.text}. Correct --job-variable.") from None
+    return str(identity)
+
+
+def _schedule(placement: Placement) -> CronSchedule:
+    try:
+        return CronSchedule(cron=str(placement.cron), timezone=placement.timezone)
+    except ValidationError as error:
+        if error.errors()[0]["loc"] == ("timezone",):
+            raise InputError(f"--timezone: '{placement.timezone}' is unknown. Name one like Europe/Oslo.") from None
+        raise InputError(f"--cron: '{placement.cron}' is no schedule. Write five fields, as in '0 2 * * *'.") from None
+
+
+def _read_pool(client: SyncPrefectClient, name: str) -> WorkPool:
+    try:
+        return client.read_work_pool(name)
+    except ObjectNotFound:
+        known = [pool.name for pool in client.read_work_pools()]
+        create = f"Create it with 'prefect work-pool create {name}'."
+        raise InputError(
+            f"Prefect has no work pool '{name}'. {create} {suggest(name, known) if known else ''}"
+        ) from None
+
+
+def _job_variables(pool: WorkPool, given: dict[str, Any]) -> dict[str, Any]:
+    """Runs use this shell's MLflow and, on a process pool, its REGRAFT_HOME, unless the pool says otherwise."""
+    known = _pool_variables(pool)
+    if unknown := sorted(given.keys() - known.keys()):
+        raise InputError(f"--job-variable: the pool has no variable '{unknown[0]}'. {suggest(unknown[0], known)}")
+    ours = {_TRACKING_URI: os.environ.get(_TRACKING_URI), "REGRAFT_HOME": pool.type == "process" and str(home())}
+    env = {name: value for name, value in ours.items() if value and name not in (known.get("env") or {})}
+    env |= {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(_HEARTBEAT_SECONDS), **given.get("env", {})}
+    for name, value in env.items():
+        if holds_secret(value) or redact_tokens(value) != value:
+            raise InputError(
+                f"{name} holds a secret, and Prefect would store it. Give secrets to the workers themselves; for "
+                "MLflow, as MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+            )
+    return given | {"env": env}
+
+
+def _pool_variables(pool: WorkPool) -> dict[str, Any]:
+    """With their defaults."""
+    properties = pool.base_job_template.get("variables", {}).get("properties", {})
+    return {"env": {}} | {name: schema.get("default") for name, schema in properties.items()}
+
+
+def _require_portable(config: Carried, pool: WorkPool, variables: dict[str, Any]) -> None:
+    where, defaults = f"The {pool.type} pool '{pool.name}' runs on other machines", _pool_variables(pool)
+    for key, path in config.local_paths.items():
+        raise InputError(
+            f"{where}, but {key} names the local path {path}. Use a bucket, a query, a hub id or an installed module. "
+            "For a volume that the workers mount, begin the path with a reference, as in ${DATA}/train.csv."
+        )
+    uri = variables["env"].get(_TRACKING_URI) or (defaults["env"] or {}).get(_TRACKING_URI, "")
+    # A Docker worker lends its containers the host's network when Prefect itself is on loopback.
+    is_here = urlsplit(uri).hostname in ("localhost", "127.0.0.1", "::1") and pool.type != "docker"
+    if is_here or not uri.startswith(("http://", "https://", "databricks", "azureml://", "arn:", "{{")):
+        raise InputError(
+            f"{where}, which cannot reach {f'MLflow at {uri}' if uri else 'an embedded MLflow'}. Set {_TRACKING_URI} "
+            f"to a server that they can, or pass --job-variable env.{_TRACKING_URI}=http://HOST:5000."
+        )
+    if "image" in defaults and not (variables.get("image") or defaults["image"]):
+        log.warning("Prefect's default image has no regraft. Pass --job-variable image=IMAGE.")
+    if not config.content.get("storage"):
+        log.warning("storage is not set, so a run whose machine vanishes starts again from its first step.")

@@ -1,0 +1,44 @@
+"""Which rows some files hold, found without a tokenizer. That is enough to tell whether anything is new."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+import regraft
+from regraft import folders
+from regraft.data.sources import DataFile, require_unchanged
+from regraft.data.split import rows_of
+from regraft.home import home
+from regraft.records import digest
+
+RowIds = NDArray[np.uint64]
+
+_IDS = "ids.npy"
+
+
+def distinct_rows(files: list[DataFile]) -> RowIds:
+    return np.unique(np.concatenate([_row_ids(file) for file in files]))
+
+
+def rows_digest(files: list[DataFile]) -> str:
+    """Depends on the rows and their weights, but not on their order or on which file holds which."""
+    by_weight = {}
+    for weight in {file.weight for file in files}:
+        ids = np.concatenate([_row_ids(file) for file in files if file.weight == weight])
+        by_weight[weight] = hashlib.sha256(np.sort(ids).tobytes()).hexdigest()
+    return digest(sorted(by_weight.items()))
+
+
+def _row_ids(file: DataFile) -> RowIds:
+    def build(out: Path) -> None:
+        np.save(out / _IDS, np.fromiter((row.id for row in rows_of(file)), "<u8"))
+        require_unchanged([file])
+
+    key = digest(regraft.__version__, file.digest, file.suffix)
+    folder = home("cache", "rows") / key[:24]
+    with folders.locked(folder):
+        folders.ensure(folder, key, build)
+    ids: RowIds = np.load(folder / _IDS)
+    return ids

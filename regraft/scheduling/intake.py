@@ -1,0 +1,70 @@
+"""Reads the data afresh, and sums up what a flow run is asked for, before any tokenizer or weights are loaded."""
+
+from typing import Any
+
+from regraft.config import Config
+from regraft.config.judging import BUILT_IN_METRICS, metric_name
+from regraft.data.census import distinct_rows, rows_digest
+from regraft.data.chat_template import read_chat_template
+from regraft.data.sources import DataFile, find_data, find_files
+from regraft.evaluation.custom import source_digest
+from regraft.models.base import Pin, pin_base
+from regraft.records import Record, digest
+from regraft.tracking.memory import Request
+from regraft.training.plan import Plan, stated_precision
+
+
+class Intake(Record):
+    request: Request
+    base: Pin
+    train: list[DataFile]
+    held_out: list[DataFile]
+
+
+def take_in(config: Config) -> Intake:
+    base = pin_base(config.model)
+    train, held_out = find_data(config.data)
+    found = {"data.train": train, "data.eval": held_out}
+    for name, settings in config.evaluate.sets.items():
+        found[f"evaluate.sets.{name}"] = find_files(settings.path, "eval", f"evaluate.sets.{name}")
+    found = {key: files for key, files in found.items() if files}
+    request = Request(
+        settings=settings_digest(config, base),
+        rows=digest({key: rows_digest(files) for key, files in found.items()}),
+        sources={key: digest(written) for key, written in _written_sources(config).items()},
+        row_counts={key: len(distinct_rows(files)) for key, files in found.items()},
+    )
+    return Intake(request=request, base=base, train=train, held_out=held_out)
+
+
+def settings_digest(config: Config, base: Pin) -> str:
+    """Of all but the rows that can change a run's result. Paths differ between machines, so contents stand in."""
+    idle: dict[str, Any] = dict.fromkeys(("storage", "keep_runs", "retrain", "train", "model"), True)
+    idle |= {"data": {"train", "eval", "chat_template"}, "evaluate": {"sets": {"__all__": {"path"}}}}
+    content = config.model_dump(exclude=idle)
+    for section in ("evaluate", "gate"):
+        content[section] = _with_portable_metrics(content[section])
+    experiment = config.train.model_dump(include={*Plan.model_fields, "epochs", "max_steps"})
+    return digest(
+        content,
+        experiment | {"precision": stated_precision(config.train)},
+        base.revision,
+        config.model.new_tokens,
+        read_chat_template(config.data.chat_template),
+    )
+
+
+def _with_portable_metrics(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict) and key != "templates":
+        return {name: _with_portable_metrics(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_portable_metrics(item, key) for item in value]
+    is_function = key in ("metric", "metrics") and isinstance(value, str) and value not in BUILT_IN_METRICS
+    return [metric_name(value), source_digest(value)] if is_function else value
+
+
+def _written_sources(config: Config) -> dict[str, Any]:
+    """With references unresolved, so that `exports/${DAY}.csv` is the same source every night."""
+    written = config.shareable()
+    sets = {f"evaluate.sets.{name}": settings["path"] for name, settings in written["evaluate"]["sets"].items()}
+    return {"data.train": written["data"]["train"], "data.eval": written["data"]["eval"], **sets}

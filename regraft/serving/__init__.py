@@ -1,0 +1,1 @@
+"""Takes a model to an inference server."""

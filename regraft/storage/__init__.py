@@ -1,0 +1,1 @@
+"""Stores behind an fsspec URL, which have neither atomic renames nor locks."""

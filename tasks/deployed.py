@@ -1,0 +1,92 @@
+"""What a deployment's run does first: bound its resubmissions, and clear the queue behind it."""
+
+import logging
+import os
+from datetime import UTC, datetime, timedelta
+from uuid import UUID
+
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import StateType
+from prefect.events.actions import ChangeFlowRunState
+from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
+from prefect.exceptions import PrefectHTTPStatusError
+from prefect.runtime import deployment, flow_run
+from prefect.settings import get_current_settings
+from prefect.states import Cancelled
+
+from regraft.errors import InputError, RegraftError, first_line
+
+log = logging.getLogger(__name__)
+
+RESUBMISSIONS = 3
+
+_MISSED_HEARTBEATS = 4
+_HEARTBEAT, _CRASHED = "prefect.flow-run.heartbeat", "prefect.flow-run.Crashed"
+
+
+def take_turn(resubmissions: int) -> None:
+    if not deployment.id:
+        return
+    if flow_run.run_count > resubmissions + 1:
+        raise RegraftError(
+            f"This flow run has begun {flow_run.run_count - 1} times without finishing, and is given up. "
+            "Find the cause in its log, then start a new run, which resumes if the data is the same."
+        )
+    if not (os.environ.get("MLFLOW_TRACKING_URI") or os.environ.get("REGRAFT_HOME")):
+        raise InputError(
+            "A worker starts each run in a temporary folder, where an embedded MLflow would forget the champion. "
+            "Set MLFLOW_TRACKING_URI or REGRAFT_HOME in the deployment's env."
+        )
+    with get_client(sync_client=True) as client:
+        _cancel_backlog(client, deployment.id)
+        ensure_automations(client, deployment.id, deployment.name, get_current_settings().flows.heartbeat_frequency)
+
+
+def ensure_automations(client: SyncPrefectClient, deployment_id: UUID | str, name: str, heartbeat: int | None) -> None:
+    """Prefect retries a failed run, but neither a crashed one nor one whose machine has silently gone."""
+    silence = timedelta(seconds=_MISSED_HEARTBEATS * (heartbeat or 180))
+    # Only a crash after a heartbeat counts. So each resubmission needs a start, and `take_turn` bounds the starts.
+    rules = {
+        "mark a silent run as crashed": (Posture.Proactive, "prefect.flow-run.*", silence, StateType.CRASHED),
+        "submit a crashed run again": (Posture.Reactive, _CRASHED, timedelta(days=30), StateType.SCHEDULED),
+    }
+    for purpose, (posture, expected, within, state) in rules.items():
+        trigger = EventTrigger(
+            match={"prefect.resource.id": "prefect.flow-run.*"},
+            match_related={"prefect.resource.id": f"prefect.deployment.{deployment_id}"},
+            for_each={"prefect.resource.id"},
+            after={_HEARTBEAT},
+            expect={expected},
+            posture=posture,
+            within=within,
+        )
+        state_name = "AwaitingRetry" if state == StateType.SCHEDULED else None
+        action = ChangeFlowRunState(state=state, name=state_name, message=f"regraft's rule: {purpose}.")
+        _keep(client, AutomationCore(name=f"regraft {name}: {purpose}", trigger=trigger, actions=[action]))
+
+
+def _keep(client: SyncPrefectClient, wanted: AutomationCore) -> None:
+    """One that a person has switched off stays off."""
+    try:
+        found = next(iter(client.read_automations_by_name(wanted.name)), None)
+        if found is None:
+            client.create_automation(wanted)
+        elif found.trigger.model_dump() != wanted.trigger.model_dump():
+            client.update_automation(found.id, wanted.model_copy(update={"enabled": found.enabled}))
+    except PrefectHTTPStatusError as error:
+        log.warning("Prefect refuses the automation '%s', so runs go without it: %s.", wanted.name, first_line(error))
+
+
+def _cancel_backlog(client: SyncPrefectClient, deployment_id: str) -> None:
+    """Scheduled runs that came due while no worker was free. This one reads the data that they would."""
+    overdue = FlowRunFilter.model_validate(
+        {
+            "deployment_id": {"any_": [deployment_id]},
+            "state": {"name": {"any_": ["Scheduled", "Late"]}},
+            "next_scheduled_start_time": {"before_": datetime.now(UTC)},
+        }
+    )
+    while late := [run for run in client.read_flow_runs(flow_run_filter=overdue) if run.auto_scheduled]:
+        for run in late:
+            client.set_flow_run_state(run.id, Cancelled(message="Another run has taken its turn."), force=True)
