@@ -43,6 +43,7 @@ services:
       PGPASSWORD: *password
       MLFLOW_BACKEND_STORE_URI: postgresql+psycopg://regraft@postgres:5432/mlflow
       MLFLOW_SERVER_ALLOWED_HOSTS: "localhost:*,127.0.0.1:*,mlflow:*,${ADDRESS:-127.0.0.1}:*,${MLFLOW_HOST_NAME:-mlflow}:*"
+      MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: "http://${ADDRESS:-127.0.0.1}:5000,http://${MLFLOW_HOST_NAME:-mlflow}:5000"
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
       MLFLOW_DISABLE_TELEMETRY: "true"
     volumes: [artifacts:/artifacts]

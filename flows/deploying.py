@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,13 +19,14 @@ from regraft.errors import InputError, suggest
 from regraft.flows.retraining import retrain
 from regraft.flows.server import require_own_server
 from regraft.home import home
-from regraft.redaction import holds_secret, redact_tokens
+from regraft.redaction import holds_secret, is_secret_name, redact_tokens
 from regraft.tasks.deployed import RESUBMISSIONS, ensure_automations
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 30
 _TRACKING_URI = "MLFLOW_TRACKING_URI"
+_RELATIVE_STORE = re.compile(r"sqlite(\+\w+)?:///[^/]")
 # A GPU node may have to boot and pull a large image, and the run must keep its place meanwhile.
 _START_SECONDS = 3600
 
@@ -110,11 +112,16 @@ def _job_variables(pool: WorkPool, given: dict[str, Any]) -> dict[str, Any]:
     env = {name: value for name, value in ours.items() if value and name not in (known.get("env") or {})}
     env |= {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(_HEARTBEAT_SECONDS), **given.get("env", {})}
     for name, value in env.items():
-        if holds_secret(value) or redact_tokens(value) != value:
+        is_block = value.startswith("{{")  # The worker looks it up.
+        if holds_secret(value) or redact_tokens(value) != value or (is_secret_name(name) and not is_block):
             raise InputError(
                 f"{name} holds a secret, and Prefect would store it. Give secrets to the workers themselves; for "
                 "MLflow, as MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
             )
+    if _RELATIVE_STORE.match(uri := env.get(_TRACKING_URI, "")):
+        raise InputError(
+            f"{_TRACKING_URI} is {uri}, but each run starts in a temporary folder. Make the path absolute."
+        )
     return given | {"env": env}
 
 

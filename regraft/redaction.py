@@ -2,11 +2,13 @@
 
 import os
 import re
+from urllib.parse import unquote
 
 HIDDEN = "***"
 
 _SECRET_NAME = re.compile(r"(^|_)(AUTH|CREDENTIALS?|PASS|PASSWD|PAT|SAS|SIG)(_|$)|KEY$|TOKEN$|SECRET|PASSWORD", re.I)
 _SECRET_PARAMETER = re.compile(rf"{_SECRET_NAME.pattern}|SIGNATURE|PWD", re.I)
+_CONNECTION_PASSWORD = re.compile(r"odbc_connect=.*\b(PWD|PASSWORD)=(?!\$\{)", re.I)
 # Replacing a shorter value, such as "1" or "true", would garble the text around it.
 _SHORTEST_SECRET = 8
 # A password may hold a slash; digits before one are a port.
@@ -30,8 +32,14 @@ def redact_tokens(text: str) -> str:
     return _HUB_TOKEN.sub(HIDDEN, text)
 
 
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
 def holds_secret(text: str) -> bool:
     """Whether a URL in it has a password, or a query value with a secret's name, that is not a `${NAME}` reference."""
+    if _CONNECTION_PASSWORD.search(unquote(text)):
+        return True
     logins = (login[0] for login in _URL_LOGIN.finditer(text) if ":" in login[0] or text.startswith("http"))
     parameters = (parameter for url in _URL_QUERY.finditer(text) for parameter in url[2].split("&"))
     named = (part for part in parameters if _SECRET_PARAMETER.search(part.partition("=")[0]))

@@ -45,7 +45,7 @@ def open_run(run: Run, start: Intake | Beginning) -> Tracker:
     if isinstance(start, Intake):
         remember_rows(tracker, start)
     beginning = Beginning(request=start.request, base=run.base.pin, run=run.name, data=run.data.folder.name)
-    remember_beginning(tracker, flow_run.id, beginning)
+    remember_beginning(tracker, flow_run.id, flow_run.run_count, beginning)
     # config.yaml is resolve_config's output, but has no place until the run has a name.
     note_reuse(config_is_unchanged, "resolve_config")
     return tracker

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.client.schemas.filters import FlowRunFilter
+from prefect.events.worker import EventsWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.workers.process import ProcessWorker
 
@@ -16,7 +17,9 @@ from servers import wait_until
 @contextmanager
 def connected(url):
     with temporary_settings({PREFECT_API_URL: url}), get_client(sync_client=True) as client:
+        EventsWorker.drain_all()  # A process has one sender, which stays with the first server that it saw.
         yield client
+        EventsWorker.drain_all()
 
 
 def create_pool(client, name, kind="process", template=None):

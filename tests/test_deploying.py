@@ -145,6 +145,9 @@ def test_a_crashed_run_is_submitted_again_only_so_often_and_runs_do_not_pile_up(
         (["--pool=regraft-process", "--data.train=https://me:word@host/a.csv"], "data.train holds a secret"),
         (["--pool=regraft-process", "--data.train=https://host/a.csv?X-Amz-Signature=1"], "data.train holds a secret"),
         (["--pool=regraft-process", "--job-variable=env.MLFLOW_TRACKING_URI=http://me:word@host"], "holds a secret"),
+        (["--pool=regraft-process", "--job-variable=env.AWS_SECRET_ACCESS_KEY=word"], "holds a secret"),
+        (["--pool=regraft-process", "--data.train={sql: S, url: 'mssql:///?odbc_connect=a%3BPWD%3Db'}"], "a secret"),
+        (["--pool=regraft-process", "--job-variable=env.MLFLOW_TRACKING_URI=sqlite:///a.db"], "path absolute"),
         (["--pool=regraft-docker", *REMOTE[1:]], "model.base names the local path"),
         (["--pool=regraft-docker", *REMOTE, "--storage=mirror"], "storage names the local path"),
         (["--pool=regraft-docker", *REMOTE, "--data.train={sql: S, url: 'sqlite:///a.db'}"], "names the local path"),
@@ -179,7 +182,8 @@ def test_a_carried_config_loads_on_the_worker_as_its_files_would(tmp_path, monke
         "chat.jinja": "{{ messages }} ${KEPT}",
         "one.yaml": "name: 007\nmodel: {base: '${BASE}', new_tokens: [1.10, true]}\n"
         "train: {lr: 1e-4, deepspeed: ds.json}\nseed: ${DAY}",
-        "two.yaml": "data: {train: ['${DATA}/a.csv', 'b/${DAY}.csv'], system: '$${X}', chat_template: chat.jinja}",
+        "two.yaml": "data: {train: ['${DATA}/a.csv', 'b/${DAY}.csv', '${UNSET:-c}/c.csv'], "
+        "system: '$${X}', chat_template: chat.jinja}",
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
@@ -190,6 +194,7 @@ def test_a_carried_config_loads_on_the_worker_as_its_files_would(tmp_path, monke
     expected["data"]["chat_template"] = files["chat.jinja"]
     for name in files:
         (tmp_path / name).unlink()
+    monkeypatch.chdir("/")
     assert (
         load_carried_config(json.loads(json.dumps(carried.content)), [], {"train.epochs": 3}).model_dump() == expected
     )

@@ -1,6 +1,5 @@
 """`storage`: the mirror, its lock, and a run that goes on after its disk is lost."""
 
-import os
 import shutil
 import threading
 import time
@@ -13,6 +12,7 @@ from prefect.client.schemas.sorting import FlowRunSort
 from prefect.flow_engine import run_flow
 
 from regraft import RegraftError, flows, folders
+from regraft.errors import TransientError
 from regraft.scheduling import mirror
 from regraft.scheduling.mirror import MirroredRun, mirrored
 from regraft.storage import lease
@@ -61,7 +61,16 @@ def test_a_resubmitted_run_goes_on_with_its_own_data_on_an_empty_disk(retrain, o
 
 
 @pytest.mark.parametrize("fault", ["manifest.json", "optimizer.safetensors"])
-def test_a_checkpoint_that_is_uncommitted_or_damaged_is_passed_over(plan, train, storage, fault, caplog):
+def test_a_checkpoint_that_is_uncommitted_or_damaged_is_passed_over(plan, train, storage, fault, caplog, monkeypatch):
+    outages, download = [TransientError("The store is down.")], Remote.download
+
+    def after_an_outage(remote, file):
+        if outages:
+            raise outages.pop()
+        download(remote, file)
+
+    monkeypatch.setattr(Remote, "download", after_an_outage)
+    monkeypatch.setattr(mirror, "_RETRY_SECONDS", 0)
     run = plan(storage=storage, train__save_every=2)
     remote = MirroredRun.at(storage, run.name).root / "checkpoints"
     train(run)
@@ -110,7 +119,8 @@ def test_a_manifest_cannot_lead_out_of_its_folder(storage, tmp_path):
     (remote / "a" / "manifest.json").write(folders.Manifest(key="", files={"../out": "0"}).model_dump_json().encode())
     (remote / "out").write(b"x")
     assert manifest_of(remote / "a")
-    assert (get_folder(remote / "a", tmp_path / "copy" / "a") is None, os.path.exists("copy/out")) == (False, False)  # noqa: PTH110
+    assert get_folder(remote / "a", tmp_path / "copy" / "a")
+    assert not Path("copy/out").exists()
 
 
 def test_the_lock_admits_one_at_a_time_for_longer_than_its_lease(storage, monkeypatch):

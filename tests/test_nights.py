@@ -74,6 +74,19 @@ def test_an_export_that_has_lost_much_of_its_rows_stops_before_any_training(retr
     assert [retrain(more)["skipped"] for more in ({"retrain.force": True}, {})] == [False, True]
 
 
+def test_each_source_is_watched_by_itself_and_naming_others_is_always_new(retrain, monkeypatch):
+    small = str(write_jsonl(Path("small.jsonl"), parity_rows(4, start=50)))
+    settings = {"data.train": ["train.jsonl", small], "retrain.min_new_rows": 5}
+    retrain(settings)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
+        patch.setattr(records, "render_report", lambda *_: 1 / 0)
+        retrain(settings | {"retrain.force": True})  # MLflow now shows the only run as failed.
+    write_jsonl(Path("small.jsonl"), parity_rows(1, start=50))
+    with pytest.raises(InputError, match=r"Source 2 of data\.train has 1 distinct rows, but had 4"):
+        retrain(settings)
+    assert not retrain(settings | {"data.train": "train.jsonl"})["skipped"]
+
+
 def test_a_promotion_is_announced_although_its_run_was_cut_off(retrain, colours, monkeypatch):
     events = []
     monkeypatch.setattr(records, "emit", lambda what, *_, **__: events.append(what))

@@ -35,18 +35,18 @@ def whole(runs):
     return [number for number, root in enumerate(runs) if all((root / name).exists() for name in LARGE)]
 
 
-def register(run, source="elsewhere"):
+def register(run, source="elsewhere", name="tiny"):
     entry = Entry(
         source=str(source), mlflow_run_id="", model=run.name, content=run.name, beat=None, lineage={}, description=""
     )
-    with Registry("tiny").locked() as editor:
+    with Registry(name).locked() as editor:
         number = editor.register(entry)
-    with Registry("tiny").locked() as editor:
+    with Registry(name).locked() as editor:
         editor.appoint(number, "promoted", "")
 
 
 def test_retention_keeps_the_latest_runs_a_running_one_and_what_the_registry_needs(runs, config_file):
-    register(runs[0], source=runs[0] / "merged")
+    register(runs[0], source=runs[0] / "merged", name="another")
     for run in runs[1:4]:
         register(run)
     apply_retention(load_config(config_file, {"keep_runs": "all"}))

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import peft
@@ -19,7 +20,8 @@ from regraft.errors import TransientError
 from regraft.models.card import PromptFormat
 from regraft.runs.merging import ensure_merged
 from regraft.serving.delivery import delivered
-from regraft.storage.remote import Remote
+from regraft.storage import lease
+from regraft.storage.remote import Remote, get_folder
 
 from reference import assert_same_weights, weights_of
 from servers import free_port, is_healthy, running
@@ -165,6 +167,7 @@ def test_wherever_an_upload_breaks_off_a_server_finds_one_whole_export_or_none(t
 
         return attempt
 
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.1)
     out, states = Remote.open(f"memory://{tmp_path}", "--out"), []
     while "finished" not in states:
         deliver(out, "old")
@@ -189,4 +192,17 @@ def test_wherever_an_upload_breaks_off_a_server_finds_one_whole_export_or_none(t
                 version
             }
             assert (out / "export.json").read() in (version, None)
+        deliver(out, "new")
+        assert get_folder(out, tmp_path / "copy") is None
     assert list(dict.fromkeys(states)) == [b"old", None, b"new", "finished"]
+
+
+def test_exports_to_one_url_take_turns(tmp_path):
+    out = Remote.open(f"memory://{tmp_path}", "--out")
+    with ThreadPoolExecutor(1) as pool:
+        with delivered(out) as staging:
+            second = pool.submit(deliver, out, "second")
+            (staging / "export.json").write_text("first")
+            assert not wait([second], timeout=1).done
+        second.result()
+    assert (get_folder(out, tmp_path / "copy"), (out / "export.json").read()) == (None, b"second")

@@ -148,8 +148,11 @@ def _anchor_paths(setting: Setting) -> Setting:
         if isinstance(written, dict):
             return {name: anchor(item) if name in _ITEM_PATHS else item for name, item in written.items()}
         value = setting.expand(written) if isinstance(written, str) else ""
-        if not value or value.startswith(("/", "~/")) or (setting.deferred and _REFERENCE.match(value)):
+        if not value or value.startswith(("/", "~/")):
             return written
+        if setting.deferred and (start := _REFERENCE.match(value)):  # Only its default is known here.
+            default = f":-{anchor(start['default'])}" if start["default"] else None
+            return f"${{{start['name']}{default}}}{value[start.end() :]}" if default else written
         return anchored(written, value, setting.folder)
 
     return replace(setting, written=anchor(setting.written))

@@ -4,7 +4,7 @@ import glob
 import logging
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -42,6 +42,8 @@ class DataFile:
     suffix: str
     weight: float
     digest: str
+    entry: int = 0
+    """The place of its source in the config's list."""
 
 
 def find_data(data: DataConfig) -> tuple[list[DataFile], list[DataFile]]:
@@ -60,7 +62,8 @@ def find_files(sources: Sources | Paths | None, side: Side, key: str = "") -> li
     """A file that several sources reach is read once, with the weight of the last. `key` is for messages."""
     listed = sources if isinstance(sources, list) else [sources] if sources else []
     weighted = [Source(path=source) if isinstance(source, str) else source for source in listed]
-    files = (file for source in weighted for file in _expand(source, side, key or f"data.{side}"))
+    key = key or f"data.{side}"
+    files = (replace(file, entry=n) for n, source in enumerate(weighted) for file in _expand(source, side, key))
     return list({file.address: file for file in files}.values())
 
 

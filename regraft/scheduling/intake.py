@@ -24,17 +24,28 @@ class Intake(Record):
 def take_in(config: Config) -> Intake:
     base = pin_base(config.model)
     train, held_out = find_data(config.data)
-    found = {"data.train": train, "data.eval": held_out}
-    for name, settings in config.evaluate.sets.items():
-        found[f"evaluate.sets.{name}"] = find_files(settings.path, "eval", f"evaluate.sets.{name}")
-    found = {key: files for key, files in found.items() if files}
+    found = {"data.train": train, "data.eval": held_out, **find_sets(config)}
     request = Request(
         settings=settings_digest(config, base),
-        rows=digest({key: rows_digest(files) for key, files in found.items()}),
+        rows=digest({key: rows_digest(files) for key, files in found.items() if files}),
         sources={key: digest(written) for key, written in _written_sources(config).items()},
-        row_counts={key: len(distinct_rows(files)) for key, files in found.items()},
+        row_counts=count_rows(found),
     )
     return Intake(request=request, base=base, train=train, held_out=held_out)
+
+
+def find_sets(config: Config) -> dict[str, list[DataFile]]:
+    paths = {f"evaluate.sets.{name}": settings.path for name, settings in config.evaluate.sets.items()}
+    return {key: find_files(path, "eval", key) for key, path in paths.items()}
+
+
+def count_rows(found: dict[str, list[DataFile]]) -> dict[str, dict[int, int]]:
+    return {
+        key: {
+            n: len(distinct_rows([file for file in files if file.entry == n])) for n in {file.entry for file in files}
+        }
+        for key, files in found.items()
+    }
 
 
 def settings_digest(config: Config, base: Pin) -> str:

@@ -5,13 +5,14 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from regraft import folders
-from regraft.errors import RegraftError
+from regraft.errors import RegraftError, TransientError
 from regraft.runs.run import Run
 from regraft.storage.lease import leased
 from regraft.storage.remote import Remote, discard_folder, get_folder, put_folder
@@ -20,7 +21,9 @@ from regraft.training.checkpoints import is_final, latest_checkpoint, list_check
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS, _RETRY_SECONDS = 0.5, 15.0
-_CHECKPOINTS_KEPT = 2
+_CHECKPOINTS_KEPT, _OPENING_RETRIES = 2, 2
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -121,13 +124,13 @@ class Mirror:
             self._has_data = True
         with suppress(FileNotFoundError):  # A newer checkpoint has just replaced this one.
             # By time, not step: a damaged one of a higher step stays on disk until the next save.
-            saved = {(path.stat().st_mtime_ns, step): path for step, path in self._local_checkpoints().items()}
+            saved = {
+                (path.stat().st_mtime_ns, step): path
+                for step, path in list_checkpoints(self._run.folder.checkpoints).items()
+            }
             if saved and (newest := max(saved)) != self._sent:
                 self._send_checkpoint(saved[newest])
                 self._sent = newest
-
-    def _local_checkpoints(self) -> dict[int, Path]:
-        return list_checkpoints(self._run.folder.checkpoints)
 
     def _send_checkpoint(self, checkpoint: Path) -> None:
         with _snapshot(checkpoint, self._run.folder.root / ".sending") as copy:
@@ -154,16 +157,27 @@ def mirrored(run: Run) -> Iterator[Mirror | None]:
         yield None
         return
     remote = MirroredRun.at(run.config.storage, run.name)
-    with leased(remote.lock) as lock_lost:
-        remote.opened.write(repr(time.time()).encode())
-        mirror = Mirror(run, remote, lock_lost)
-        mirror.restore()
+    with ExitStack() as stack:
+        mirror = Mirror(run, remote, lock_lost=_patiently(lambda: stack.enter_context(leased(remote.lock))))
+        _patiently(lambda: remote.opened.write(repr(time.time()).encode()))
+        _patiently(mirror.restore)
         with mirror.running():
             yield mirror
         try:
             mirror.shed()
         except RegraftError as error:
             log.warning("The run is done, but its mirror was not thinned out. %s", error)
+
+
+def _patiently(work: Callable[[], T]) -> T:
+    """Opening the mirror is no task, so Prefect would not try it again."""
+    for _ in range(_OPENING_RETRIES):
+        try:
+            return work()
+        except TransientError as error:
+            log.warning("%s Trying again.", error)
+            time.sleep(_RETRY_SECONDS)
+    return work()
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def find_reason_to_skip(config: Config, intake: Intake) -> Result | None:
     if config.retrain.force:
         return None
     same = latest_answer(config.name, intake.request, "key")
-    if same and (result := _unchanged(config.name, same)):
+    if same and same.is_finished and (result := _unchanged(config.name, same)):
         return result
     _require_whole_export(config, intake.request)
     return None if same else _too_few_new_rows(config, intake)
@@ -74,7 +74,7 @@ def _fate(past: Answered, decision: Decision, standings: Standings) -> str | Non
 def _too_few_new_rows(config: Config, intake: Intake) -> Result | None:
     wanted = config.retrain.min_new_rows
     past = latest_answer(config.name, intake.request, "settings") if wanted else None
-    if not past:
+    if not past or past.request.sources != intake.request.sources:
         return None
     known, result = past.read_artifact(_ROW_IDS), _result_of(past)
     if not (known and result):
@@ -87,18 +87,21 @@ def _too_few_new_rows(config: Config, intake: Intake) -> Result | None:
 
 def _require_whole_export(config: Config, request: Request) -> None:
     """Only a source that is named as before is compared: naming another one is a decision, not an accident."""
-    if not (past := latest_answer(config.name, request, "train_source")):
-        return
-    for key, count in request.row_counts.items():
-        before = past.request.row_counts.get(key, 0)
-        if (
-            request.sources[key] == past.request.sources.get(key)
-            and before - count > before * config.retrain.max_shrink
-        ):
-            raise InputError(
-                f"{key} has {count:,} distinct rows, but had {before:,} in {past.run}, so the export may be broken. "
-                "Repair it. If it is right, run once with retrain.force: true, or raise retrain.max_shrink."
-            )
+    if past := latest_answer(config.name, request, "train_source"):
+        alike = [key for key, source in request.sources.items() if source == past.request.sources.get(key)]
+        require_unshrunk(config, {key: request.row_counts[key] for key in alike}, past.request, past.run)
+
+
+def require_unshrunk(config: Config, counts: dict[str, dict[int, int]], earlier: Request, run: str) -> None:
+    for key, by_entry in counts.items():
+        for entry, count in by_entry.items():
+            before = earlier.row_counts.get(key, {}).get(entry, 0)
+            if before - count > before * config.retrain.max_shrink:
+                source = f"Source {entry + 1} of {key}" if len(by_entry) > 1 else key
+                raise InputError(
+                    f"{source} has {count:,} distinct rows, but had {before:,} in {run}, so the export may be broken. "
+                    "Repair it. If it is right, run once with retrain.force: true, or raise retrain.max_shrink."
+                )
 
 
 def _folder_of(past: Answered) -> RunFolder:

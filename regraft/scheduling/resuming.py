@@ -7,8 +7,9 @@ from regraft import folders
 from regraft.config import Config
 from regraft.home import home
 from regraft.models.base import pin_base
-from regraft.scheduling.intake import settings_digest
+from regraft.scheduling.intake import count_rows, find_sets, settings_digest
 from regraft.scheduling.mirror import MirroredRun
+from regraft.scheduling.novelty import require_unshrunk
 from regraft.storage.remote import get_folder
 from regraft.tracking.memory import Beginning, unfinished_beginning
 
@@ -27,6 +28,8 @@ def restore_beginning(config: Config, flow_run_id: str) -> Beginning | None:
     if problem := _restore_data(config, beginning):
         log.warning("The data that this flow run began with is gone (%s), so it is read afresh.", problem)
         return None
+    if not config.retrain.force:  # The sets are only scored, and so are not kept but read again.
+        require_unshrunk(config, count_rows(find_sets(config)), beginning.request, beginning.run)
     log.info("Going on with %s, on the data that it began with.", beginning.run)
     return beginning
 

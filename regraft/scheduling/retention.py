@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from regraft import folders
@@ -19,7 +20,7 @@ from regraft.runs.run import RunFolder
 from regraft.scheduling.mirror import MirroredRun
 from regraft.storage.lease import may_be_held
 from regraft.storage.remote import Remote
-from regraft.tracking.registry import Registry
+from regraft.tracking.registry import Registry, versions_stored_in
 from regraft.tracking.store import is_blank
 
 log = logging.getLogger(__name__)
@@ -40,14 +41,13 @@ class Sweep:
     """The reason, by path."""
 
     def trim_runs(self, runs: list[RunFolder], name: str) -> None:
-        needs = _Needs(name) if runs else None
-        for run in runs:
+        needs = _Needs(name)
+        for run in filter(_large_files, runs):
             with folders.if_free(run.root) as is_free:
-                reason = needs and needs.reason_to_keep(run) if is_free else "it is running"
-                if not reason:
-                    self._trim(run)
-                elif _large_files(run):
+                if reason := needs.reason_to_keep(run) if is_free else "it is running":
                     self.spared[run.root] = reason
+                else:
+                    self._trim(run)
 
     def clear_cache(self, unused_for_days: float) -> None:
         with if_cache_is_idle() as is_idle:
@@ -77,21 +77,29 @@ class _Needs:
     """What the registry and other runs still need. An unreachable registry is an error, so nothing is deleted."""
 
     def __init__(self, name: str) -> None:
-        self._reasons: dict[str | None, str] = {}
-        self._sources = dict.fromkeys(_bases_in_use(), "a run has it as its base")
-        if is_blank():
-            return
-        standings = Registry(name).read()
-        if previous := standings.predecessor():
-            self._reasons[previous.model] = "a rollback would go back to it"
-        for alias, number in standings.aliases.items():
-            self._reasons[standings.versions[number].model] = f"it is the {alias}"
-        for version in standings.versions.values():  # regraft uploads a copy, but a person may register in place.
-            self._sources[Path(version.source.removeprefix("file://"))] = f"it holds the files of {version.title}"
+        self._name = name
 
     def reason_to_keep(self, run: RunFolder) -> str | None:
-        inside = (reason for source, reason in self._sources.items() if source.is_relative_to(run.root))
-        return self._reasons.get(run.root.name) or next(inside, None)
+        if any(base.is_relative_to(run.root) for base in self._bases):
+            return "a run has it as its base"
+        if is_blank():
+            return None
+        # regraft uploads a copy of each version, but a person may register a folder in place, under any name.
+        in_place = (f"it holds the files of {title}" for title in versions_stored_in(run.root.name))
+        return self._in_service.get(run.root.name) or next(in_place, None)
+
+    @cached_property
+    def _bases(self) -> list[Path]:
+        return list(_bases_in_use())
+
+    @cached_property
+    def _in_service(self) -> dict[str | None, str]:
+        standings = Registry(self._name).read()
+        previous = standings.predecessor()
+        aliased = {
+            standings.versions[number].model: f"it is the {alias}" for alias, number in standings.aliases.items()
+        }
+        return ({previous.model: "a rollback would go back to it"} if previous else {}) | aliased
 
 
 def apply_retention(config: Config) -> None:

@@ -10,11 +10,12 @@ from regraft.errors import InputError, RegraftError
 from regraft.folders import MANIFEST, Manifest
 from regraft.home import home
 from regraft.models.jobs import ADAPTER_CONFIG
+from regraft.storage.lease import leased
 from regraft.storage.remote import Remote, discard_folder, manifest_of, put_folder
 
 STAMP = "export.json"
 
-_STAGING = ".partial"
+_STAGING, _LOCK = ".partial", ".lock"
 # No server loads a folder without its config, and the stamp and the manifest vouch for the rest.
 _LAST = ["config.json", ADAPTER_CONFIG, STAMP, MANIFEST]
 
@@ -31,8 +32,8 @@ def delivered(out: Remote) -> Iterator[Path]:
             with folders.publish(folder) as staging:
                 yield staging
         return
-    _require_replaceable(out)
-    with tempfile.TemporaryDirectory(dir=home("cache")) as scratch:
+    with leased(out / _LOCK), tempfile.TemporaryDirectory(dir=home("cache")) as scratch:
+        _require_replaceable(out)
         with folders.publish(Path(scratch, "export")) as staging:
             yield staging
         _upload(Path(scratch, "export"), out)
@@ -47,7 +48,7 @@ def _require_replaceable(out: Remote) -> None:
 
 
 def _files_at(out: Remote) -> set[str]:
-    return {name for name in out.files() if not name.startswith(f"{_STAGING}/")}
+    return {name for name in out.files() if not name.startswith((f"{_STAGING}/", f"{_LOCK}/"))}
 
 
 def _upload(folder: Path, out: Remote) -> None:
@@ -55,6 +56,7 @@ def _upload(folder: Path, out: Remote) -> None:
     staging = out / _STAGING
     if manifest_of(staging):  # An earlier swap was cut short, and its manifest says which files are ours.
         _clear(out)
+    discard_folder(staging)
     try:
         put_folder(folder, staging)
     except BaseException:

@@ -1,6 +1,7 @@
 """What MLflow remembers of each run's request, so that a worker with an empty disk knows as much as any other."""
 
 import tempfile
+from datetime import UTC, datetime
 from pathlib import Path
 
 from mlflow.entities import Run
@@ -11,6 +12,7 @@ from regraft.tracking.store import explained, is_blank, open_client
 from regraft.tracking.tracker import RUN_TAG, Tracker
 
 _REQUEST, _BEGINNING, _FLOW_RUN = "regraft.request", "regraft.beginning", "regraft.flow_run"
+_ANSWERED_AT, _ATTEMPT = "regraft.answered_at", "regraft.attempt"
 _SEARCHABLE = ("key", "settings", "train_source")
 
 
@@ -21,8 +23,8 @@ class Request(StoredRecord):
     rows: str
     sources: dict[str, str]
     """Where rows come from, by the config key that names them."""
-    row_counts: dict[str, int]
-    """Distinct rows, by the same keys."""
+    row_counts: dict[str, dict[int, int]]
+    """Distinct rows, by the same keys and then by the source's place in its list."""
 
     @property
     def train_source(self) -> str:
@@ -49,6 +51,8 @@ class Answered(Record):
     run: str
     mlflow_run_id: str
     request: Request
+    is_finished: bool
+    """False if it has been opened again since, so that its artifacts may be another request's."""
 
     def read_artifact(self, name: str) -> bytes | None:
         client = open_client()
@@ -58,13 +62,14 @@ class Answered(Record):
             return Path(client.download_artifacts(self.mlflow_run_id, name, scratch)).read_bytes()
 
 
-def remember_beginning(tracker: Tracker, flow_run_id: str, beginning: Beginning) -> None:
-    tracker.set_tags({_FLOW_RUN: flow_run_id, _BEGINNING: beginning.model_dump_json()})
+def remember_beginning(tracker: Tracker, flow_run_id: str, attempt: int, beginning: Beginning) -> None:
+    tracker.set_tags({_FLOW_RUN: flow_run_id, _ATTEMPT: f"{attempt:06}", _BEGINNING: beginning.model_dump_json()})
 
 
 def remember_answer(tracker: Tracker, request: Request) -> None:
+    now = datetime.now(UTC).isoformat(timespec="microseconds")
     searchable = {f"{_REQUEST}.{field}": getattr(request, field) for field in _SEARCHABLE}
-    tracker.set_tags({_REQUEST: request.model_dump_json(), **searchable})
+    tracker.set_tags({_REQUEST: request.model_dump_json(), _ANSWERED_AT: now, **searchable})
 
 
 def has_answered(tracker: Tracker) -> bool:
@@ -72,24 +77,30 @@ def has_answered(tracker: Tracker) -> bool:
 
 
 def unfinished_beginning(experiment: str, flow_run_id: str) -> Beginning | None:
-    run = _latest(experiment, f"tags.`{_FLOW_RUN}` = '{flow_run_id}' and attributes.status != 'FINISHED'")
-    return Beginning.parse(run.data.tags[_BEGINNING], f"The MLflow run {run.info.run_id}") if run else None
+    run = _latest(experiment, _FLOW_RUN, flow_run_id, by=_ATTEMPT)
+    if not run or run.info.status == "FINISHED":
+        return None
+    return Beginning.parse(run.data.tags[_BEGINNING], f"The MLflow run {run.info.run_id}")
 
 
 def latest_answer(experiment: str, request: Request, alike_in: str) -> Answered | None:
-    """The run that finished last among those whose request has the same `key`, `settings` or `train_source`."""
-    wanted = f"tags.`{_REQUEST}.{alike_in}` = '{getattr(request, alike_in)}' and attributes.status = 'FINISHED'"
-    if not (run := _latest(experiment, wanted)):
+    """The run that was decided last among those whose request has the same `key`, `settings` or `train_source`."""
+    if not (run := _latest(experiment, f"{_REQUEST}.{alike_in}", getattr(request, alike_in), by=_ANSWERED_AT)):
         return None
-    found = Request.parse(run.data.tags[_REQUEST], f"The MLflow run {run.info.run_id}")
-    return Answered(run=run.data.tags[RUN_TAG], mlflow_run_id=run.info.run_id, request=found)
+    return Answered(
+        run=run.data.tags[RUN_TAG],
+        mlflow_run_id=run.info.run_id,
+        request=Request.parse(run.data.tags[_REQUEST], f"The MLflow run {run.info.run_id}"),
+        is_finished=run.info.status == "FINISHED",
+    )
 
 
-def _latest(experiment: str, condition: str) -> Run | None:
+def _latest(experiment: str, tag: str, value: str, by: str) -> Run | None:
     if is_blank():
         return None
     client = open_client()
     with explained():
-        found = client.get_experiment_by_name(experiment)
-        ids, order = [found.experiment_id] if found else [], ["attributes.end_time DESC"]
-        return next(iter(client.search_runs(ids, condition, max_results=1, order_by=order)), None) if ids else None
+        if not (found := client.get_experiment_by_name(experiment)):
+            return None
+        condition, order = f"tags.`{tag}` = '{value}'", [f"tags.`{by}` DESC"]
+        return next(iter(client.search_runs([found.experiment_id], condition, max_results=1, order_by=order)), None)

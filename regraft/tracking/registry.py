@@ -119,6 +119,13 @@ class Editor:
         self._client.set_model_version_tag(self._name, str(number), f"{_EVENT}{event.number}", event.model_dump_json())
 
 
+def versions_stored_in(folder_name: str) -> list[str]:
+    """The titles of versions, of any model, whose source is in a folder of this name."""
+    with explained():
+        found = open_client().search_model_versions(f"source_path LIKE '%/{folder_name}%'", max_results=10)
+    return [f"version {version.version} of {version.name}" for version in found]
+
+
 def _version(found: ModelVersion) -> Version:
     tags = found.tags
     if int(tags.get(_FORMAT, FORMAT_VERSION)) > FORMAT_VERSION:
