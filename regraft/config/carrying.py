@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from regraft.config import keys
-from regraft.config.layers import Setting, escape_references, has_reference, local_paths
 from regraft.config.loading import Files, layer, nest, validate_deferred
+from regraft.config.paths import local_paths
 from regraft.config.schema import PROMPT_KEYS, Config
+from regraft.config.setting import Setting, escape_references
 from regraft.config.yaml_text import guess_types, map_text
 from regraft.errors import InputError, first_line
 from regraft.home import user_path
@@ -38,7 +39,7 @@ def carry_config(files: Files, overrides: Mapping[str, Any]) -> Carried:
 
 def _with_template_read(setting: Setting) -> Setting:
     path = setting.written
-    if setting.key != ("data", "chat_template") or not any(local_paths(setting)) or has_reference(path):
+    if setting.key != ("data", "chat_template") or not any(local_paths(setting)) or setting.is_waiting:
         return setting
     try:
         return replace(setting, written=escape_references(user_path(path).read_text(encoding="utf-8-sig")))

@@ -12,8 +12,9 @@ from pydantic_core import ErrorDetails
 from regraft.config import keys
 from regraft.config.judging import Guard
 from regraft.config.keys import Key
-from regraft.config.layers import Setting, file_settings, has_reference, mapping_settings, override_settings
+from regraft.config.layers import file_settings, mapping_settings, override_settings
 from regraft.config.schema import Config
+from regraft.config.setting import Setting
 from regraft.config.types import NAME_RULE, Query, Section, Source, WeightedQuery
 from regraft.errors import InputError, suggest
 from regraft.home import user_path
@@ -56,7 +57,7 @@ def layer(files: Files, overrides: Mapping[str, Any], deferred: bool = False) ->
 
 def validate_deferred(settings: list[Setting]) -> None:
     """Finds all that is wrong, except in values that wait for a variable."""
-    waiting = {setting.key for setting in settings if has_reference(setting.written)}
+    waiting = {setting.key for setting in settings if setting.is_waiting}
     try:
         Config.model_validate(nest(settings))
     except ValidationError as error:

@@ -11,12 +11,12 @@ import numpy as np
 from regraft import folders
 from regraft.config import Config
 from regraft.data.census import distinct_rows
-from regraft.errors import InputError
 from regraft.home import home
 from regraft.runs.result import Decision, Result
 from regraft.runs.run import RunFolder
 from regraft.scheduling.intake import Intake
-from regraft.tracking.memory import Answered, Request, latest_answer
+from regraft.scheduling.shrinkage import require_whole_export
+from regraft.tracking.memory import Answered, latest_answer
 from regraft.tracking.registry import Registry
 from regraft.tracking.tracker import Tracker
 from regraft.tracking.versions import Standings
@@ -33,7 +33,7 @@ def find_reason_to_skip(config: Config, intake: Intake) -> Result | None:
     same = latest_answer(config.name, intake.request, "key")
     if same and same.is_finished and (result := _unchanged(config.name, same)):
         return result
-    _require_whole_export(config, intake.request)
+    require_whole_export(config, intake.request)
     return None if same else _too_few_new_rows(config, intake)
 
 
@@ -83,25 +83,6 @@ def _too_few_new_rows(config: Config, intake: Intake) -> Result | None:
     new = len(np.setdiff1d(distinct_rows(intake.train), np.load(io.BytesIO(known)), assume_unique=True))
     reason = f"New rows since {past.run}: {new:,}. retrain.min_new_rows asks for {wanted:,}."
     return _skipped(result, reason) if new < wanted else None
-
-
-def _require_whole_export(config: Config, request: Request) -> None:
-    """Only a source that is named as before is compared: naming another one is a decision, not an accident."""
-    if past := latest_answer(config.name, request, "train_source"):
-        alike = [key for key, source in request.sources.items() if source == past.request.sources.get(key)]
-        require_unshrunk(config, {key: request.row_counts[key] for key in alike}, past.request, past.run)
-
-
-def require_unshrunk(config: Config, counts: dict[str, dict[int, int]], earlier: Request, run: str) -> None:
-    for key, by_entry in counts.items():
-        for entry, count in by_entry.items():
-            before = earlier.row_counts.get(key, {}).get(entry, 0)
-            if before - count > before * config.retrain.max_shrink:
-                source = f"Source {entry + 1} of {key}" if len(by_entry) > 1 else key
-                raise InputError(
-                    f"{source} has {count:,} distinct rows, but had {before:,} in {run}, so the export may be broken. "
-                    "Repair it. If it is right, run once with retrain.force: true, or raise retrain.max_shrink."
-                )
 
 
 def _folder_of(past: Answered) -> RunFolder:

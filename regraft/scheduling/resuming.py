@@ -9,7 +9,7 @@ from regraft.home import home
 from regraft.models.base import pin_base
 from regraft.scheduling.intake import count_rows, find_sets, settings_digest
 from regraft.scheduling.mirror import MirroredRun
-from regraft.scheduling.novelty import require_unshrunk
+from regraft.scheduling.shrinkage import require_unshrunk
 from regraft.storage.remote import get_folder
 from regraft.tracking.memory import Beginning, unfinished_beginning
 
