@@ -27,6 +27,7 @@ services:
       PGPASSWORD: *password
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://regraft@postgres:5432/prefect
       PREFECT_SERVER_UI_API_URL: /api
+      PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT: "false"
       PREFECT_SERVER_ANALYTICS_ENABLED: "false"
     ports: ["${ADDRESS:-127.0.0.1}:4200:4200"]
     depends_on: &after-postgres

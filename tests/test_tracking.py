@@ -76,3 +76,13 @@ def test_a_uri_that_mlflow_cannot_use_is_the_users_mistake(monkeypatch, wrong):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", wrong)
     with pytest.raises(InputError, match="Set MLFLOW_TRACKING_URI to a server"):
         Tracker("any", "any-1")
+
+
+def test_the_gates_reason_describes_a_run_until_a_person_does():
+    tracker = Tracker("tiny", "run")
+    for reason in ("First.", "Second."):
+        tracker.log_decision("rejected", reason, replace=True)
+    assert tracker.tag("mlflow.note.content") == "Second."
+    tracker.set_tags({"mlflow.note.content": "Mine."})
+    tracker.log_decision("promoted", "Third.", replace=True)
+    assert (tracker.tag("mlflow.note.content"), tracker.tag("gate.reason")) == ("Mine.", "Third.")

@@ -14,6 +14,9 @@ from regraft import folders
 from regraft.errors import InputError, RegraftError, TransientError, first_line
 from regraft.home import home
 
+# Without it, the UI shows an experiment as one of traces and judges.
+_OPENS_AS_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
+
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
@@ -68,7 +71,7 @@ def open_experiment(name: str) -> tuple[MlflowClient, str]:
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
             try:
-                return client, client.create_experiment(name, artifact_root())
+                return client, client.create_experiment(name, artifact_root(), _OPENS_AS_TRAINING)
             except MlflowException:  # A run on another machine may have been quicker.
                 if (experiment := client.get_experiment_by_name(name)) is None:
                     raise

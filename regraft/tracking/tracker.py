@@ -20,6 +20,7 @@ from regraft.training.history import Step
 log = logging.getLogger(__name__)
 
 RUN_TAG, _OUTCOME, _REASON = "regraft.run", "gate.outcome", "gate.reason"
+_DESCRIPTION = "mlflow.note.content"  # The UI cuts a tag short, but shows this whole.
 _LONGEST_VALUE = 5000  # MLflow's limit for a tag; a param may be a little longer
 _SECONDS_BETWEEN_SENDS = 5
 
@@ -98,8 +99,11 @@ class Tracker:
 
     def log_decision(self, outcome: str, reason: str, replace: bool) -> None:
         with explained():
-            if replace or _OUTCOME not in self._client.get_run(self.run_id).data.tags:
-                self._client.log_batch(self.run_id, tags=[RunTag(_OUTCOME, outcome), RunTag(_REASON, _as_text(reason))])
+            known = self._client.get_run(self.run_id).data.tags
+        if replace or _OUTCOME not in known:
+            has_own_note = known.get(_DESCRIPTION) not in (None, known.get(_REASON))
+            shown = {} if has_own_note else {_DESCRIPTION: _as_text(reason)}
+            self.set_tags({_OUTCOME: outcome, _REASON: _as_text(reason), **shown})
 
     def set_tags(self, tags: Mapping[str, str]) -> None:
         with explained():
