@@ -97,10 +97,8 @@ def _read_pool(client: SyncPrefectClient, name: str) -> WorkPool:
         return client.read_work_pool(name)
     except ObjectNotFound:
         known = [pool.name for pool in client.read_work_pools()]
-        create = f"Create it with 'prefect work-pool create {name}'."
-        raise InputError(
-            f"Prefect has no work pool '{name}'. {create} {suggest(name, known) if known else ''}"
-        ) from None
+        remedy = suggest(name, known) if known else f"Create it with 'prefect work-pool create {name}'."
+        raise InputError(f"Prefect has no work pool '{name}'. {remedy}") from None
 
 
 def _job_variables(pool: WorkPool, given: dict[str, Any]) -> dict[str, Any]:

@@ -56,6 +56,8 @@ def test_merge_prints_its_report(plan, train, tmp_path, capsys):
         ("run config.yaml --gate.metric=nowhere:score", "Cannot import nowhere"),
         ("run config.yaml --evaluate.sets.more=more.csv", "evaluate.sets.more: "),
         ("run config.yaml --evaluate.templates.ask={question}", "evaluate.templates.ask needs the column 'question'"),
+        ("run config.yaml --storage=nope://bucket", "storage: nope://bucket cannot be opened"),
+        ("deploy config.yaml --pool=gpus", "needs a Prefect server"),
         ("evaluate ./nowhere config.yaml", "./nowhere is not a folder"),
         ("evaluate .", "no rows to evaluate on"),
         ("evaluate models:/tiny config.yaml", "is no registry address"),

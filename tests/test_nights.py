@@ -95,7 +95,8 @@ def test_a_promotion_is_announced_although_its_run_was_cut_off(retrain, colours,
         retrain(colours())
     for force in (False, False, True):
         retrain(colours(retrain__force=force))
-    assert events == ["promoted", "unchanged", "unchanged"]
+    retrain(colours(known=1))
+    assert events == ["promoted", "unchanged", "unchanged", "rejected"]
 
 
 @pytest.mark.parametrize(

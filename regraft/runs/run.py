@@ -15,6 +15,7 @@ from regraft.models.jobs import AdapterJob
 from regraft.models.targets import check_targets
 from regraft.processes.jobs import run_job
 from regraft.records import Record, digest
+from regraft.storage.remote import Remote
 from regraft.training.launch import TrainJob
 from regraft.training.plan import Plan, make_plan
 from regraft.training.setup import Setup, make_setup
@@ -139,6 +140,8 @@ def plan_run(config: Config, base: Base, data: PreparedData) -> Run:
 
 def rehearse(config: Config, files: tuple[list[DataFile], list[DataFile]] | None = None) -> Run:
     """Finds bad input without a server or any weights. What it prepares is cached for the flow."""
+    if config.storage:
+        Remote.open(config.storage, "storage")
     base = describe_base(config.model)
     run = plan_run(config, base, prepare_data(config, base, *(files or find_data(config.data))))
     if config.train.deepspeed:
