@@ -39,7 +39,8 @@ class StoredRecord(Record):
         content = json.loads(text)
         known = cls.model_fields["format_version"].default
         if isinstance(content, dict) and content.get("format_version", known) > known:
-            raise InputError(f"{origin} is from a newer regraft (format {content['format_version']}). Upgrade it.")
+            found = content["format_version"]
+            raise InputError(f"{origin} was written by a newer regraft (format {found}). Upgrade it.")
         return cls.model_validate(content)
 
 

@@ -177,6 +177,8 @@ def on_server(mlflow_server, monkeypatch, config_file, tmp_path):
 
 @pytest.fixture(scope="session")
 def prefect_url(tmp_path_factory):
+    from prefect.logging.handlers import APILogWorker
+
     from regraft.flows.server import embedded_server
 
     with pytest.MonkeyPatch.context() as patch:
@@ -184,6 +186,7 @@ def prefect_url(tmp_path_factory):
         with embedded_server() as url:
             patch.undo()
             yield url
+            APILogWorker.drain_all()
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.workers.process import ProcessWorker
 
@@ -19,6 +20,7 @@ def connected(url):
     with temporary_settings({PREFECT_API_URL: url}), get_client(sync_client=True) as client:
         EventsWorker.drain_all()  # A process has one sender, which stays with the first server that it saw.
         yield client
+        APILogWorker.drain_all()
         EventsWorker.drain_all()
 
 
