@@ -114,10 +114,11 @@ def year(random: Random, rows: int, rule: Rule) -> tuple[int, float]:
 
 
 def equal_table() -> None:
-    show("Metric", "Trials", *(f"{rows:,} rows" for rows in SIZES))
-    show("exact_match", "10,000", *(f"{promotion_rate(rows, 0, 10_000):.1%}" for rows in SIZES))
-    for metric, trials in {"loss": 2000, "macro_f1": 500, "bleu": 500}.items():
-        show(metric, f"{trials:,}", *(f"{false_promotion_rate(metric, rows, trials):.1%}" for rows in SIZES))
+    show("Metric", *(f"{rows:,} rows" for rows in SIZES))
+    show("`exact_match`", *(f"{promotion_rate(rows, 0, 10_000):.1%} of 10,000" for rows in SIZES))
+    for metric, trials in {"loss": (2000, 2000, 300), "macro_f1": (500, 500, 100), "bleu": (300, 300, 100)}.items():
+        cases = zip(SIZES, trials, strict=True)
+        show(f"`{metric}`", *(f"{false_promotion_rate(metric, rows, count):.1%} of {count:,}" for rows, count in cases))
 
 
 def gains_table() -> None:
