@@ -21,6 +21,7 @@ from regraft.flows.server import require_own_server
 from regraft.home import home
 from regraft.redaction import holds_secret, is_secret_name, redact_tokens
 from regraft.tasks.deployed import RESUBMISSIONS, ensure_automations
+from regraft.tracking.store import SERVER_SCHEMES
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +140,7 @@ def _require_portable(config: Carried, pool: WorkPool, variables: dict[str, Any]
     uri = variables["env"].get(_TRACKING_URI) or (defaults["env"] or {}).get(_TRACKING_URI, "")
     # A Docker worker lends its containers the host's network when Prefect itself is on loopback.
     is_here = urlsplit(uri).hostname in ("localhost", "127.0.0.1", "::1") and pool.type != "docker"
-    if is_here or not uri.startswith(("http://", "https://", "databricks", "azureml://", "arn:", "{{")):
+    if is_here or not uri.startswith((*SERVER_SCHEMES, "{{")):
         raise InputError(
             f"{where}, which cannot reach {f'MLflow at {uri}' if uri else 'an embedded MLflow'}. Set {_TRACKING_URI} "
             f"to a server that they can, or pass --job-variable env.{_TRACKING_URI}=http://HOST:5000."

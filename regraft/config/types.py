@@ -1,10 +1,12 @@
 """The kinds of value that config keys take."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from regraft.config.yaml_text import guess_types
+from regraft.errors import InputError
 
 
 def split_commas(value: Any) -> Any:
@@ -49,6 +51,13 @@ class WeightedQuery(Query):
 
 Paths = Text | Query | Annotated[list[Text | Query], Field(min_length=1)]
 Sources = Text | Source | WeightedQuery | Annotated[list[Text | Source | WeightedQuery], Field(min_length=1)]
+
+
+def valid_name(name: str) -> str:
+    """For a name that comes as an argument, and so has not passed the schema."""
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InputError(f"'{name}' cannot be a name. {NAME_RULE}.")
+    return name
 
 
 def check_templates(section: str, prompt: str | None, completion: str | None, text: str | None) -> None:

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-import fsspec
-
 from regraft.config.schema import DataConfig
 from regraft.config.types import Paths, Query, Source, Sources
 from regraft.data.queries import run_query
@@ -18,6 +16,7 @@ from regraft.errors import InputError, RegraftError, TransientError, first_line
 from regraft.home import home
 from regraft.records import digest, file_digest
 from regraft.redaction import redact
+from regraft.storage.remote import open_filesystem
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +79,7 @@ def _expand(source: Source | Query, side: Side, key: str) -> list[DataFile]:
     where = f"{key}: {source.path}"
     if _BROKEN_LOGIN.match(source.path):
         raise InputError(f"{where} is not a valid URL. Percent-encode any '/', '?' or '#' in its password.")
-    try:
-        filesystem, path = fsspec.core.url_to_fs(source.path, skip_instance_cache=True, use_listings_cache=False)
-    except (ImportError, ValueError) as error:
-        raise InputError(f"{where} cannot be opened: {first_line(error)}. Check the URL's scheme.") from None
+    filesystem, path = open_filesystem(source.path, where)
     try:
         names = _list(filesystem, path, source.path, side, where)
         return [_fetch(filesystem, name, name == path, source, key) for name in names]

@@ -1,7 +1,6 @@
 """Changes of champion that a person asks for. No gate is passed."""
 
 import logging
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ import yaml
 
 from regraft import folders
 from regraft.config import Config
-from regraft.config.types import NAME_PATTERN, NAME_RULE
+from regraft.config.types import valid_name
 from regraft.data.formatting import stated_format
 from regraft.errors import InputError
 from regraft.evaluation.contestant import Contestant
@@ -94,9 +93,7 @@ def _warn_if_stale(standings: Standings, number: int) -> None:
 def _require_name(name: object) -> str:
     if not name:
         raise InputError("regraft did not train this model, so it has no name. Pass --name, or a config that sets one.")
-    if not re.fullmatch(NAME_PATTERN, str(name)):
-        raise InputError(f"'{name}' cannot be a name. {NAME_RULE}.")
-    return str(name)
+    return valid_name(str(name))
 
 
 @contextmanager

@@ -1,9 +1,8 @@
 """What `regraft status` reports."""
 
-import re
 from typing import Any
 
-from regraft.config.types import NAME_PATTERN, NAME_RULE
+from regraft.config.types import valid_name
 from regraft.errors import InputError
 from regraft.tracking.registry import Registry
 from regraft.tracking.store import tracking_uri
@@ -14,9 +13,7 @@ _RUNS_SHOWN = 5
 
 
 def read_status(name: str) -> dict[str, Any]:
-    if not re.fullmatch(NAME_PATTERN, name):
-        raise InputError(f"'{name}' cannot be a name. {NAME_RULE}.")
-    standings, runs = Registry(name).read(), latest_runs(name, _RUNS_SHOWN)
+    standings, runs = Registry(valid_name(name)).read(), latest_runs(name, _RUNS_SHOWN)
     if not (standings.versions or runs):
         raise InputError(f"MLflow at {tracking_uri()} has nothing called '{name}'. Use the name in your config.")
     return {

@@ -16,8 +16,7 @@ def render_summary(name: str, result: Result, decision: Decision, link: str | No
 
 
 def _score_table(result: Result, decision: Decision) -> Iterator[str]:
-    titles = {"base": "Base", "champion": f"Version {decision.compared_with}", "candidate": "Candidate"}
-    columns = {title: result.metrics[role] for role, title in titles.items() if result.metrics[role]}
+    columns = {title: result.metrics[role] for role, title in decision.column_titles.items() if result.metrics[role]}
     if columns:
         yield f"| Metric | {' | '.join(columns)} |"
         yield "|---|" + "--:|" * len(columns)

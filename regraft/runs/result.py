@@ -40,6 +40,10 @@ class Decision(Verdict):
     def headline(self) -> str:
         return _HEADLINES[self.outcome].format(self.version)
 
+    @property
+    def column_titles(self) -> dict[str, str]:
+        return {"base": "Base", "champion": f"Version {self.compared_with}", "candidate": "Candidate"}
+
 
 class Evaluation(Record):
     """The part of a result that `regraft evaluate` prints too."""

@@ -19,11 +19,12 @@ from regraft.serving.delivery import STAMP, delivered
 from regraft.serving.vllm import require_servable, serve_command
 from regraft.storage.remote import Remote
 from regraft.tracking.versions import Version
+from regraft.training.checkpoints import OPTIMIZER
 
 Kind = Literal["model", "adapter"]
 
 _VERSION_SLOT = "{version}"
-_NOT_FOR_SERVERS = {"optimizer.safetensors", STAMP}
+_NOT_FOR_SERVERS = {OPTIMIZER, STAMP}
 
 
 class Stamp(StoredRecord):

@@ -14,6 +14,15 @@ from regraft.folders import MANIFEST, Manifest
 from regraft.redaction import redact
 
 
+def open_filesystem(url: str, where: str) -> tuple[Any, str]:
+    """The filesystem and the path in it. Other machines write there too, so no listing is remembered."""
+    try:
+        filesystem, path = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"{where} cannot be opened: {first_line(error)}. Check the URL's scheme.") from None
+    return filesystem, path
+
+
 @dataclass(frozen=True)
 class Remote:
     filesystem: Any
@@ -23,11 +32,7 @@ class Remote:
 
     @classmethod
     def open(cls, url: str, key: str) -> Self:
-        try:
-            # Other machines write there too, so no listing may be remembered.
-            filesystem, path = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            raise InputError(f"{key}: {url} cannot be opened: {first_line(error)}. Check the URL's scheme.") from None
+        filesystem, path = open_filesystem(url, f"{key}: {url}")
         return cls(filesystem, path.rstrip("/"), key)
 
     def __truediv__(self, name: str) -> Self:

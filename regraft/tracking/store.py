@@ -14,6 +14,8 @@ from regraft import folders
 from regraft.errors import InputError, RegraftError, TransientError, first_line
 from regraft.home import home
 
+SERVER_SCHEMES = ("http://", "https://", "databricks", "azureml://", "arn:")
+
 # Without it, the UI shows an experiment as one of traces and judges.
 _OPENS_AS_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 
@@ -44,7 +46,7 @@ def artifact_root() -> str | None:
 
 
 def is_server() -> bool:
-    return tracking_uri().startswith(("http://", "https://", "databricks", "azureml://", "arn:"))
+    return tracking_uri().startswith(SERVER_SCHEMES)
 
 
 @contextmanager
