@@ -5,15 +5,18 @@ from typing import Any
 from prefect import flow
 
 from regraft.config import Config
+from regraft.processes.standby import worker_on_standby
 from regraft.runs.provenance import DebugLog
 from regraft.runs.result import Result
 from regraft.runs.run import plan_run
+from regraft.scheduling.intake import Intake
 from regraft.tasks.deployed import RESUBMISSIONS, take_turn
 from regraft.tasks.inputs import find_nothing_new, load_model, prepare_data, read_data, resolve_config
 from regraft.tasks.judging import evaluate, find_champion, promote
 from regraft.tasks.model import find_latest_checkpoint, merge, prepare_adapter, train
 from regraft.tasks.records import record_result, record_skip
 from regraft.tasks.scopes import flow_scope, run_scope
+from regraft.tracking.memory import Beginning
 
 
 @flow(name="retrain", persist_result=False)
@@ -45,6 +48,11 @@ def _carry_out(config: Config, debug_log: DebugLog) -> Result:
     start = read_data(config)
     if earlier := find_nothing_new(config, start):
         return record_skip(config, earlier)
+    with worker_on_standby():
+        return _retrain(config, start, debug_log)
+
+
+def _retrain(config: Config, start: Intake | Beginning, debug_log: DebugLog) -> Result:
     base = load_model(config, start)
     run = plan_run(config, base, prepare_data(config, base, start))
     with run_scope(run, start, debug_log) as (tracker, mirror):

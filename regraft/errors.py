@@ -22,6 +22,17 @@ class TransientError(RegraftError):
     """A server did not answer or a process was killed. Trying again may help."""
 
 
+class OutOfMemoryError(RegraftError):
+    """Smaller micro-batches may help."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on a GPU only, and CUDA's libraries report it in words of their own."""
+    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    is_named = type(error).__name__ in ("OutOfMemoryError", "MemoryError")
+    return is_named or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs))
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or lists them when none is near."""
     choices = list(known)

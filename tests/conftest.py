@@ -91,6 +91,7 @@ def inline_jobs(monkeypatch):
                 on_event(event.model_dump(mode="json"))
         return None
 
+    monkeypatch.setattr("regraft.processes.standby.Standby.warm_up", lambda standby: None)
     for module in ("models.jobs", "training.launch", "evaluation.jobs"):
         monkeypatch.setattr(f"regraft.{module}.run_job", run_inline)
 

@@ -2,6 +2,7 @@
 
 from itertools import groupby
 
+import pytest
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from regraft.data.store import TokenStore
 from regraft.training.checkpoints import TrainingState
+from regraft.training.history import read_history
 from regraft.training.plan import BatchOrder
 
 
@@ -37,9 +39,9 @@ def completion_sequences(tokenizer, rows):
         yield prompt + answer, [-100] * len(prompt) + answer
 
 
-def plain_training(run):
+def plain_training(run, base=None):
     """The run's experiment in a textbook loop. Returns the weights, and each step's loss and gradient norm."""
-    model = with_adapter(run.base.folder, run.folder.initial_adapter, is_trainable=True)
+    model = with_adapter(base or run.base.folder, run.folder.initial_adapter, is_trainable=True)
     plan, store = run.plan, TokenStore(run.data.folder)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, betas=plan.betas, eps=plan.eps, weight_decay=plan.weight_decay)
@@ -66,6 +68,14 @@ def weights_of(adapter):
 def assert_same_weights(actual, expected, tolerance=2e-5):
     assert all(tensor.any() for tensor in expected.values()), "an untrained tensor would compare equal in any case"
     torch.testing.assert_close(actual, dict(expected), atol=tolerance, rtol=0)
+
+
+def assert_matches_plain_training(run, base=None):
+    weights, losses, norms = plain_training(run, base)
+    history = read_history(run.folder.history)
+    assert [step.loss for step in history] == pytest.approx(losses, rel=1e-5)
+    assert [step.grad_norm for step in history] == pytest.approx(norms, rel=1e-4)
+    assert_same_weights(weights_of(run.folder.adapter), weights)
 
 
 def trained_spans(tokenizer, example):

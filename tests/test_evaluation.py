@@ -11,6 +11,8 @@ from regraft.evaluation import jobs
 from regraft.evaluation.choices import choose
 from regraft.evaluation.generation import generate
 from regraft.evaluation.memory import within_memory
+from regraft.evaluation.path_check import choose_path
+from regraft.packing.paths import FastPath, PlainPath
 from regraft.evaluation.scores import EvalFolder, ensure_evaluated
 from regraft.models.trained_rows import TrainedRows
 from regraft.promotion.locating import Loading, locate
@@ -120,15 +122,18 @@ def test_rows_that_stop_leave_the_batch_and_change_no_other_answer(tmp_path, fam
         return ids[-12:], True
 
     expected, sizes = [one_by_one(prompt) for prompt in prompts], []
+    path = choose_path(model, prompts)
+    assert isinstance(path, PlainPath) == (family == "mamba")
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
-    (found,) = generate(model, prompts + prompts[:5], 12, stops)
+    (found,) = generate(path, prompts + prompts[:5], 12, stops)
     assert [(found[at].ids, found[at].cut_short) for at in range(29)] == expected + expected[:5]
     assert {cut_short for _, cut_short in expected} == {True, False}
-    assert sizes[0] == 24 > sizes[-1]
+    assert max(sizes) == 24 > sizes[-1]
 
 
+@pytest.mark.parametrize("path", [PlainPath, lambda model: FastPath(model, in_chunks=True)], ids=["plain", "fast"])
 @torch.no_grad()
-def test_the_likeliest_label_is_that_of_scoring_every_one(tmp_path):
+def test_the_likeliest_label_is_that_of_scoring_every_one(tmp_path, path):
     model = AutoModelForCausalLM.from_pretrained(save_base(tmp_path, initializer_range=0.5)).eval()
     labels = [[first, *rest, 2] for first in (50, 60, 70) for rest in ([], [51], [52], [52, 53], [52, 54])]
     prompts = [[100 + n] * (1 + n % 4) for n in range(20)]
@@ -137,7 +142,7 @@ def test_the_likeliest_label_is_that_of_scoring_every_one(tmp_path):
         return -len(label) * mean_loss(model, [(prompt + label, [-100] * len(prompt) + label)])
 
     expected = {at: max(range(15), key=lambda n: likelihood(prompt, labels[n])) for at, prompt in enumerate(prompts)}
-    assert {at: number for batch in choose(model, prompts, labels) for at, number in batch.items()} == expected
+    assert {at: number for batch in choose(path(model), prompts, labels) for at, number in batch.items()} == expected
     assert len(set(expected.values())) > 2
 
 

@@ -1,27 +1,16 @@
 """Real DeepSpeed engines against a textbook loop."""
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from regraft import InputError, RegraftError
-from regraft.data.examples import EMPTY
-from regraft.training import packed_loss
 from regraft.training.checkpoints import list_checkpoints
 from regraft.training.history import read_history
 
-from reference import assert_same_weights, plain_training, state_of, weights_of, with_adapter
+from reference import assert_matches_plain_training, state_of, weights_of
 from tiny import save_base
 
 ONE_AND_NINE_LABELS = [{"prompt": "7" * 11, "completion": "77"}, {"prompt": "Q", "completion": "12345678"}]
-
-
-def assert_matches_plain_training(run):
-    weights, losses, norms = plain_training(run)
-    history = read_history(run.folder.history)
-    assert [step.loss for step in history] == pytest.approx(losses, rel=1e-5)
-    assert [step.grad_norm for step in history] == pytest.approx(norms, rel=1e-4)
-    assert_same_weights(weights_of(run.folder.adapter), weights)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +26,11 @@ def assert_matches_plain_training(run):
                 "bf16": {"enabled": "auto"},
             }
         },
+        {"train__activation_checkpointing": True},
         {"train__ranks": 2, "train__zero": 0},
+        {"train__ranks": 2, "train__zero": 2},
+        # Five rows on two ranks, which run unequally many micro-batches.
+        {"train__ranks": 2, "train__zero": 3, "model__new_tokens": "really", "train__micro_batch_tokens": 24},
         {"train__ranks": 3, "train__zero": 2, "model__new_tokens": "really"},  # the short batch leaves a rank idle
     ],
     ids=str,
@@ -55,51 +48,6 @@ def test_rows_with_one_and_nine_labels_give_the_mean_over_tokens(plan, train, se
     run = plan(ONE_AND_NINE_LABELS, data__max_length=12, train__max_steps=2, **settings)
     assert run.data.summary.counts.label_tokens == 10
     assert_matches_plain_training(train(run))
-
-
-@pytest.mark.parametrize(
-    ("family", "settings", "objection"),
-    [
-        ("gpt2", {"resid_pdrop": 0.5}, None),
-        ("qwen2", {"tie_word_embeddings": True}, None),
-        ("mistral", {"sliding_window": 4}, None),
-        ("phi3", {}, None),
-        ("gemma2", {"final_logit_softcapping": 30.0}, "scales or caps its logits"),
-        ("granite", {"logits_scaling": 4.0}, "scales or caps its logits"),
-        ("mamba", {}, "would see each other"),
-    ],
-)
-def test_other_architectures_train_right_on_the_path_that_suits_them(
-    plan, train, tmp_path, caplog, family, settings, objection
-):
-    base = save_base(tmp_path / family, family, **settings)
-    run = train(plan(model__base=base, model__new_tokens="really", train__max_steps=3))
-    assert state_of(run).fast_path == (objection is None)
-    assert objection is None or objection in caplog.text
-    assert_matches_plain_training(run)
-
-
-def test_a_fault_that_no_exact_test_knows_is_caught_by_the_comparison(plan, train, monkeypatch, caplog):
-    sound = packed_loss.packed_hidden_states
-    monkeypatch.setattr(packed_loss, "packed_hidden_states", lambda *arguments: sound(*arguments) * 1.01)
-    assert_matches_plain_training(train(plan()))
-    assert "plain path, because on packed rows" in caplog.text
-
-
-def test_the_loss_is_the_same_in_several_chunks(plan, train, monkeypatch):
-    monkeypatch.setattr(packed_loss, "_CHUNK", 4)
-    run = train(plan(model__new_tokens="odd"))
-    assert state_of(run).fast_path
-    assert_matches_plain_training(run)
-
-
-def test_a_packed_row_does_not_see_the_one_before_it(plan, train, base):
-    model = with_adapter(base, train(plan()).folder.adapter)
-    second = EMPTY.followed_by([20, 21], [22, 23])
-    after_one, after_another = (
-        packed_loss.packed_hidden_states(model, [EMPTY.followed_by([token] * 3, [9]), second])[4:] for token in (30, 31)
-    )
-    assert torch.equal(after_one, after_another)
 
 
 def test_bf16_follows_fp32_and_keeps_fp32_weights(plan, train):

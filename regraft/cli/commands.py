@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from pydantic import SecretStr
 from rich.console import RenderableType
 
 from regraft.cache import using_cache
@@ -16,7 +15,6 @@ from regraft.config import Config, load_config
 from regraft.config.carrying import carry_config
 from regraft.config.loading import load_config_without_training
 from regraft.errors import InputError
-from regraft.redaction import redact
 
 if TYPE_CHECKING:
     from regraft.promotion.by_hand import Change
@@ -32,31 +30,12 @@ class Output:
     display: list[RenderableType]
 
 
-def run(arguments: Namespace) -> Output:
+def run(arguments: Namespace) -> Output | None:
     config = load_config(arguments.configs, arguments.overrides)
-    _rehearse_if_needed(config)
-    from regraft.flows import retrain
-    from regraft.flows.server import prefect_server
-    from regraft.tracking.store import open_experiment
+    from regraft.cli.running import run_flow
 
-    open_experiment(config.name)  # A wrong MLFLOW_TRACKING_URI, too, is found before Prefect starts.
-    # Prefect stores a flow's parameters, but masks a SecretStr.
-    overrides = {key: text if redact(text) == text else SecretStr(text) for key, text in arguments.overrides.items()}
-    with prefect_server():
-        result = retrain(arguments.configs, overrides)
-    return Output(result, display.result(result))
-
-
-def _rehearse_if_needed(config: Config) -> None:
-    """Bad input is reported before Prefect starts, and unchanged data is not tokenised."""
-    from regraft.runs.run import rehearse
-    from regraft.scheduling.intake import take_in
-    from regraft.scheduling.novelty import find_reason_to_skip
-
-    with using_cache():
-        intake = take_in(config)
-        if not find_reason_to_skip(config, intake):
-            rehearse(config, (intake.train, intake.held_out))
+    result = run_flow(config, arguments.configs, arguments.overrides)
+    return None if result is None else Output(result, display.result(result))
 
 
 @using_cache()

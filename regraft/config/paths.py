@@ -82,6 +82,7 @@ _ANCHORS: dict[Key, Anchor] = {
     (*A_SET, "path"): _data_files,
     ("data", "chat_template"): _path_if(lambda value, _: value != "default" and "{" not in value),
     ("model", "base"): _path_if(lambda value, folder: value.startswith(".") or (folder / value).is_dir()),
+    ("train", "hostfile"): _path_if(lambda *_: True),
     ("evaluate", "metrics"): _own_functions,
     (*A_SET, "metrics"): _own_functions,
     ("gate", "metric"): _own_functions,

@@ -40,6 +40,7 @@ def _short_dtype_name(value: Any) -> Any:
 Precision = Literal["fp32", "bf16"]
 Dtype = Literal["fp32", "bf16", "fp16"]
 Schedule = Literal["linear", "cosine", "constant"]
+Quantization = Literal["nf4"]
 DtypeName = BeforeValidator(_short_dtype_name)
 
 
@@ -48,6 +49,12 @@ class ModelConfig(Section):
     revision: Text | None = None
     trust_remote_code: bool = False
     new_tokens: Annotated[list[Text], Listed] = []
+    quantization: Quantization | None = None
+
+    @property
+    def rounding(self) -> list[str]:
+        """For digests. It is empty without quantisation, so that stored runs keep their names."""
+        return [self.quantization] if self.quantization else []
 
 
 class DataConfig(Section):
@@ -105,10 +112,13 @@ class TrainConfig(Section):
     save_every_minutes: Positive = 15.0
     keep_checkpoints: Count = 3
     ranks: Count | Auto = "auto"
-    zero: Annotated[int, Field(ge=0, le=2)] | Auto = "auto"
+    zero: Annotated[int, Field(ge=0, le=3)] | Auto = "auto"
     micro_batch_tokens: Count | Auto = "auto"
+    activation_checkpointing: bool | Auto = "auto"
+    compile: bool | Auto = "auto"
     fast_path: bool = True
     deepspeed: FreeForm | None = None
+    hostfile: Text | None = None
 
 
 class MergeConfig(Section):

@@ -6,6 +6,7 @@ from regraft.data.asking import Asker
 from regraft.evaluation.generation import generate
 from regraft.evaluation.jobs import Advance
 from regraft.evaluation.loaded import LoadedModel
+from regraft.evaluation.path_check import choose_path
 from regraft.evaluation.predicting import Prediction, PredictionJob, Predictions
 from regraft.models.card import PromptFormat
 
@@ -16,7 +17,9 @@ def answer_all(job: PredictionJob) -> Iterator[Advance]:
     asker = Asker(card.prompt_format if card else untrained, lambda asked: loaded.encoder(asked, max_length=2**62))
     prompts = [asker.prompt_ids(question.given, question.origin) for question in job.questions]
     found: dict[int, Prediction] = {}
-    for batch in generate(loaded.model, prompts, job.max_new_tokens, loaded.stop_ids(asker.encoder)):
+    for batch in generate(
+        choose_path(loaded.model, prompts), prompts, job.max_new_tokens, loaded.stop_ids(asker.encoder)
+    ):
         for position, answer in batch.items():
             text = asker.encoder.codec.decode(answer.ids)
             found[position] = Prediction(

@@ -10,23 +10,24 @@ from functools import partial
 
 import torch
 
-from regraft.data import batching
+from regraft.data.examples import EMPTY, Example
 from regraft.evaluation.memory import FORWARD_TOKENS, within_memory
-from regraft.models.loading import Model, max_positions
+from regraft.models.loading import max_positions
+from regraft.packing.paths import ModelPath
 
 
-def choose(model: Model, prompts: Sequence[list[int]], labels: list[list[int]]) -> Iterator[dict[int, int]]:
+def choose(path: ModelPath, prompts: Sequence[list[int]], labels: list[list[int]]) -> Iterator[dict[int, int]]:
     """Yields labels' numbers by the position of their prompts. Each label ends in the stop token."""
-    room = (max_positions(model) or 2**62) - max(map(len, labels))
+    room = (max_positions(path.model) or 2**62) - max(map(len, labels))
     table = torch.nn.utils.rnn.pad_sequence([torch.tensor(label) for label in labels], batch_first=True)
     bounds = torch.zeros(len(prompts), len(labels))
     scored: set[tuple[int, int]] = set()
     trials = dict.fromkeys(range(len(prompts)), 0)
     while trials:
-        pairs = [(prompts[at][-max(room, 1) :], labels[label]) for at, label in trials.items()]
-        positions, lengths = list(trials), [len(prompt) + len(label) for prompt, label in pairs]
-        for group in batching.group_by_length(lengths, FORWARD_TOKENS[model.device.type]):
-            found = within_memory(partial(_bounds, model, table), [pairs[member] for member in group])
+        examples = [EMPTY.followed_by(prompts[at][-max(room, 1) :], labels[label]) for at, label in trials.items()]
+        positions = list(trials)
+        for group in path.split(examples, FORWARD_TOKENS[path.model.device.type]):
+            found = within_memory(partial(_bounds, path, table), [examples[member] for member in group])
             settled = {}
             for at, bound in zip((positions[member] for member in group), found, strict=True):
                 scored.add((at, trials[at]))
@@ -38,15 +39,13 @@ def choose(model: Model, prompts: Sequence[list[int]], labels: list[list[int]]) 
 
 
 @torch.inference_mode()
-def _bounds(model: Model, table: torch.Tensor, pairs: list[tuple[list[int], list[int]]]) -> list[torch.Tensor]:
+def _bounds(path: ModelPath, table: torch.Tensor, examples: list[Example]) -> list[torch.Tensor]:
     """For each prompt with one label, an upper bound on the log-probability of all labels."""
-    rows = [torch.tensor(prompt + label[:-1], device=model.device) for prompt, label in pairs]
-    padded = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
-    mask = padded([torch.ones_like(row) for row in rows])
-    logits = model(input_ids=padded(rows), attention_mask=mask, use_cache=False).logits
+    with path.in_use():
+        by_example = path.label_logits(examples).split([example.label_count for example in examples])
     return [
-        _bounds_along(row[len(prompt) - 1 :][: len(label)].float().log_softmax(-1).cpu(), torch.tensor(label), table)
-        for row, (prompt, label) in zip(logits, pairs, strict=True)
+        _bounds_along(logits.float().log_softmax(-1).cpu(), torch.tensor(example.input_ids[-len(logits) :]), table)
+        for logits, example in zip(by_example, examples, strict=True)
     ]
 
 

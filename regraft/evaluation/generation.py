@@ -11,17 +11,16 @@ from typing import Any
 import torch
 from transformers import DynamicCache, GenerationConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from regraft.data import batching
 from regraft.evaluation.memory import within_memory
+from regraft.evaluation.prefill import CACHE, prefill
 from regraft.models.loading import Model, max_positions
+from regraft.packing.paths import FastPath, ModelPath
 
 _BATCH_TOKENS = {"cpu": 8192, "cuda": 32_768}
 # Dropping rows copies the cache, so it waits until this share of the batch has finished.
 _FINISHED_SHARE = 0.2
-# transformers renamed it between the versions that are supported.
-_CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,10 @@ class Answer:
 
 
 def generate(
-    model: Model, prompts: Sequence[list[int]], max_new_tokens: int, stop_ids: list[int]
+    path: ModelPath, prompts: Sequence[list[int]], max_new_tokens: int, stop_ids: list[int]
 ) -> Iterator[dict[int, Answer]]:
     """Yields each batch's answers by the position of their prompts. A repeated prompt is answered once."""
+    model = path.model
     # The model's own settings could add sampling or a repetition penalty, even when asked for greedy search.
     model.generation_config = GenerationConfig(do_sample=False, eos_token_id=stop_ids, pad_token_id=stop_ids[0])
     positions = defaultdict(list)
@@ -45,7 +45,7 @@ def generate(
         lengths = [len(prompt) + allowance for prompt in alike]
         for group in batching.group_by_length(lengths, _BATCH_TOKENS[model.device.type]):
             batch = [alike[member] for member in group]
-            answers = within_memory(partial(_generate_batch, model, allowance, stop_ids), batch)
+            answers = within_memory(partial(_generate_batch, path, allowance, stop_ids), batch)
             yield {at: answer for prompt, answer in zip(batch, answers, strict=True) for at in positions[prompt]}
 
 
@@ -60,8 +60,10 @@ def _by_allowance(
     return alike
 
 
-def _generate_batch(model: Model, allowance: int, stop_ids: list[int], prompts: list[tuple[int, ...]]) -> list[Answer]:
-    batch = _Batch(model, prompts, stop_ids)
+def _generate_batch(
+    path: ModelPath, allowance: int, stop_ids: list[int], prompts: list[tuple[int, ...]]
+) -> list[Answer]:
+    batch = _Batch(path.model, prompts, stop_ids, prefill(path.model, prompts) if isinstance(path, FastPath) else None)
     answers: dict[int, Answer] = {}
     while batch.rows:
         batch.advance(allowance)
@@ -72,14 +74,14 @@ def _generate_batch(model: Model, allowance: int, stop_ids: list[int], prompts: 
 class _Batch:
     """Calls `generate` again and again, each time on the rows that are still writing and their part of its cache."""
 
-    def __init__(self, model: Model, prompts: list[tuple[int, ...]], stop_ids: list[int]) -> None:
+    def __init__(self, model: Model, prompts: list[tuple[int, ...]], stop_ids: list[int], cache: Any) -> None:
         self._model, self._stop_ids, self._width = model, stop_ids, max(map(len, prompts))
         tensor = partial(torch.tensor, device=model.device)
         self._ids = tensor([[stop_ids[0]] * (self._width - len(prompt)) + [*prompt] for prompt in prompts])
         self._mask = tensor([[0] * (self._width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         self._stops = tensor(stop_ids)
-        self._cache: Any = None
-        self._can_pause = _CACHE in inspect.signature(model.forward).parameters
+        self._cache = cache
+        self._can_pause = CACHE in inspect.signature(model.forward).parameters
         self.rows = list(range(len(prompts)))
 
     def advance(self, allowance: int) -> None:
@@ -90,11 +92,11 @@ class _Batch:
             max_new_tokens=allowance - written,
             stopping_criteria=[self._should_pause] if self._can_pause else [],
             return_dict_in_generate=True,
-            **({} if self._cache is None else {_CACHE: self._cache}),
+            **({} if self._cache is None else {CACHE: self._cache}),
         )
         # Without a cache the prompts are read again, so that happens only once.
-        self._can_pause &= _can_go_on_from(output.get(_CACHE))
-        self._ids, self._cache = output.sequences, output[_CACHE] if self._can_pause else None
+        self._can_pause &= _can_go_on_from(output.get(CACHE))
+        self._ids, self._cache = output.sequences, output[CACHE] if self._can_pause else None
 
     def drop_finished(self, allowance: int) -> dict[int, Answer]:
         finished, kept = {}, []

@@ -1,7 +1,9 @@
 """The flow's side of running models over rows. Outcomes are cached by content, so no model sits an exam twice."""
 
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import regraft
 from regraft import folders
@@ -11,9 +13,10 @@ from regraft.evaluation.contestant import Contestant
 from regraft.evaluation.exams import Exam
 from regraft.evaluation.labels import LABEL_METRICS
 from regraft.evaluation.outcomes import Outcomes
+from regraft.evaluation.placement import SHARE, count_processes
 from regraft.home import home
 from regraft.models.card import PromptFormat
-from regraft.processes.jobs import run_job
+from regraft.processes.jobs import run_job, share_of_cores
 from regraft.progress import progress
 from regraft.records import Record, digest
 
@@ -50,6 +53,11 @@ class Sitting(Record):
 
 class ScoringJob(Record):
     sittings: list[Sitting]
+    shares: int
+    scratch: Path
+
+    def part(self, sitting: Sitting, share: int) -> Path:
+        return self.scratch / f"{sitting.key}-{share}.json"
 
 
 class Advance(Record):
@@ -74,8 +82,31 @@ def plan_sitting(contestant: Contestant, exam: Exam, prompt_format: PromptFormat
 
 def ensure_sat(sittings: Sequence[Sitting]) -> None:
     missing = {sitting.key: sitting for sitting in sittings if folders.find_damage(sitting.folder)}
-    if missing:
-        run_with_progress("Evaluation", "regraft.evaluation.scoring:sit_all", ScoringJob(sittings=[*missing.values()]))
+    if not missing:
+        return
+    shares = count_processes(sitting.contestant for sitting in missing.values())
+    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, progress("Evaluation") as show:
+        job = ScoringJob(sittings=[*missing.values()], shares=shares, scratch=Path(scratch))
+
+        def on_event(event: dict[str, Any]) -> None:
+            show(*event.values())
+            for key, sitting in list(missing.items()):  # Each is kept at once, in case a later one fails.
+                if _keep_if_whole(job, sitting):
+                    del missing[key]
+
+        environments = [{SHARE: str(share), **share_of_cores(shares)} for share in range(shares)]
+        run_job("Evaluation", "regraft.evaluation.scoring:sit_all", job, on_event, environments)
+
+
+def _keep_if_whole(job: ScoringJob, sitting: Sitting) -> bool:
+    files = [job.part(sitting, share) for share in range(job.shares)]
+    if not all(file.exists() for file in files):
+        return False
+    parts = list(map(Outcomes.load, files))
+    whole = parts[0].model_copy(update={"rows": [row for part in parts for row in part.rows]})
+    with folders.locked(sitting.folder):
+        folders.ensure(sitting.folder, sitting.key, lambda out: whole.save(out / OUTCOMES))
+    return True
 
 
 def run_with_progress(title: str, target: str, job: Record) -> None:

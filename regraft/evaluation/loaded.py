@@ -5,9 +5,21 @@ from functools import cached_property
 from regraft.config.schema import Dtype
 from regraft.data.encoding import Encoder
 from regraft.evaluation.contestant import Contestant
+from regraft.evaluation.placement import fits_one_gpu
+from regraft.home import home
 from regraft.models.card import PromptFormat
-from regraft.models.loading import Model, attach_whole_adapter, best_device, load_model, max_positions
-from regraft.models.precision import best_precision
+from regraft.models.loading import (
+    TORCH_DTYPES,
+    Model,
+    attach_whole_adapter,
+    best_device,
+    load_model,
+    max_positions,
+    without_peft,
+)
+from regraft.models.machine import best_precision
+from regraft.models.mapped import MappedModel
+from regraft.models.quantized import quantize_onto
 from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
 
 
@@ -19,12 +31,19 @@ class LoadedModel:
 
     @cached_property
     def model(self) -> Model:
-        contestant = self.contestant
-        model = load_model(contestant.folder, self.dtype, contestant.trust_remote_code, best_device())
-        if contestant.adapter is None:
+        contestant, device = self.contestant, best_device()
+        if contestant.adapter and contestant.card and contestant.card.quantization:
+            mapped = MappedModel(contestant.folder, self.dtype, contestant.trust_remote_code, home("cache"))
+            model = self._with_adapter(mapped.model)
+            quantize_onto(device, mapped, TORCH_DTYPES[self.dtype])
             return model
-        adapted = attach_whole_adapter(model, contestant.adapter, len(self.tokenizer), str(contestant.folder))
-        return adapted.get_base_model()  # with the LoRA layers in it, and without PEFT's own generation settings
+        placement = device if fits_one_gpu(contestant) else "auto"
+        return self._with_adapter(load_model(contestant.folder, self.dtype, contestant.trust_remote_code, placement))
+
+    def _with_adapter(self, model: Model) -> Model:
+        """With the LoRA layers in it, and without PEFT's own generation settings."""
+        adapter, name = self.contestant.adapter, str(self.contestant.folder)
+        return without_peft(attach_whole_adapter(model, adapter, len(self.tokenizer), name)) if adapter else model
 
     def encoder(self, prompt_format: PromptFormat, max_length: int) -> Encoder:
         max_length = min(max_length, max_positions(self.model) or max_length)

@@ -1,26 +1,26 @@
 """Runs models over evaluation rows, and keeps every row's outcome."""
 
 import math
+import os
 from collections.abc import Generator, Iterator
 from itertools import groupby
 from typing import Any
 
 import torch
 
-from regraft import folders
-from regraft.data import batching
 from regraft.data.eval_rows import read_eval_rows, sample
 from regraft.data.examples import Example
-from regraft.data.plain_loss import row_losses
 from regraft.errors import RegraftError
 from regraft.evaluation.answers import split_thinking
 from regraft.evaluation.choices import choose
 from regraft.evaluation.generation import generate
-from regraft.evaluation.jobs import OUTCOMES, Advance, ScoringJob, Sitting
+from regraft.evaluation.jobs import Advance, ScoringJob, Sitting
 from regraft.evaluation.labels import closed_set
 from regraft.evaluation.loaded import LoadedModel
 from regraft.evaluation.memory import FORWARD_TOKENS, within_memory
 from regraft.evaluation.outcomes import Outcome, Outcomes
+from regraft.evaluation.path_check import choose_path
+from regraft.evaluation.placement import SHARE
 from regraft.models.trained_rows import TrainedRows
 from regraft.records import digest
 
@@ -31,28 +31,32 @@ Work = Generator[Advance, None, None]
 
 
 def sit_all(job: ScoringJob) -> Iterator[Advance]:
+    share = int(os.environ[SHARE])
+    if torch.cuda.is_available():
+        torch.cuda.set_device(share)
     for contestant, sittings in groupby(job.sittings, key=lambda sitting: sitting.contestant):
         loaded = LoadedModel(contestant)
         for sitting in sittings:
-            outcomes = yield from _Scorer(loaded, sitting).score()
-            _keep(outcomes, sitting)
-
-
-def _keep(outcomes: Outcomes, sitting: Sitting) -> None:
-    with folders.locked(sitting.folder):
-        folders.ensure(sitting.folder, sitting.key, lambda out: outcomes.save(out / OUTCOMES))
+            outcomes = yield from _Scorer(loaded, sitting, share, job.shares).score()
+            outcomes.save(job.part(sitting, share))
+            yield Advance(done=1, total=1, note=f"scored {contestant.title}")
 
 
 class _Scorer:
-    def __init__(self, loaded: LoadedModel, sitting: Sitting) -> None:
+    """Scores one share of the rows. What the outcomes depend on is taken from all of them."""
+
+    def __init__(self, loaded: LoadedModel, sitting: Sitting, share: int, shares: int) -> None:
         self._loaded, self._sitting = loaded, sitting
         self._encoder = loaded.encoder(sitting.prompt_format, sitting.max_length)
         self._stop_ids = loaded.stop_ids(self._encoder)
         chosen = sample(read_eval_rows(sitting.rows.path), sitting.limit)
-        self._rows = [(held, encoded) for held in chosen if (encoded := self._encoder.encode(held.row)).examples]
-        self._too_long = len(chosen) - len(self._rows)
+        rows = [(held, encoded) for held in chosen if (encoded := self._encoder.encode(held.row)).examples]
+        self._too_long = len(chosen) - len(rows)
+        self._all_questions = [encoded.question for _, encoded in rows if encoded.question]
+        self._rows = rows[len(rows) * share // shares : len(rows) * (share + 1) // shares]
         self._questions = [encoded.question for _, encoded in self._rows if encoded.question]
         self._found: list[dict[str, Any]] = [{"loss_sum": 0.0} for _ in self._rows]
+        self._path = choose_path(loaded.model, [one.input_ids for _, encoded in rows for one in encoded.examples])
 
     def score(self) -> Generator[Advance, None, Outcomes]:
         labels = self._labels()
@@ -76,7 +80,7 @@ class _Scorer:
         owners = [position for position, (_, encoded) in enumerate(self._rows) for _ in encoded.examples]
         examples = [example for _, encoded in self._rows for example in encoded.examples]
         done = 0
-        for group in batching.group_by_length(list(map(len, examples)), FORWARD_TOKENS[self._loaded.model.device.type]):
+        for group in self._path.split(examples, FORWARD_TOKENS[self._loaded.model.device.type]):
             losses = within_memory(self._row_losses, [examples[member] for member in group])
             if not math.isfinite(sum(losses)):
                 title, dtype = self._loaded.contestant.title, self._loaded.dtype
@@ -88,15 +92,16 @@ class _Scorer:
 
     @torch.inference_mode()
     def _row_losses(self, examples: list[Example]) -> list[float]:
-        return row_losses(self._loaded.model, examples).tolist()
+        with self._path.in_use():
+            return self._path.row_losses(examples).tolist()
 
     def _add_answers(self) -> Work:
         allowance = self._sitting.max_new_tokens
         if not isinstance(allowance, int):
-            longest = max(question.answer_tokens for question in self._questions)
+            longest = max(question.answer_tokens for question in self._all_questions)
             allowance = min(longest + _SPARE_TOKENS, _MOST_NEW_TOKENS)
         prompts, done = [question.prompt_ids for question in self._questions], 0
-        for batch in generate(self._loaded.model, prompts, allowance, self._stop_ids):
+        for batch in generate(self._path, prompts, allowance, self._stop_ids):
             for position, answer in batch.items():
                 thinking, prediction = split_thinking(self._encoder.codec.decode(answer.ids))
                 self._found[position] |= {"prediction": prediction, "cut_short": answer.cut_short}
@@ -106,8 +111,9 @@ class _Scorer:
 
     def _add_choices(self, labels: list[str]) -> Work:
         codec, prompts, done = self._encoder.codec, [question.prompt_ids for question in self._questions], 0
-        label_ids = [[*codec.encode_after(codec.decode(prompts[0]), label), self._stop_ids[0]] for label in labels]
-        for batch in choose(self._loaded.model, prompts, label_ids):
+        a_prompt = codec.decode(self._all_questions[0].prompt_ids)
+        label_ids = [[*codec.encode_after(a_prompt, label), self._stop_ids[0]] for label in labels]
+        for batch in choose(self._path, prompts, label_ids):
             for position, number in batch.items():
                 self._found[position]["choice"] = split_thinking(labels[number])[1]
             done += len(batch)

@@ -7,7 +7,8 @@ from regraft.errors import InputError, first_line
 from regraft.models import embeddings
 from regraft.models.card import CARD
 from regraft.models.jobs import PARAMETER_COUNTS, AdapterJob, ParameterCounts
-from regraft.models.loading import Model, load_model
+from regraft.models.loading import Model
+from regraft.models.mapped import MappedModel
 from regraft.models.tokenizer import load_tokenizer
 from regraft.models.trained_rows import TrainedRows, save_trained_rows
 
@@ -17,7 +18,7 @@ def create_adapter(job: AdapterJob) -> None:
     tokenizer = load_tokenizer(base.folder, base.trust_remote_code, job.card.vocabulary.new_tokens)
     if job.card.prompt_format.chat_template:
         tokenizer.chat_template = job.card.prompt_format.chat_template
-    model = load_model(base.folder, None, base.trust_remote_code)
+    model = MappedModel(base.folder, None, base.trust_remote_code, job.out.parent).model
     embeddings.grow_tables(model, len(tokenizer))
     embeddings.start_rows(model, _old_spellings(job, tokenizer.get_vocab()))
     model = _add_lora(model, job)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from regraft.config.schema import Precision
+from regraft.config.schema import Precision, Quantization
 from regraft.config.types import Task
 from regraft.errors import InputError
 from regraft.models.base import Pin
@@ -51,11 +51,15 @@ class Origin(Record):
 
 
 class Card(StoredRecord):
+    format_version: int = 2
+    """2 added `quantization`, without which an adapter would be merged into the wrong weights."""
     base: Pin
     prompt_format: PromptFormat
     vocabulary: Vocabulary
     precision: Precision | None = None
     """What it was trained in; None before training."""
+    quantization: Quantization | None = None
+    """What the base was rounded to for training."""
     origin: Origin | None = None
 
     def at_step(self, step: int, last_step: int) -> "Card":

@@ -19,9 +19,11 @@ _TIMES_THE_BASE_NOISE = 3
 
 @torch.no_grad()
 def logits_of(model: Model, rows: list[list[int]]) -> torch.Tensor:
-    """The logits at every position of every row, as one fp32 matrix."""
-    outputs = (model(input_ids=torch.tensor([row], device=model.device), use_cache=False) for row in rows)
-    return torch.cat([output.logits[0].float().cpu() for output in outputs])
+    """The logits at every position of every row, as one fp32 matrix. One pass, since weights may come from disk."""
+    padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+    # No token sees the padding after it, so there is no need for a mask.
+    logits = model(input_ids=padded.to(model.device), use_cache=False).logits
+    return torch.cat([own[: len(row)].float().cpu() for own, row in zip(logits, rows, strict=True)])
 
 
 def compare(

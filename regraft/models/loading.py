@@ -1,7 +1,7 @@
 """Loads weights. Only child processes import this."""
 
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict
@@ -28,10 +28,21 @@ def max_positions(model: Model) -> int | None:
     return positions if positions and positions > 0 else None
 
 
+def without_peft(model: Model) -> Model:
+    """The transformers model, with any LoRA layers still in it."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
 def load_model(
-    folder: Path, dtype: Dtype | None, trust_remote_code: bool = False, device: torch.device | None = None
+    folder: Path,
+    dtype: Dtype | None,
+    trust_remote_code: bool = False,
+    device: torch.device | Literal["auto"] | None = None,
 ) -> Model:
-    """A model in evaluation mode. A `dtype` of None keeps the precision of the files."""
+    """A model in evaluation mode. A `dtype` of None keeps the precision of the files.
+
+    The device "auto" fills the GPUs in turn, and then main memory.
+    """
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,

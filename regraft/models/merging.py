@@ -1,23 +1,35 @@
-"""Merges an adapter into its base, then proves that the files on disk behave like the two together."""
+"""Merges an adapter into its base, then proves that the files on disk behave like the two together.
+
+One block is in memory at a time, beside the embedding tables.
+"""
 
 from __future__ import annotations
 
 import shutil
+import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 
+from regraft.config.schema import Dtype
 from regraft.models import embeddings
-from regraft.models.card import CARD, Card
+from regraft.models.blocks import find_blocks
+from regraft.models.card import CARD, Card, read_card
 from regraft.models.drift import compare, logits_of
-from regraft.models.jobs import MERGE_REPORT, MergeJob
-from regraft.models.loading import TORCH_DTYPES, Model, attach_whole_adapter, best_device, load_model
+from regraft.models.jobs import ADAPTER_CONFIG, MERGE_REPORT, MergeJob
+from regraft.models.loading import TORCH_DTYPES, Model, attach_whole_adapter, best_device
+from regraft.models.mapped import MappedModel
+from regraft.models.quantized import round_block
 from regraft.models.tokenizer import load_tokenizer
 from regraft.models.trained_rows import TRAINED_ROWS
+from regraft.records import read_json_object
 
 if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
 
+_SHARD_BYTES = 2 * 10**9
 _SENTENCES = [
     "The parcel left the warehouse on Monday and should arrive within three working days.",
     "Question: what is 12 times 7?\nAnswer: 84",
@@ -31,24 +43,58 @@ def merge_and_verify(job: MergeJob) -> None:
     tokenizer = load_tokenizer(job.adapter if has_tokenizer else job.base.folder, trusted)
     rows = _probe_rows(job, tokenizer)
     base_logits, expected = _merge(job, tokenizer, rows)
-    actual = logits_of(load_model(job.out, job.dtype, trusted, _device_for(job)), rows)
-    rounded_base = base_logits if job.dtype == "fp32" else _rounded_base_logits(job, len(tokenizer), rows)
+    actual = _streamed_logits(job, MappedModel(job.out, job.dtype, trusted, job.out.parent), rows)
+    is_exact = job.dtype == "fp32"
+    rounded_base = base_logits if is_exact else _streamed_logits(job, _open_base(job, job.dtype, len(tokenizer)), rows)
     compare(expected, actual, base_logits, rounded_base, job.dtype).save(job.out / MERGE_REPORT)
 
 
 def _merge(job: MergeJob, tokenizer: Tokenizer, rows: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:
     """Writes the merged files. Returns the fp32 logits of the base, and of base + adapter before merging."""
-    model = load_model(job.base.folder, "fp32", job.base.trust_remote_code)
-    embeddings.grow_tables(model, len(tokenizer))
-    base_logits, was_tied = logits_of(model, rows), embeddings.is_tied(model)
-    model = attach_whole_adapter(model, job.adapter, len(tokenizer), job.base.pin.source)
-    expected = logits_of(model, rows)
+    mapped = _open_base(job, "fp32", len(tokenizer))
+    with mapped.streaming():
+        base_logits, was_tied = logits_of(mapped.model, rows), embeddings.is_tied(mapped.model)
+        if _rewrites_base(job.adapter):
+            mapped.fetch(mapped.model.parameters())
+        model = attach_whole_adapter(mapped.model, job.adapter, len(tokenizer), job.base.pin.source)
+        expected = logits_of(model, rows)
     embeddings.separate_tables(model)
-    merged = model.merge_and_unload().to(TORCH_DTYPES[job.dtype])
+    for block in find_blocks(mapped.model):
+        _merge_block(mapped, block, TORCH_DTYPES[job.dtype])
+    with warnings.catch_warnings(action="ignore"):  # that the blocks are merged already
+        merged = model.merge_and_unload().to(TORCH_DTYPES[job.dtype])
     if was_tied:
         embeddings.tie_if_equal(merged)
     _save(merged, tokenizer, job)
     return base_logits, expected
+
+
+def _open_base(job: MergeJob, dtype: Dtype, vocabulary_size: int) -> MappedModel:
+    """With the values that the adapter was trained on."""
+    mapped = MappedModel(job.base.folder, dtype, job.base.trust_remote_code, job.out.parent)
+    mapped.fetch_all_but_blocks()
+    embeddings.grow_tables(mapped.model, vocabulary_size)
+    card = read_card(job.adapter)
+    for block in find_blocks(mapped.model) if card and card.quantization else []:
+        for weight in round_block(block, best_device()):
+            weight.data = mapped.spill(weight.data.to(TORCH_DTYPES[dtype]))
+    return mapped
+
+
+def _rewrites_base(adapter: Path) -> bool:
+    """Then PEFT needs the whole base in fp32: it copies layers from it, or subtracts the adapter's start from it."""
+    config = read_json_object(adapter / ADAPTER_CONFIG)
+    return bool(config.get("modules_to_save")) or config.get("init_lora_weights", True) not in (True, False, "gaussian")
+
+
+def _merge_block(mapped: MappedModel, block: torch.nn.Module, dtype: torch.dtype) -> None:
+    mapped.fetch(block.parameters())
+    for layer in block.modules():
+        if isinstance(layer, BaseTunerLayer):
+            layer.merge()
+    for name, weight in block.named_parameters():
+        if weight.ndim > 1 and weight.is_floating_point() and "lora_" not in name:
+            weight.data = mapped.spill(weight.data.to(dtype))
 
 
 def _save(model: Model, tokenizer: Tokenizer, job: MergeJob) -> None:
@@ -60,7 +106,10 @@ def _save(model: Model, tokenizer: Tokenizer, job: MergeJob) -> None:
             shutil.copyfile(job.adapter / name, job.out / name)
     # Many published models set sampling values without do_sample. transformers loads that, but refuses to save it.
     model.generation_config = type(generation)()
-    model.save_pretrained(job.out)
+    # Told that the weights are on disk, transformers splits stacked experts for one shard at a time.
+    model.hf_device_map = {"": "disk"}
+    with warnings.catch_warnings(action="ignore"):
+        model.save_pretrained(job.out, max_shard_size=_SHARD_BYTES)
     generation._from_model_config = False
     generation.to_json_file(job.out / "generation_config.json")
     tokenizer.save_pretrained(job.out)
@@ -73,12 +122,7 @@ def _probe_rows(job: MergeJob, tokenizer: Tokenizer) -> list[list[int]]:
     return [row[: job.base.shape.max_positions] for row in [*rows, latest_tokens] if row]
 
 
-def _rounded_base_logits(job: MergeJob, vocabulary_size: int, rows: list[list[int]]) -> torch.Tensor:
-    model = load_model(job.base.folder, job.dtype, job.base.trust_remote_code, _device_for(job))
-    embeddings.grow_tables(model, vocabulary_size)
-    return logits_of(model, rows)
-
-
-def _device_for(job: MergeJob) -> torch.device | None:
-    """Half precision is slow on many CPUs, and fp32 weights may not fit the GPU."""
-    return None if job.dtype == "fp32" else best_device()
+def _streamed_logits(job: MergeJob, mapped: MappedModel, rows: list[list[int]]) -> torch.Tensor:
+    # Half precision is slow on many CPUs. fp32 stays there, so that it rounds as the expected logits did.
+    with mapped.streaming(None if job.dtype == "fp32" else best_device()):
+        return logits_of(mapped.model, rows)

@@ -1,19 +1,32 @@
-"""`python -m regraft.processes.child MODULE:FUNCTION JOB_FILE` calls the function with the record in the file.
+"""`python -m regraft.processes.child [MODULE...]` imports the modules, and then does the jobs on its standard input.
 
-Log records, the records that the function yields, and its error go to the parent as JSON lines on standard output.
-Whatever libraries print goes to standard error.
+A job is a JSON line that names a function and holds its record. Log records, the records that the function yields,
+and its error go to the parent as JSON lines on standard output. Whatever libraries print goes to standard error.
 """
 
+import gc
+import importlib
 import json
 import logging
 import os
 import pkgutil
+import signal
 import sys
+import threading
 import traceback
-from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, TextIO, get_type_hints
+from unittest import mock
 
-from regraft.errors import RegraftError, first_line
+import psutil
+
+from regraft.errors import OutOfMemoryError, RegraftError, first_line, is_out_of_memory
+
+STOP = "stop\n"
+"""In place of SIGTERM, which cannot be sent to another machine."""
+
+# A child that has grown past this ends after its job, since only an exit returns memory for certain.
+_MOST_BYTES_KEPT = 2 * 2**30
 
 
 class _Channel(logging.Handler):
@@ -38,25 +51,58 @@ def _open_channel() -> _Channel:
     return channel
 
 
-def main(target: str, job_file: str) -> int:
-    channel = _open_channel()
+def _listen(requests: SimpleQueue[str], lines: TextIO) -> None:
+    for line in lines:
+        if line == STOP:
+            os.kill(os.getpid(), signal.SIGTERM)
+        else:
+            requests.put(line)
+    requests.put("")
+
+
+def _carry_out(request: dict[str, Any], channel: _Channel) -> bool:
     try:
-        function = pkgutil.resolve_name(target)
-        job = get_type_hints(function)["job"].model_validate_json(Path(job_file).read_bytes())
-        for event in function(job) or ():
-            channel.send("event", event=event.model_dump(mode="json"))
+        with mock.patch.dict(os.environ, request["environment"]):
+            function = pkgutil.resolve_name(request["target"])
+            for event in function(get_type_hints(function)["job"].model_validate_json(request["job"])) or ():
+                channel.send("event", event=event.model_dump(mode="json"))
     except RegraftError as error:
         channel.send("error", type=type(error).__name__, text=str(error))
-        return 1
     except Exception as error:
         traceback.print_exc()
-        channel.send("error", type=None, text=f"{type(error).__name__}: {first_line(error)}")
-        return 1
+        kind = OutOfMemoryError.__name__ if is_out_of_memory(error) else None
+        channel.send("error", type=kind, text=f"{type(error).__name__}: {first_line(error)}")
+    else:
+        return True
+    return False
+
+
+def _is_light() -> bool:
+    """Between jobs, a child may hold no GPU and little memory."""
+    gc.collect()
+    memory, torch = psutil.Process().memory_info(), sys.modules.get("torch")
+    return memory.rss - memory.shared < _MOST_BYTES_KEPT and not (torch and torch.cuda.is_initialized())
+
+
+def main(modules: list[str]) -> int:
+    channel, lines = _open_channel(), os.fdopen(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A library that asks a question must not get a job for an answer.
+    requests: SimpleQueue[str] = SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, lines), daemon=True).start()
+    for module in modules:
+        importlib.import_module(module)
+    while line := requests.get():
+        request = json.loads(line)
+        if not _carry_out(request, channel):
+            return 1
+        if not (request["stay"] and _is_light()):
+            break
+        channel.send("ready")
     return 0
 
 
 if __name__ == "__main__":
-    status = main(*sys.argv[1:])
+    status = main(sys.argv[1:])
     sys.stdout.flush()
     # A normal exit takes a second to unload torch, and can hang in a process group whose peers are gone.
     os._exit(status)

@@ -1,30 +1,22 @@
 """Runs a function in child processes, and brings back their logs, events and errors."""
 
-import json
 import logging
 import os
 import signal
-import sys
-import tempfile
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from queue import SimpleQueue
-from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from regraft import errors
-from regraft.errors import RegraftError, TransientError
-from regraft.processes.tether import spawn, stop
+from regraft.errors import OutOfMemoryError, RegraftError, TransientError
+from regraft.processes.standby import current_standby
+from regraft.processes.tether import stop
+from regraft.processes.worker import Inbox, Process, Worker, start_child
 from regraft.records import Record
-
-log = logging.getLogger(__name__)
 
 # Long enough for a rank to finish its step and write a checkpoint.
 _GRACE_SECONDS = 120
-_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
 
-Message = dict[str, Any]
 OnEvent = Callable[[dict[str, Any]], None]
 
 
@@ -39,86 +31,71 @@ def run_job(
 
     The function is named, not passed, so that this process need not import what it imports.
     """
-    inbox: SimpleQueue[tuple[_Child, Message]] = SimpleQueue()
-    children: list[_Child] = []
-    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
-        job_file = Path(scratch, "job.json")
-        job_file.write_text(job.model_dump_json(), encoding="utf-8")
-        try:
-            children.extend(_Child([target, str(job_file)], environment, inbox) for environment in environments)
-            _supervise(title, children, inbox, on_event)
-        finally:
-            stop([child.process for child in children], _GRACE_SECONDS)
+    standby = current_standby()
+    if standby is None or len(environments) > 1:
+        return run_on(list(map(start_child, environments)), title, target, job, on_event)
+    with standby.worker() as worker:
+        worker.send(target=target, job=job.model_dump_json(), environment=dict(environments[0]), stay=True)
+        return _supervise(title, [worker], on_event)
 
 
-class _Child:
-    """A process whose output is always being read, so that a busy parent never holds it up."""
-
-    def __init__(
-        self, arguments: list[str], environment: Mapping[str, str], inbox: SimpleQueue[tuple["_Child", Message]]
-    ) -> None:
-        command = [sys.executable, "-P", "-m", "regraft.processes.child", *arguments]
-        self.process = spawn(
-            command, env={**os.environ, **_QUIET, **environment}, stdin=DEVNULL, stdout=PIPE, stderr=PIPE
-        )
-        self.error: Message | None = None
-        self._inbox = inbox
-        threading.Thread(target=self._read_messages, daemon=True).start()
-
-    def _read_messages(self) -> None:
-        output_reader = threading.Thread(target=self._read_output, daemon=True)
-        output_reader.start()
-        assert self.process.stdout
-        with self.process.stdout as lines:
-            for line in lines:
-                try:
-                    self._inbox.put((self, json.loads(line)))
-                except ValueError:  # cut short by a kill, or printed while Python started
-                    self._put_output(line)
-        output_reader.join(timeout=5)
-        self._inbox.put((self, {"kind": "exit", "status": self.process.wait()}))
-
-    def _read_output(self) -> None:
-        assert self.process.stderr
-        with self.process.stderr as lines:
-            for line in lines:
-                self._put_output(line)
-
-    def _put_output(self, line: str) -> None:
-        self._inbox.put((self, {"kind": "log", "logger": __name__, "level": logging.DEBUG, "text": line.rstrip()}))
+def run_on(processes: Sequence[Process], title: str, target: str, job: Record, on_event: OnEvent) -> None:
+    """As `run_job`, in children that have been started. They end with the job."""
+    inbox: Inbox = SimpleQueue()
+    workers = [Worker(process, inbox) for process in processes]
+    for worker in workers:
+        worker.send(target=target, job=job.model_dump_json(), environment={}, stay=False)
+    _supervise(title, workers, on_event)
 
 
-def _supervise(
-    title: str, children: list[_Child], inbox: SimpleQueue[tuple[_Child, Message]], on_event: OnEvent
-) -> None:
-    running = len(children)
+def share_of_cores(processes: int) -> dict[str, str]:
+    """For the environment of one of several, unless the user has set it."""
+    threads = str(max(1, len(os.sched_getaffinity(0)) // processes))
+    return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads)} if processes > 1 else {}
+
+
+def _supervise(title: str, workers: list[Worker], on_event: OnEvent) -> None:
+    try:
+        failed = _relay(workers, on_event)
+    except BaseException:
+        stop([worker.process for worker in workers], _GRACE_SECONDS)
+        raise
+    if failed:
+        failure = _failure(title, failed, workers)
+        stop([worker.process for worker in workers], grace_seconds=0)
+        raise failure
+
+
+def _relay(workers: list[Worker], on_event: OnEvent) -> Worker | None:
+    """Until all are done, or one has failed, which it returns."""
+    running = len(workers)
     while running:
-        child, message = inbox.get()
+        worker, message = workers[0].inbox.get()
         if message["kind"] == "log":
             # The other ranks only repeat what the first one says.
-            level = message["level"] if child is children[0] else logging.DEBUG
+            level = message["level"] if worker is workers[0] else logging.DEBUG
             logging.getLogger(message["logger"]).log(level, "%s", message["text"])
         elif message["kind"] == "event":
             on_event(message["event"])
-        elif message["kind"] == "error":
-            child.error = message
-        elif message["status"] == 0:
+        elif message.get("status"):
+            return worker
+        elif message["kind"] != "error":
             running -= 1
-        else:
-            failure = _failure(title, child, children)
-            stop([other.process for other in children], grace_seconds=0)
-            raise failure
+    return None
 
 
-def _failure(title: str, failed: _Child, children: list[_Child]) -> RegraftError:
-    """A killed rank makes its peers fail too, so a kill is the cause wherever it is found."""
-    for child in children:
-        status = child.process.poll()
+def _failure(title: str, failed: Worker, workers: list[Worker]) -> RegraftError:
+    """One rank's end makes its peers fail too, so a kill or a known error is the cause wherever it is found."""
+    for worker in workers:
+        status = worker.process.poll()
         if status is not None and status < 0:
             hint = " That usually means the machine ran out of memory." if status == -signal.SIGKILL else ""
             return TransientError(f"{title} was ended by {signal.Signals(-status).name}.{hint} Run the command again.")
-    if failed.error and failed.error["type"]:
-        error_type: type[RegraftError] = getattr(errors, failed.error["type"], RegraftError)
-        return error_type(failed.error["text"])
-    cause = failed.error["text"] if failed.error else f"exit status {failed.process.returncode}"
+    known = next((worker.error for worker in (failed, *workers) if worker.error and worker.error["type"]), None)
+    if known and known["type"] == OutOfMemoryError.__name__:
+        return OutOfMemoryError(f"{title} ran out of memory ({known['text']}). Use a device that has more free.")
+    if known:
+        error_type: type[RegraftError] = getattr(errors, known["type"], RegraftError)
+        return error_type(known["text"])
+    cause = failed.error["text"] if failed.error else f"exit status {failed.process.poll()}"
     return RegraftError(f"{title} failed with {cause}. In a run, debug.log has the details.")

@@ -9,9 +9,17 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 _PR_SET_PDEATHSIG = 1
+
+
+class Stoppable(Protocol):
+    def terminate(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+    def wait(self, timeout: float | None = None) -> int: ...
 
 
 def spawn(command: Sequence[str], **options: Any) -> subprocess.Popen[str]:
@@ -20,7 +28,7 @@ def spawn(command: Sequence[str], **options: Any) -> subprocess.Popen[str]:
     return subprocess.Popen(tethered, encoding="utf-8", errors="replace", **options)
 
 
-def stop(processes: Sequence[subprocess.Popen[str]], grace_seconds: float) -> None:
+def stop(processes: Sequence[Stoppable], grace_seconds: float) -> None:
     """Asks the processes to end, and kills those that have not after the grace period, or on a second interrupt."""
     try:
         for process in processes:

@@ -10,7 +10,7 @@ from regraft.errors import InputError
 from regraft.models.base import Base, fetch_weights
 from regraft.models.card import CARD, Card, read_card
 from regraft.models.jobs import MERGE_REPORT, MergeReport, merge_into
-from regraft.models.precision import best_precision
+from regraft.models.machine import best_precision
 from regraft.records import StoredRecord, digest
 from regraft.runs.adapters import find_adapter, find_base
 from regraft.runs.run import Run, RunFolder

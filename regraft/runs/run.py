@@ -84,7 +84,8 @@ class Run(Record):
     def id(self) -> str:
         summary = self.data.summary
         trained_on = summary.counts.digest, summary.tokens_digest, summary.prompt_format, summary.vocabulary
-        return digest(self.base.pin.revision, trained_on, self.config.lora.identity(), self.plan)[:12]
+        experiment = self.config.lora.identity(), self.plan, *self.config.model.rounding
+        return digest(self.base.pin.revision, trained_on, *experiment)[:12]
 
     @property
     def name(self) -> str:
@@ -101,8 +102,13 @@ class Run(Record):
 
     @property
     def card(self) -> Card:
-        prompt_format, vocabulary = self.data.summary.prompt_format, self.data.summary.vocabulary
-        card = Card(base=self.base.pin, prompt_format=prompt_format, vocabulary=vocabulary, origin=self.origin)
+        card = Card(
+            base=self.base.pin,
+            prompt_format=self.data.summary.prompt_format,
+            vocabulary=self.data.summary.vocabulary,
+            quantization=self.config.model.quantization,
+            origin=self.origin,
+        )
         return card.at_step(0, self.plan.steps)
 
     @property
@@ -135,7 +141,7 @@ def plan_run(config: Config, base: Base, data: PreparedData) -> Run:
     exams = plan_exams(config, data.held_out, data.sets)
     for exam in exams:
         check_references(exam, base.folder, base.trust_remote_code)
-    return Run(config=config, base=base, data=data, plan=plan, setup=make_setup(config.train, plan), exams=exams)
+    return Run(config=config, base=base, data=data, plan=plan, setup=make_setup(config, plan), exams=exams)
 
 
 def rehearse(config: Config, files: tuple[list[DataFile], list[DataFile]] | None = None) -> Run:
@@ -145,5 +151,5 @@ def rehearse(config: Config, files: tuple[list[DataFile], list[DataFile]] | None
     base = describe_base(config.model)
     run = plan_run(config, base, prepare_data(config, base, *(files or find_data(config.data))))
     if config.train.deepspeed:
-        run_job("Checking train.deepspeed", "regraft.training.engine:check_config", run.setup)
+        run_job("Checking train.deepspeed", "regraft.training.startup:check_config", run.setup)
     return run

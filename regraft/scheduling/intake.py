@@ -62,6 +62,7 @@ def settings_digest(config: Config, base: Pin) -> str:
         base.revision,
         config.model.new_tokens,
         read_chat_template(config.data.chat_template),
+        *config.model.rounding,
     )
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from regraft import folders
 from regraft.errors import RegraftError
 from regraft.records import StoredRecord
+from regraft.training.setup import Tuning
 
 log = logging.getLogger(__name__)
 
@@ -21,15 +22,13 @@ STATE = "training.json"
 _NAME = re.compile(r"checkpoint-(\d+)")
 
 
-class TrainingState(StoredRecord):
+class TrainingState(Tuning, StoredRecord):
     steps: int = 0
     resumed_from_step: int = 0
     final_loss: float | None = None
     tokens: int = 0
     seconds: float = 0.0
     ranks: int = 1
-    zero: int = 0
-    fast_path: bool = False
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:

@@ -44,14 +44,32 @@ def deepspeed_config(train: TrainConfig, plan: Plan, ranks: int) -> dict[str, An
     }
 
 
+def is_stage_open(train: TrainConfig) -> bool:
+    return train.zero == "auto" and "stage" not in _without_auto(train.deepspeed or {}).get("zero_optimization", {})
+
+
 def _stage(train: TrainConfig, zero: dict[str, Any], ranks: int) -> int:
-    automatic = 2 if ranks > 1 or "offload_optimizer" in zero else 0
+    least, offload = _least_stage(zero)
+    automatic = max(least, 2 if ranks > 1 or least else 0)
     stage = zero.get("stage", automatic if train.zero == "auto" else train.zero)
     if train.zero not in ("auto", stage):
         raise InputError(f"train.zero is {train.zero}, but train.deepspeed asks for stage {stage}. Remove one.")
-    if stage not in (0, 1, 2):
-        raise InputError(f"train.deepspeed: ZeRO stage {stage} is not supported. Use 0, 1 or 2.")
+    if stage not in (0, 1, 2, 3):
+        raise InputError(f"train.deepspeed: there is no ZeRO stage {stage}. Use 0, 1, 2 or 3.")
+    if stage < least == 3:
+        raise InputError(f"train.deepspeed: {offload} needs ZeRO stage 3, not {stage}. Change one of the two.")
     return int(stage)
+
+
+def _least_stage(zero: dict[str, Any]) -> tuple[int, str]:
+    """Below it DeepSpeed would ignore the offload that is asked for, which is returned too."""
+    devices = {key: dict(_leaves(zero)).get(f"{key}.device", "none") for key in ("offload_param", "offload_optimizer")}
+    for key, device in devices.items():
+        if device == "nvme" and not zero[key].get("nvme_path"):
+            raise InputError(f"train.deepspeed: {key} to nvme has no nvme_path. Name a folder on a fast disk.")
+    if devices["offload_param"] != "none":
+        return 3, "offload_param"
+    return {"none": 0, "nvme": 3}.get(devices["offload_optimizer"], 1), "offload_optimizer to nvme"
 
 
 def _refuse_misspellings(given: dict[str, Any]) -> None:

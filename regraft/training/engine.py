@@ -2,17 +2,14 @@
 
 from typing import Any
 
-import deepspeed
 import torch
 from deepspeed import utils as sharded
-from deepspeed.runtime.config import DeepSpeedConfig
-from pydantic import ValidationError
 from torch import nn
 
-from regraft.errors import InputError, first_line
-from regraft.training.flat import FlatAdapter, Tensors
+from regraft.training.flat import Tensors
 from regraft.training.plan import Plan
-from regraft.training.setup import Setup
+from regraft.training.startup import initialize
+from regraft.training.trainee import Trainee
 from regraft.training.world import World
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -36,19 +33,20 @@ class Engine:
     Micro-batches are summed locally and the ranks talk once a step, so they need not run equally many.
     """
 
-    def __init__(
-        self, adapter: FlatAdapter, weights: Tensors, plan: Plan, config: dict[str, Any], world: World
-    ) -> None:
-        self._adapter, self._world = adapter, world
-        module = _Weights(adapter.joined(weights))
+    def __init__(self, trainee: Trainee, weights: Tensors, plan: Plan, world: World) -> None:
+        self._trainee, self._adapter, self._world = trainee, trainee.adapter, world
+        module = _Weights(self._adapter.joined(weights))
         self._vector = module.vector
         self._adam = torch.optim.AdamW([self._vector], plan.lr, plan.betas, plan.eps, plan.weight_decay, fused=True)
-        self._engine = _initialize(module, self._adam, config)
-        self._is_sharded = config["zero_optimization"]["stage"] > 0
-        adapter.assign(self._vector)
+        self._engine = initialize(module, self._adam, _for_the_adapter(trainee.setup.deepspeed, self._vector.numel()))
+        self._is_sharded = trainee.setup.zero > 0
+        self._adapter.assign(self._whole_vector())
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor) -> torch.Tensor:
+        """Returns the loss without its graph."""
         self._adapter.accumulate(loss)
+        self._trainee.release()
+        return loss.detach()
 
     def step(self, lr: float) -> float:
         """Applies the sum of all ranks' gradients, and returns its norm before clipping."""
@@ -58,14 +56,14 @@ class Engine:
         # Stage 0 reports no norm, but there every rank holds the whole gradient.
         norm = None if self._is_sharded else torch.linalg.vector_norm(self._vector.grad)
         self._engine.step()
-        self._adapter.assign(self._vector)
+        self._adapter.assign(self._whole_vector())
         return float(self._engine.get_global_grad_norm() if norm is None else norm)
 
     def weights(self) -> Tensors:
-        return self._adapter.named(self._vector)
+        """Every rank must call this and `moments`, since they gather the shards."""
+        return self._adapter.named(self._whole_vector())
 
     def moments(self) -> Tensors:
-        """Every rank must call this, since it gathers the shards."""
         named = {moment: self._adapter.named(self._whole(moment)) for moment in _MOMENTS}
         return {f"{name}.{moment}": tensor for moment in _MOMENTS for name, tensor in named[moment].items()}
 
@@ -81,6 +79,9 @@ class Engine:
         for state in self._adam.state.values():
             state["step"].fill_(steps)
 
+    def _whole_vector(self) -> torch.Tensor:
+        return sharded.safe_get_full_fp32_param(self._vector) if self._trainee.is_sharded else self._vector  # type: ignore[no-any-return]
+
     def _whole(self, moment: str) -> torch.Tensor:
         whole: torch.Tensor = (
             sharded.safe_get_full_optimizer_state(self._vector, moment)
@@ -90,23 +91,7 @@ class Engine:
         return whole
 
 
-def check_config(job: Setup) -> None:
-    """Has DeepSpeed read the settings, which needs neither a model nor ranks."""
-    try:
-        DeepSpeedConfig(job.deepspeed)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
-        raise InputError(
-            f"train.deepspeed: DeepSpeed refuses '{key}': {problem['msg']}. Correct or remove it."
-        ) from None
-    except Exception as error:  # It also refuses by assertions and errors of its own.
-        raise InputError(f"train.deepspeed: DeepSpeed refuses it: {first_line(error)}. Correct that.") from None
-
-
-def _initialize(module: _Weights, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> Any:
-    # On a CPU DeepSpeed would compile this op for a minute, and a kill meanwhile leaves a lock that hangs the next run.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+def _for_the_adapter(config: dict[str, Any], size: int) -> dict[str, Any]:
+    zero = {key: value for key, value in config["zero_optimization"].items() if key != "offload_param"}
     # The default bucket takes 2 GB of each GPU, however small the adapter is.
-    zero = {"reduce_bucket_size": module.vector.numel(), **config["zero_optimization"]}
-    return deepspeed.initialize(model=module, optimizer=optimizer, config=config | {"zero_optimization": zero})[0]
+    return config | {"zero_optimization": {"reduce_bucket_size": size, **zero}}

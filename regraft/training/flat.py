@@ -26,6 +26,9 @@ class FlatAdapter:
         for parameter, view in zip(self._parameters, self._weights.split(self._sizes), strict=True):
             parameter.data = view.view_as(parameter)
 
+    def tensors_named(self, part: str) -> list[torch.Tensor]:
+        return [self._parameters[index].data for name, index in self._positions.items() if part in name]
+
     def assign(self, vector: torch.Tensor) -> None:
         self._weights.copy_(vector.detach())
 

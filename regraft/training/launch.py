@@ -1,4 +1,4 @@
-"""The flow's side of training: starts the ranks and follows their progress."""
+"""The flow's side of training: starts the ranks, follows their progress, and starts leaner ones if memory runs out."""
 
 import logging
 import os
@@ -7,18 +7,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from regraft.data.store import TokenStore
+from regraft.errors import OutOfMemoryError
+from regraft.home import home
 from regraft.models.base import Base
-from regraft.processes.jobs import run_job
+from regraft.processes.allocation import current_allocation
+from regraft.processes.hostfile import ranks_on_hosts
+from regraft.processes.jobs import OnEvent, run_job, run_on, share_of_cores
 from regraft.progress import progress
 from regraft.records import Record
 from regraft.training.checkpoints import checkpoint_path, latest_checkpoint
 from regraft.training.history import Step
 from regraft.training.plan import Plan
-from regraft.training.setup import Setup
+from regraft.training.setup import Setup, Tuning
+from regraft.training.sizing import leaner
 
 log = logging.getLogger(__name__)
 
 RENDEZVOUS = "REGRAFT_RENDEZVOUS"
+_TITLE, _TARGET = "Training", "regraft.training.rank:train_rank"
 
 
 class TrainJob(Record):
@@ -39,32 +46,52 @@ def ensure_trained(job: TrainJob, on_step: Callable[[Step], None] = lambda step:
         return True
     if latest:
         log.info("Resuming from %s.", latest.name)
-    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, progress("Training") as show:
-
-        def on_event(event: dict[str, Any]) -> None:
-            step = Step.model_validate(event)
-            show(step.step, job.plan.steps, f"loss {step.loss:.4f}, {step.tokens / step.seconds:,.0f} tokens/s")
-            on_step(step)
-
-        environments = [
-            rank_environment(job.setup, rank, Path(scratch, "rendezvous")) for rank in range(job.setup.ranks)
-        ]
-        resuming = job.model_copy(update={"resume_from": latest})
-        run_job("Training", "regraft.training.rank:train_rank", resuming, on_event, environments)
+    tunings: list[Tuning] = []
+    try:
+        _follow_ranks(job.model_copy(update={"resume_from": latest}), tunings.append, on_step)
+    except OutOfMemoryError:
+        ensure_trained(_leaner_job(job, tunings[0] if tunings else None), on_step)
     return False
 
 
-def rank_environment(setup: Setup, rank: int, rendezvous: Path) -> dict[str, str]:
+def _leaner_job(job: TrainJob, used: Tuning | None) -> TrainJob:
+    longest = int(TokenStore(job.data).index["length"].max())
+    if (remedy := leaner(job.setup, used, longest, job.plan.batch_size)) is None:
+        raise OutOfMemoryError(
+            f"Training ran out of memory even with activation checkpointing, on rows of up to {longest:,} tokens. "
+            "Lower data.max_length, set model.quantization: nf4, or use train.zero: 3 with more GPUs or offload_param."
+        ) from None
+    log.warning("Training ran out of memory, and goes on with %s. The experiment is the same.", remedy[1])
+    return job.model_copy(update={"setup": remedy[0]})
+
+
+def _follow_ranks(job: TrainJob, on_tuning: Callable[[Tuning], None], on_step: Callable[[Step], None]) -> None:
+    with progress(_TITLE) as show:
+
+        def on_event(event: dict[str, Any]) -> None:
+            if "step" not in event:
+                return on_tuning(Tuning.model_validate(event))
+            step = Step.model_validate(event)
+            show(step.step, job.plan.steps, f"loss {step.loss:.4f}, {step.tokens / step.seconds:,.0f} tokens/s")
+            return on_step(step)
+
+        run_ranks(job, on_event)
+
+
+def run_ranks(job: TrainJob, on_event: OnEvent) -> None:
+    setup, allocation = job.setup, current_allocation()
+    shared_folder = home("meetings") if setup.hosts or allocation else None
+    with tempfile.TemporaryDirectory(prefix="regraft-", dir=shared_folder, ignore_cleanup_errors=True) as scratch:
+        common = {RENDEZVOUS: str(Path(scratch, "rendezvous"))}
+        if shared_folder is None:
+            environments = [common | local_rank(rank, setup.ranks) for rank in range(setup.ranks)]
+            return run_job(_TITLE, _TARGET, job, on_event, environments)
+        with allocation.ranks(common) if allocation else ranks_on_hosts(setup.hosts, Path(scratch), common) as ranks:
+            return run_on(ranks, _TITLE, _TARGET, job, on_event)
+
+
+def local_rank(rank: int, ranks: int) -> dict[str, str]:
     """With these set, DeepSpeed asks for no MPI and nothing listens beyond loopback."""
-    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    if setup.ranks > 1:
-        defaults["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // setup.ranks))
-    return {
-        **{name: os.environ.get(name, value) for name, value in defaults.items()},
-        "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
-        "WORLD_SIZE": str(setup.ranks),
-        "LOCAL_SIZE": str(setup.ranks),
-        "DS_ACCELERATOR": setup.device,
-        RENDEZVOUS: str(rendezvous),
-    }
+    interfaces = {name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_SIZE": ranks}
+    return interfaces | share_of_cores(ranks) | {name: str(number) for name, number in place.items()}

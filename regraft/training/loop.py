@@ -2,7 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,9 +13,11 @@ from regraft.data.store import TokenStore
 from regraft.errors import RegraftError
 from regraft.training.engine import Engine
 from regraft.training.history import Step
-from regraft.training.objective import Objective
+from regraft.training.objective import Objective, Term
 from regraft.training.plan import BatchOrder, Plan
 from regraft.training.world import World
+
+Prepared = TypeVar("Prepared")
 
 
 def train_steps(
@@ -21,25 +25,39 @@ def train_steps(
 ) -> Iterator[Step]:
     """Yields after each update. A step depends only on its number and the engine's state, so resuming is exact."""
     order = BatchOrder(store, plan.seed, plan.batch_size)
-    for step in range(steps_done + 1, plan.steps + 1):
-        started = time.perf_counter()
-        torch.manual_seed(int(np.random.SeedSequence([plan.seed, step, world.rank]).generate_state(1)[0]))  # dropout
+
+    def prepare(step: int) -> tuple[int, int, list[Term]]:
         batch = [store[position] for position in order.positions(step)]
+        return step, sum(map(len, batch)), objective.terms(batch)
+
+    started = time.perf_counter()
+    for step, tokens, terms in _one_ahead(prepare, range(steps_done + 1, plan.steps + 1), world):
+        torch.manual_seed(int(np.random.SeedSequence([plan.seed, step, world.rank]).generate_state(1)[0]))  # dropout
         own_loss = torch.zeros((), device=world.device)
-        for term in objective.losses(batch):
-            engine.backward(term)
-            own_loss += term.detach()
-        loss = _finite(world.total(own_loss), "loss", step)
-        grad_norm = _finite(engine.step(plan.lr_at(step)), "gradient", step)
+        for term in terms:
+            own_loss += engine.backward(term())
+        # Up to here the host has only queued work for the device.
+        grad_norm = engine.step(plan.lr_at(step))
         yield Step(
             step=step,
-            loss=loss,
+            loss=_finite(world.total(own_loss), "loss", step),
             lr=plan.lr_at(step),
-            grad_norm=grad_norm,
-            tokens=sum(map(len, batch)),
+            grad_norm=_finite(grad_norm, "gradient", step),
+            tokens=tokens,
             seconds=time.perf_counter() - started,
             peak_memory=world.peak_memory(),
         )
+        started = time.perf_counter()
+
+
+def _one_ahead(prepare: Callable[[int], Prepared], steps: range, world: World) -> Iterator[Prepared]:
+    """Each step's input is packed and sent to the device while the step before it runs."""
+    with ThreadPoolExecutor(1, initializer=world.use_device) as thread:
+        coming = thread.submit(prepare, steps.start)
+        for step in steps:
+            ready = coming.result()
+            coming = thread.submit(prepare, step + 1)
+            yield ready
 
 
 def _finite(value: float, name: str, step: int) -> float:

@@ -1,21 +1,26 @@
 """What the loop minimises."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
 
-from regraft.data import batching
-from regraft.data.examples import Example
-from regraft.data.plain_loss import row_losses
-from regraft.models.loading import Model
-from regraft.training.packed_loss import packed_loss
+from regraft.data.examples import EMPTY, Example
+from regraft.packing.paths import ModelPath
+
+Term = Callable[[], torch.Tensor]
+
+_FILLER = EMPTY.followed_by([0], [0])
 
 
 class Objective(Protocol):
-    def losses(self, batch: Sequence[Example]) -> Iterator[torch.Tensor]:
-        """This rank's terms of the step's loss, one for each micro-batch. Over all ranks they add up to that loss."""
+    def terms(self, batch: Sequence[Example]) -> list[Term]:
+        """This rank's micro-batches. Over all ranks, what they return adds up to the step's loss.
+
+        It is called ahead of the step and in another thread, so it must not run the model.
+        """
         ...
 
 
@@ -23,16 +28,24 @@ class Objective(Protocol):
 class LanguageModelling:
     """The mean over all label tokens of the step, however its rows fall among ranks and micro-batches."""
 
-    model: Model
-    fast_path: bool
+    path: ModelPath
     micro_batch_tokens: int
     rank: int = 0
     ranks: int = 1
+    in_lockstep: bool = False
+    """Under ZeRO-3 a pass needs every rank's shards, so a rank with fewer micro-batches runs weightless ones."""
 
-    def losses(self, batch: Sequence[Example]) -> Iterator[torch.Tensor]:
-        label_count = sum(example.label_count for example in batch)
-        mine = [batch[position] for position in batching.deal(list(map(len, batch)), self.ranks)[self.rank]]
-        group = batching.pack if self.fast_path else batching.group_by_length
-        summed_loss = packed_loss if self.fast_path else row_losses
-        for positions in group(list(map(len, mine)), self.micro_batch_tokens):
-            yield summed_loss(self.model, [mine[position] for position in positions]).sum() / label_count
+    def terms(self, batch: Sequence[Example]) -> list[Term]:
+        weight = 1 / sum(example.label_count for example in batch)
+        hands = [[batch[number] for number in hand] for hand in self.path.deal(batch, self.ranks)]
+        own = self._micro_batches(hands[self.rank])
+        passes = max(len(self._micro_batches(hand)) for hand in hands) if self.in_lockstep else len(own)
+        weighted = [(examples, weight) for examples in own] + [([_FILLER], 0.0)] * (passes - len(own))
+        return [partial(_times, self.path.stage(examples), factor) for examples, factor in weighted]
+
+    def _micro_batches(self, hand: list[Example]) -> list[list[Example]]:
+        return [[hand[number] for number in group] for group in self.path.split(hand, self.micro_batch_tokens)]
+
+
+def _times(loss: Term, factor: float) -> torch.Tensor:
+    return loss() * factor

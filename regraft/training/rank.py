@@ -6,56 +6,52 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from safetensors.torch import load_file
 
-from regraft.config.schema import Precision
-from regraft.data.examples import Example
 from regraft.data.store import TokenStore
 from regraft.errors import RegraftError
 from regraft.models.card import CARD, Card
 from regraft.models.jobs import ADAPTER_WEIGHTS
-from regraft.models.loading import TORCH_DTYPES, Model, attach_adapter, load_model
-from regraft.models.precision import best_precision
-from regraft.models.tokenizer import load_tokenizer
+from regraft.models.loading import Model
+from regraft.models.machine import best_precision
 from regraft.training.checkpoints import OPTIMIZER, STATE, TrainingState
 from regraft.training.engine import Engine
-from regraft.training.flat import FlatAdapter
 from regraft.training.history import Step, append_step, rewind_history
 from regraft.training.launch import TrainJob
 from regraft.training.loop import train_steps
 from regraft.training.objective import LanguageModelling
-from regraft.training.path_check import objection_to_fast_path
 from regraft.training.saving import Saver
+from regraft.training.setup import Tuning
+from regraft.training.trainee import Trainee, load_trainee
+from regraft.training.tuning import Tuner
 from regraft.training.world import World
 
 log = logging.getLogger(__name__)
 
 
-def train_rank(job: TrainJob) -> Iterator[Step]:
-    """Trains to the last step. The first rank yields each step's record."""
-    try:
-        yield from _train(job)
-    except torch.OutOfMemoryError:
-        raise RegraftError(
-            f"The GPU ran out of memory. Lower train.micro_batch_tokens (now {job.setup.micro_batch_tokens}) and run "
-            "again, which resumes. If one row is too much, lower data.max_length."
-        ) from None
-
-
-def _train(job: TrainJob) -> Iterator[Step]:
-    world, store = World.join(job.setup.device), TokenStore(job.data)
+def train_rank(job: TrainJob) -> Iterator[Tuning | Step]:
+    """Trains to the last step. The first rank yields what was settled on, and then each step's record."""
+    world, store = World.join(), TokenStore(job.data)
     precision = best_precision() if job.plan.precision == "auto" else job.plan.precision
-    model = _load(job, precision, world)
-    adapter = FlatAdapter(model, TORCH_DTYPES[precision])
-    fast_path = job.setup.fast_path and _fast_path_is_sound(model, adapter, store, world)
-    _enable_lora_dropout(model)
-    engine, state = _start_engine(job, adapter, world, fast_path)
-    objective = LanguageModelling(model, fast_path, job.setup.micro_batch_tokens, world.rank, world.size)
+    trainee = load_trainee(job, precision, world)
+    engine, state = _start_engine(job, trainee, world)
     card = Card.load(job.initial_adapter / CARD).model_copy(update={"precision": precision})
-    saver = Saver(job, card, engine, world)
+    with Tuner(trainee, store, job.plan, world) as tuner:
+        path, tuning = tuner.tune()
+        log.info("Training in %s on %d %s: %s.", precision, world.size, _devices(world), tuning.in_words())
+        if world.is_first:
+            yield tuning
+        _enable_lora_dropout(trainee.model)
+        assert tuning.micro_batch_tokens
+        objective = LanguageModelling(path, tuning.micro_batch_tokens, world.rank, world.size, trainee.is_sharded)
+        steps = train_steps(engine, objective, store, job.plan, world, state.steps)
+        saver = Saver(job, card, engine, world)
+        yield from _record(steps, job, state.model_copy(update=tuning.model_dump()), saver, world)
+
+
+def _record(steps: Iterator[Step], job: TrainJob, state: TrainingState, saver: Saver, world: World) -> Iterator[Step]:
     with _stop_requests() as stop_requested:
-        for step in train_steps(engine, objective, store, job.plan, world, state.steps):
+        for step in steps:
             state = _advanced(state, step)
             if world.is_first:
                 append_step(job.history, step)
@@ -68,11 +64,8 @@ def _train(job: TrainJob) -> Iterator[Step]:
                 raise RegraftError(f"Training was asked to stop, and saved step {step.step}. Run again to resume.")
 
 
-def _load(job: TrainJob, precision: Precision, world: World) -> Model:
-    """In evaluation mode, which keeps the base's own dropout off."""
-    model = load_model(job.base.folder, precision, job.base.trust_remote_code, world.device)
-    tokenizer = load_tokenizer(job.initial_adapter, job.base.trust_remote_code)
-    return attach_adapter(model, job.initial_adapter, len(tokenizer), trainable=True)
+def _devices(world: World) -> str:
+    return ("GPU" if world.device.type == "cuda" else "CPU rank") + "s" * (world.size > 1)
 
 
 def _enable_lora_dropout(model: Model) -> None:
@@ -81,30 +74,15 @@ def _enable_lora_dropout(model: Model) -> None:
             module.train()
 
 
-def _fast_path_is_sound(model: Model, adapter: FlatAdapter, store: TokenStore, world: World) -> bool:
-    order = store.canonical_order()
-    by_length = order[store.index["length"][order].argsort(kind="stable")]
-    longest, *others = (store[position] for position in by_length[[-1, len(store) // 4, 0]])
-    # The others are cut short, so that the check needs little more memory than the longest row's step will.
-    examples = [longest, *(Example(other.input_ids[-32:], other.labels[-32:]) for other in others)]
-    torch.manual_seed(0)
-    objection = objection_to_fast_path(model, adapter, examples)
-    if world.any(objection is not None):
-        log.warning("Training takes the plain path, because %s.", objection or "another rank's check failed")
-        return False
-    return True
-
-
-def _start_engine(job: TrainJob, adapter: FlatAdapter, world: World, fast_path: bool) -> tuple[Engine, TrainingState]:
+def _start_engine(job: TrainJob, trainee: Trainee, world: World) -> tuple[Engine, TrainingState]:
     weights = load_file((job.resume_from or job.initial_adapter) / ADAPTER_WEIGHTS)
-    engine, state = Engine(adapter, weights, job.plan, job.setup.deepspeed, world), TrainingState()
+    engine, state = Engine(trainee, weights, job.plan, world), TrainingState()
     if job.resume_from:
         state = TrainingState.load(job.resume_from / STATE)
         engine.restore_moments(load_file(job.resume_from / OPTIMIZER), state.steps)
     if world.is_first:
         rewind_history(job.history, state.steps)
-    now = {"resumed_from_step": state.steps, "ranks": world.size, "zero": job.setup.zero, "fast_path": fast_path}
-    return engine, state.model_copy(update=now)
+    return engine, state.model_copy(update={"resumed_from_step": state.steps, "ranks": world.size})
 
 
 def _advanced(state: TrainingState, step: Step) -> TrainingState:

@@ -28,11 +28,11 @@ class Saver:
         return self._world.any(time.monotonic() - self._saved_at >= setup.save_every_minutes * 60)
 
     def save(self, state: TrainingState) -> None:
-        job, moments = self._job, self._engine.moments()
+        job, trained, moments = self._job, self._engine.weights(), self._engine.moments()
         if self._world.is_first:
             with folders.publish(checkpoints.checkpoint_path(job.checkpoints, state.steps)) as out:
                 checkpoints.copy_adapter(job.initial_adapter, out, leave_out=(ADAPTER_WEIGHTS,))
-                weights = load_file(job.initial_adapter / ADAPTER_WEIGHTS) | self._engine.weights()
+                weights = load_file(job.initial_adapter / ADAPTER_WEIGHTS) | trained
                 save_file(weights, out / ADAPTER_WEIGHTS, metadata={"format": "pt"})
                 save_file(moments, out / OPTIMIZER)
                 state.save(out / STATE)

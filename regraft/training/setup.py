@@ -1,25 +1,36 @@
-"""How this machine carries a plan out. These settings change speed, never the experiment."""
+"""How a plan is carried out. These settings change speed, never the experiment."""
 
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any
 
+from regraft.config import Config
 from regraft.config.schema import TrainConfig
+from regraft.config.types import Auto
 from regraft.errors import InputError
+from regraft.home import home
+from regraft.models.machine import gpu_count
+from regraft.models.optional import require_bitsandbytes
+from regraft.processes.allocation import current_allocation
+from regraft.processes.hostfile import read_hostfile
 from regraft.records import Record
-from regraft.training.deepspeed_config import deepspeed_config
+from regraft.training.deepspeed_config import deepspeed_config, is_stage_open
 from regraft.training.plan import Plan
-
-Device = Literal["cpu", "cuda"]
-
-# Attention over a pack costs the square of its length, which a CPU feels much sooner.
-_MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 class Setup(Record):
-    device: Device
+    """What is "auto" here depends on the device's memory, and is left to the ranks."""
+
     ranks: int
-    micro_batch_tokens: int
+    hosts: dict[str, int]
+    """The hostfile's slots by host. Empty without one."""
+    micro_batch_tokens: int | Auto
+    activation_checkpointing: bool | Auto
+    compile: bool | Auto
+    compile_cache: Path
     fast_path: bool
     deepspeed: dict[str, Any]
+    may_shard: bool
+    """Whether the ranks may go over to stage 3 if the base does not fit."""
     save_every: int
     save_every_minutes: float
     keep_checkpoints: int
@@ -28,28 +39,65 @@ class Setup(Record):
     def zero(self) -> int:
         return int(self.deepspeed["zero_optimization"]["stage"])
 
+    def sharded(self, offload: bool) -> "Setup":
+        """At stage 3. With `offload`, the base's shards wait in main memory."""
+        offloading = {"offload_param": {"device": "cpu", "pin_memory": True}} if offload else {}
+        zero = offloading | self.deepspeed["zero_optimization"] | {"stage": 3}
+        return self.model_copy(update={"deepspeed": self.deepspeed | {"zero_optimization": zero}, "may_shard": False})
 
-def make_setup(train: TrainConfig, plan: Plan) -> Setup:
-    gpus = _gpu_count()
-    device: Device = "cuda" if gpus else "cpu"
+
+class Tuning(Record):
+    """What the ranks settled on."""
+
+    zero: int = 0
+    fast_path: bool = False
+    plain_because: str | None = None
+    compiled: bool = False
+    micro_batch_tokens: int | None = None
+    activation_checkpointing: bool = False
+
+    def in_words(self) -> str:
+        extras = {"compiled": self.compiled, "activation checkpointing": self.activation_checkpointing}
+        sizes = [f"ZeRO stage {self.zero}", f"micro-batches of {self.micro_batch_tokens:,} tokens"]
+        return ", ".join(["the fast path" if self.fast_path else "the plain path", *sizes, *filter(extras.get, extras)])
+
+
+def make_setup(config: Config, plan: Plan) -> Setup:
+    train = config.train
+    hosts = read_hostfile(train.hostfile) if train.hostfile else {}
+    ranks = _count_ranks(train, hosts)
+    setup = Setup(
+        **train.model_dump(include=set(Setup.model_fields) - {"ranks", "deepspeed"}),
+        ranks=ranks,
+        hosts=hosts,
+        compile_cache=home("cache", "compiled") / "inductor",
+        deepspeed=deepspeed_config(train, plan, ranks),
+        may_shard=is_stage_open(train) and not config.model.quantization,
+    )
+    if config.model.quantization:
+        require_bitsandbytes()
+    _refuse_under_stage_3(setup, is_quantized=bool(config.model.quantization))
+    return setup
+
+
+def _count_ranks(train: TrainConfig, hosts: dict[str, int]) -> int:
+    allocation = current_allocation()
+    if allocation and hosts:
+        raise InputError(f"train.hostfile is set, but {allocation.launcher} has placed the ranks. Use one of the two.")
+    if placed := allocation.size if allocation else sum(hosts.values()):
+        if train.ranks not in ("auto", placed):
+            origin = allocation.launcher if allocation else "train.hostfile"
+            raise InputError(f"train.ranks is {train.ranks}, but {origin} gives {placed}. Leave it on auto.")
+        return placed
+    gpus = gpu_count()
     ranks = (gpus or 1) if train.ranks == "auto" else train.ranks
     if 0 < gpus < ranks:
         raise InputError(f"train.ranks is {ranks}, but the number of visible GPUs is {gpus}. Lower it, or use auto.")
-    return Setup(
-        device=device,
-        ranks=ranks,
-        micro_batch_tokens=_MICRO_BATCH_TOKENS[device]
-        if train.micro_batch_tokens == "auto"
-        else train.micro_batch_tokens,
-        fast_path=train.fast_path,
-        deepspeed=deepspeed_config(train, plan, ranks),
-        save_every=train.save_every,
-        save_every_minutes=train.save_every_minutes,
-        keep_checkpoints=train.keep_checkpoints,
-    )
+    return ranks
 
 
-def _gpu_count() -> int:
-    import torch  # Imported late: it takes seconds, and a config error should not wait for it.
-
-    return torch.cuda.device_count()  # asks the driver's management library, so it holds no GPU memory
+def _refuse_under_stage_3(setup: Setup, is_quantized: bool) -> None:
+    if setup.zero == 3 and is_quantized:
+        raise InputError("model.quantization: ZeRO stage 3 cannot shard a 4-bit base. Use stage 0 to 2, or remove it.")
+    if setup.zero == 3 and setup.compile is True:
+        raise InputError("train.compile: blocks cannot be compiled under ZeRO stage 3. Leave it on auto.")

@@ -4,11 +4,12 @@ import os
 import resource
 from dataclasses import dataclass
 
+import psutil
 import torch
 from torch import distributed
 
+from regraft.models.machine import gpu_count, main_memory
 from regraft.training.launch import RENDEZVOUS
-from regraft.training.setup import Device
 
 
 @dataclass(frozen=True)
@@ -18,31 +19,65 @@ class World:
     device: torch.device
 
     @classmethod
-    def join(cls, kind: Device) -> "World":
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if kind == "cuda" else torch.device("cpu")
-        if kind == "cuda":
+    def join(cls) -> "World":
+        rank, size, device = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), torch.device("cpu")
+        if gpus := gpu_count():
+            # Slurm can show each task its own GPU alone. DeepSpeed, too, takes the device from this variable.
+            os.environ["LOCAL_RANK"] = "0" if gpus == 1 else os.environ["LOCAL_RANK"]
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(device)
+            torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a new plan for every length of row.
         if not distributed.is_initialized():
             # A file, because torch's TCP store listens on every interface.
             meeting = f"file://{os.environ[RENDEZVOUS]}"
-            distributed.init_process_group("nccl" if kind == "cuda" else "gloo", meeting, rank=rank, world_size=size)
+            distributed.init_process_group("nccl" if gpus else "gloo", meeting, rank=rank, world_size=size)
         return cls(rank, size, device)
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
 
+    def use_device(self) -> None:
+        """Each thread has a current GPU of its own."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
     def total(self, value: torch.Tensor | float) -> float:
         """The sum over all ranks."""
-        summed = torch.as_tensor(value, dtype=torch.float64, device=self.device).clone()
-        distributed.all_reduce(summed)
-        return summed.item()
+        return self._reduced(value, distributed.ReduceOp.SUM)
+
+    def least(self, value: float) -> float:
+        return self._reduced(value, distributed.ReduceOp.MIN)
 
     def any(self, condition: bool) -> bool:
         return self.total(float(condition)) > 0
+
+    def device_memory(self) -> float:
+        """In bytes, for the rank that has least. Ranks on one CPU divide its memory."""
+        if self.device.type == "cuda":
+            return self.least(torch.cuda.get_device_properties(self.device).total_memory)
+        return self.least(main_memory() / _ranks_on_this_machine())
+
+    def free_memory(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            return self.least(torch.cuda.mem_get_info(self.device)[0])
+        ranks = _ranks_on_this_machine()
+        own_share = main_memory() / ranks - psutil.Process().memory_info().rss
+        return self.least(min(own_share, psutil.virtual_memory().available / ranks))
 
     def peak_memory(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def _reduced(self, value: torch.Tensor | float, operation: distributed.ReduceOp.RedOpType) -> float:
+        if self.size == 1:
+            return float(value)
+        reduced = torch.as_tensor(value, dtype=torch.float64, device=self.device).clone()
+        distributed.all_reduce(reduced, operation)
+        return reduced.item()
+
+
+def _ranks_on_this_machine() -> int:
+    return int(os.environ["LOCAL_SIZE"])

@@ -1,0 +1,80 @@
+"""The parent's end of a child process, on this machine or another."""
+
+import json
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+from subprocess import PIPE, Popen
+from typing import IO, Any, Protocol
+
+from regraft.processes.tether import Stoppable, spawn
+
+Message = dict[str, Any]
+Inbox = SimpleQueue[tuple["Worker", Message]]
+
+_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
+
+
+class Process(Stoppable, Protocol):
+    """The part of `Popen` that a process on another machine has too."""
+
+    @property
+    def stdin(self) -> IO[str] | None: ...
+
+    @property
+    def stdout(self) -> Iterable[str] | None: ...
+
+    @property
+    def stderr(self) -> Iterable[str] | None: ...
+
+    def poll(self) -> int | None: ...
+
+
+def start_child(environment: Mapping[str, str], imports: Sequence[str] = (), **streams: Any) -> Popen[str]:
+    command = [sys.executable, "-P", "-m", "regraft.processes.child", *imports]
+    pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE} | streams
+    return spawn(command, env={**os.environ, **_QUIET, **environment}, **pipes)
+
+
+class Worker:
+    """A process whose output is always being read, so that a busy parent never holds it up."""
+
+    def __init__(self, process: Process, inbox: Inbox | None = None) -> None:
+        self.process = process
+        self.inbox: Inbox = SimpleQueue() if inbox is None else inbox
+        self.error: Message | None = None
+        threading.Thread(target=self._read_messages, daemon=True).start()
+
+    def send(self, **request: Any) -> None:
+        assert self.process.stdin
+        with suppress(OSError, ValueError):  # If it has ended, its exit status is on the way.
+            print(json.dumps(request), file=self.process.stdin, flush=True)
+
+    def _read_messages(self) -> None:
+        output_reader = threading.Thread(target=self._read_output, daemon=True)
+        output_reader.start()
+        for line in self.process.stdout or ():
+            try:
+                message = json.loads(line)
+            except ValueError:  # cut short by a kill, or printed while Python started
+                message = _as_output(line)
+            # Noted at once, since another rank's failure, which it causes, may be taken from the inbox first.
+            self.error = message if message["kind"] == "error" else self.error
+            self.inbox.put((self, message))
+        output_reader.join(timeout=5)
+        self.inbox.put((self, {"kind": "exit", "status": self.process.wait()}))
+        with suppress(OSError):
+            assert self.process.stdin
+            self.process.stdin.close()
+
+    def _read_output(self) -> None:
+        for line in self.process.stderr or ():
+            self.inbox.put((self, _as_output(line)))
+
+
+def _as_output(line: str) -> Message:
+    return {"kind": "log", "logger": __name__, "level": logging.DEBUG, "text": line.rstrip()}

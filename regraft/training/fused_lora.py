@@ -1,0 +1,68 @@
+"""A LoRA layer whose update is added inside the matrix products, where PEFT makes three more passes over memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from regraft.models.loading import Model
+
+
+@contextmanager
+def fused_lora(model: Model) -> Iterator[None]:
+    """By changing the layers' class. With a function for each layer, every block would be compiled anew."""
+    layers = list(filter(_can_fuse, model.modules()))
+    try:
+        for layer in layers:
+            layer.__class__ = _FusedLinear
+        yield
+    finally:
+        for layer in layers:
+            layer.__class__ = lora.Linear
+
+
+def _can_fuse(layer: nn.Module) -> bool:
+    if type(layer) is not lora.Linear or type(layer.base_layer) not in (nn.Linear, Conv1D):
+        return False
+    return not layer.lora_variant and isinstance(layer.lora_dropout["default"], nn.Identity)
+
+
+class _FusedLinear(lora.Linear):
+    def forward(self: Any, x: Tensor, *_: Any, **__: Any) -> Tensor:
+        base, down, up = self.base_layer, self.lora_A["default"].weight, self.lora_B["default"].weight
+        flat, frozen = x.reshape(-1, x.shape[-1]), (base.weight, base.bias, isinstance(base, Conv1D))
+        output: Tensor = _Lora.apply(flat, down, up, self.scaling["default"], *frozen)  # type: ignore[no-untyped-call]
+        return output.view(*x.shape[:-1], output.shape[-1])
+
+
+class _Lora(torch.autograd.Function):
+    """It saves the base's parameter and no view of it, so that ZeRO-3 can release the weights between the passes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        down: Tensor,
+        up: Tensor,
+        scale: float,
+        weight: Tensor,
+        bias: Tensor | None,
+        is_transposed: bool,
+    ) -> Tensor:
+        narrow = (inputs @ down.T).mul_(scale)
+        ctx.save_for_backward(inputs, narrow, down, up, weight)
+        ctx.scale, ctx.is_transposed = scale, is_transposed
+        matrix = weight if is_transposed else weight.T
+        return (inputs @ matrix if bias is None else torch.addmm(bias, inputs, matrix)).addmm_(narrow, up.T)
+
+    @staticmethod
+    def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, narrow, down, up, weight = ctx.saved_tensors
+        of_narrow, of_inputs = (of_output @ up).mul_(ctx.scale), None
+        if ctx.needs_input_grad[0]:
+            of_inputs = (of_output @ (weight.T if ctx.is_transposed else weight)).addmm_(of_narrow, down)
+        return of_inputs, of_narrow.T @ inputs, of_output.T @ narrow, None, None, None, None

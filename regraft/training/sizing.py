@@ -1,0 +1,53 @@
+"""Chooses the micro-batch and activation checkpointing from free memory, and smaller ones when it runs out."""
+
+from typing import NamedTuple
+
+from regraft.training.setup import Setup, Tuning
+
+# Larger micro-batches are no faster.
+_MOST_TOKENS = {"cpu": 1024, "cuda": 8192}
+# Below this, matrix products lose more than recomputing the activations costs.
+_FEWEST_TOKENS = {"cpu": 128, "cuda": 1024}
+# The rest is for the backward pass's own tensors, a chunk of logits, and fragmentation.
+_USABLE_SHARE = 0.7
+
+
+class Appetite(NamedTuple):
+    """Bytes for each token."""
+
+    activations: float
+    logits: float
+    blocks: int
+
+    def in_all(self, checkpointing: bool) -> float:
+        """With checkpointing, each block keeps its input, about a sixteenth, and one block is worked on."""
+        kept = min(1, 1 / 16 + 2 / max(self.blocks, 1)) if checkpointing else 1
+        return self.activations * kept + self.logits
+
+
+def choose_sizes(setup: Setup, appetite: Appetite, free: float, longest_row: int, device_type: str) -> tuple[int, bool]:
+    """The tokens in a micro-batch, and whether to checkpoint."""
+    tokens, checkpointing, usable = setup.micro_batch_tokens, setup.activation_checkpointing, free * _USABLE_SHARE
+    if checkpointing == "auto":
+        needed = max(longest_row, _FEWEST_TOKENS[device_type] if tokens == "auto" else tokens)
+        checkpointing = needed * appetite.in_all(checkpointing=False) > usable
+    if tokens == "auto":
+        fitting = max(1, int(usable / appetite.in_all(checkpointing)))
+        # A power of two, so that a little more or less free memory does not change the rounding of a resumed run.
+        tokens = min(_MOST_TOKENS[device_type], 1 << (fitting.bit_length() - 1))
+    return tokens, checkpointing
+
+
+def leaner(setup: Setup, used: Tuning | None, longest_row: int, batch_size: int) -> tuple[Setup, str] | None:
+    """The next settings to try after memory ran out, and what changed. `used` is None if no step was reached."""
+    tokens = min(used.micro_batch_tokens or 0, longest_row * batch_size) if used else 0
+    checkpointing = used.activation_checkpointing if used else setup.activation_checkpointing is True
+    if tokens > longest_row and (checkpointing or tokens // 2 >= _FEWEST_TOKENS["cuda"]):
+        smaller = {"micro_batch_tokens": tokens // 2, "activation_checkpointing": checkpointing}
+        return setup.model_copy(update=smaller), f"micro-batches of {tokens // 2:,} tokens"
+    if not checkpointing:
+        saving = {"micro_batch_tokens": tokens or setup.micro_batch_tokens, "activation_checkpointing": True}
+        return setup.model_copy(update=saving), "activation checkpointing"
+    if setup.may_shard and setup.ranks > 1 and not (used and used.zero == 3):
+        return setup.sharded(offload=False), "ZeRO stage 3"
+    return None
