@@ -4,6 +4,7 @@ Queries, keys and values are [tokens, heads, width]. A window counts the token i
 """
 
 import inspect
+import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from torch.nn.attention import varlen
 from regraft.packing.tree import Tree
 
 _TILE = 32
+_LANES = 16  # of a vector register: the kernel is slow on a remainder
 # A tile holds a copy of all the keys that it sees, which costs the square of a row's length.
 _LONGEST_TILED = 512
 _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
@@ -65,7 +67,7 @@ class Tiles(Layout):
             paths += [path] * added
         starts = range(0, len(tree), _TILE)
         queries = np.minimum(np.add.outer(starts, np.arange(_TILE)), len(tree) - 1)
-        keys = np.full((len(starts), tree.positions[starts].max() + _TILE), -1)
+        keys = np.full((len(starts), _TILE + math.ceil(tree.positions[starts].max() / _LANES) * _LANES), -1)
         for tile, start in enumerate(starts):
             seen = [*paths[start][: tree.positions[start]], *range(start, min(start + _TILE, len(tree)))]
             keys[tile, : len(seen)] = seen

@@ -64,13 +64,16 @@ def deal(rows: Sequence[Row], hands: int, share: bool = True) -> list[list[int]]
     """The rows' numbers, shared out so that the hands compute about equally many tokens. A hand may be empty."""
     order, with_previous = np.array(_in_order(rows, share)).T
     lengths = np.array([len(rows[number]) for number in order])
+    fair_share = (lengths - with_previous).sum() / hands
     dealt: list[list[int]] = [[] for _ in range(hands)]
     loads, held = np.zeros(hands, np.int64), np.zeros((hands, len(rows)), np.int64)
     for place in np.argsort(-lengths, kind="stable"):
-        loads_after = loads + lengths[place] - held[:, place]
-        hand = int(loads_after.argmin())
+        added = lengths[place] - held[:, place]
+        # Up to its fair share, a hand takes the rows that it can add most cheaply.
+        hand = int(np.lexsort((loads, added, np.maximum(loads + added, fair_share)))[0])
         dealt[hand].append(int(order[place]))
-        loads[hand], held[hand] = loads_after[hand], np.maximum(held[hand], _shared_with(place, with_previous))
+        loads[hand] += added[hand]
+        held[hand] = np.maximum(held[hand], _shared_with(place, with_previous))
     return dealt
 
 

@@ -65,4 +65,4 @@ class _Lora(torch.autograd.Function):
         of_narrow, of_inputs = (of_output @ up).mul_(ctx.scale), None
         if ctx.needs_input_grad[0]:
             of_inputs = (of_output @ (weight.T if ctx.is_transposed else weight)).addmm_(of_narrow, down)
-        return of_inputs, of_narrow.T @ inputs, of_output.T @ narrow, None, None, None, None
+        return of_inputs, of_narrow.T @ inputs, (narrow.T @ of_output).T, None, None, None, None

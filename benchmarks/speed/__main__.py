@@ -1,0 +1,73 @@
+"""python -m benchmarks.speed --data DIR [WORKLOAD...]"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+import transformers
+
+from benchmarks.speed.peers import KERNELS, PEERS
+from benchmarks.speed.report import Match, plot, table
+from benchmarks.speed.trials import OURS, Trial, TrialError, take_turns
+from benchmarks.speed.workloads import WORKLOADS
+
+ON_GPU = torch.cuda.device_count() > 0
+DEVICE = "cuda" if ON_GPU else "cpu"
+
+
+def main() -> None:
+    arguments, peers = _parse_arguments(), _installed_peers()
+    tokenizer, matches = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer), []
+    for name in arguments.workloads or WORKLOADS[DEVICE]:
+        workload = WORKLOADS[DEVICE][name]
+        with tempfile.TemporaryDirectory(prefix="regraft-benchmark-") as folder:
+            workload.prepare(Path(folder), arguments.data, tokenizer, torch.bfloat16 if ON_GPU else torch.float32)
+            sizes = {"batch_size": workload.batch_size, "steps": workload.steps, "warm_up": workload.warm_up}
+            ours = Trial(trainer=OURS, folder=Path(folder), on_gpu=ON_GPU, compile=arguments.compile, **sizes)
+            for match in _play(name, ours, peers):
+                print(f"{name}: {match.ratio:.2f} times {match.peer.trainer}", file=sys.stderr)
+                matches.append(match)
+    print(f"Each pair of figures is regraft's / the peer's.\n\n{table(matches)}")
+    if arguments.plot:
+        plot(matches, arguments.plot)
+
+
+def _play(name: str, ours: Trial, peers: list[str]) -> Iterator[Match]:
+    """A GPU may not hold two trainers, so there they run one after another."""
+    alone = take_turns([ours]) if ON_GPU else []
+    for peer in peers:
+        theirs = ours.model_copy(update={"trainer": peer})
+        try:
+            own, other = alone + take_turns([theirs] if ON_GPU else [ours, theirs])
+        except TrialError as error:
+            print(f"{name}: {error}")
+        else:
+            yield Match(workload=name, ours=own, peer=other)
+
+
+def _installed_peers() -> list[str]:
+    needed = {package for peer in PEERS[DEVICE].values() for package in peer.missing}
+    if lacking := [*sorted(needed), *(kernel for kernel in KERNELS if ON_GPU and not find_spec(kernel))]:
+        print(f"Not installed: {', '.join(lacking)}.")
+    return [name for name, peer in PEERS[DEVICE].items() if not peer.missing] or sys.exit("Install a peer.")
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS[DEVICE])}; by default all")
+    parser.add_argument("--data", type=Path, required=True, help="has banking77/train.csv and gsm8k/train.jsonl")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="as a long run does")
+    parser.add_argument("--plot", type=Path, help="a PNG file to write")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS[DEVICE]):
+        parser.error(f"there is no workload '{min(unknown)}' for this device")
+    return arguments
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""regraft, through the functions that a run calls, with its default engine settings."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.speed.trials import ALPHA, LR, RANK, Tick, Trial
+from regraft.config import Config
+from regraft.data.store import TokenStore
+from regraft.models.adapter import create_adapter
+from regraft.models.base import describe_base
+from regraft.models.card import Card, PromptFormat, Vocabulary
+from regraft.models.jobs import AdapterJob
+from regraft.training.history import Step
+from regraft.training.launch import RENDEZVOUS, TrainJob, local_rank
+from regraft.training.plan import make_plan
+from regraft.training.rank import train_rank
+from regraft.training.setup import make_setup
+
+
+def train(trial: Trial, on_step: Callable[[Tick], None]) -> None:
+    run = Path(tempfile.mkdtemp(dir=trial.folder))
+    os.environ.update(local_rank(0, 1) | {RENDEZVOUS: str(run / "rendezvous")})
+    for event in train_rank(_job(_config(trial), trial.folder, run)):
+        if isinstance(event, Step):
+            on_step(Tick(tokens=event.tokens, loss=event.loss, peak_memory=event.peak_memory))
+        elif not event.fast_path or event.compiled != trial.compile:
+            raise RuntimeError(f"regraft took {event.in_words()}")
+
+
+def _config(trial: Trial) -> Config:
+    steps = trial.steps + 1  # The last one would save a checkpoint, which the peers do not.
+    experiment = {"max_steps": steps, "batch_size": trial.batch_size, "lr": LR, "schedule": "constant"}
+    return Config.model_validate(
+        {
+            "model": {"base": str(trial.folder / "base")},
+            "data": {},
+            "lora": {"rank": RANK, "alpha": ALPHA},
+            "train": experiment | {"warmup_steps": 0, "ranks": 1, "compile": trial.compile},
+        }
+    )
+
+
+def _job(config: Config, data: Path, run: Path) -> TrainJob:
+    base, initial = describe_base(config.model), run / "initial"
+    vocabulary = Vocabulary(new_tokens=[], trained_ids=[], stop_ids=[])
+    card = Card(base=base.pin, prompt_format=PromptFormat(task="chat"), vocabulary=vocabulary)
+    create_adapter(AdapterJob(base=base, card=card, lora=config.lora, seed=0, data=data, out=initial))
+    plan = make_plan(config, TokenStore(data), base.shape)
+    outputs = {"checkpoints": run / "checkpoints", "history": run / "steps.jsonl"}
+    return TrainJob(base=base, initial_adapter=initial, data=data, plan=plan, setup=make_setup(config, plan), **outputs)

@@ -1,0 +1,133 @@
+"""The peers, tuned: no activation checkpointing, a fused optimizer, no cuDNN attention, and the least padding.
+
+Libraries are imported late, because Unsloth must come before the others.
+"""
+
+import importlib
+import random
+import resource
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from importlib.util import find_spec
+from typing import Any
+
+from benchmarks.speed.trials import ALPHA, LR, RANK, Tick, Trial
+from regraft.data.examples import Example
+from regraft.data.store import TokenStore
+
+_PADDED = {"padding_free": False}
+_PADDING_FREE = {"padding_free": True}
+_LIGER = {"use_liger_kernel": True}
+_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+KERNELS = ("flash_attn", "xformers")
+"""The peers use these on a GPU, if they are installed."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    needs: tuple[str, ...]
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def missing(self) -> list[str]:
+        return [package for package in self.needs if not find_spec(package)]
+
+
+PEERS = {
+    "cpu": {
+        "TRL, grouped by length": Peer(("trl",), _PADDED),
+        "TRL, padding-free": Peer(("trl",), _PADDING_FREE),
+    },
+    "cuda": {
+        "TRL + Liger, grouped by length": Peer(("trl", "liger_kernel"), _PADDED | _LIGER),
+        "TRL + Liger, padding-free": Peer(("trl", "liger_kernel"), _PADDING_FREE | _LIGER),
+        "Unsloth, grouped by length": Peer(("unsloth",), _PADDED),
+        "Unsloth, padding-free": Peer(("unsloth",), _PADDING_FREE),
+    },
+}
+
+
+def train(job: Trial, on_step: Callable[[Tick], None]) -> None:
+    peer = PEERS["cuda" if job.on_gpu else "cpu"][job.trainer]
+    model, tokenizer = (_load_with_unsloth if "unsloth" in peer.needs else _load_with_peft)(job)
+    import datasets
+    import torch
+    import trl
+
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    rows = datasets.Dataset.from_list(list(map(asdict, _in_order(job, is_grouped=not peer.settings["padding_free"]))))
+    settings = trl.SFTConfig(**_common_settings(job), **peer.settings)
+    trainer = trl.SFTTrainer(model, args=settings, train_dataset=rows, processing_class=tokenizer)
+    trainer.add_callback(_reporter(on_step, job.on_gpu))
+    trainer.train()
+
+
+def _in_order(job: Trial, is_grouped: bool) -> list[Example]:
+    """Grouped by a full sort. On so few rows, the trainer's own sampler would pad more than it does in a real run."""
+    store = TokenStore(job.folder)
+    rows = [store[position] for position in range(len(store))]
+    if not is_grouped or _are_long(job):
+        return rows
+    rows.sort(key=len)
+    starts = random.Random(0).sample(range(0, len(rows), job.batch_size), job.steps)
+    return [row for start in starts for row in rows[start : start + job.batch_size]]
+
+
+def _are_long(job: Trial) -> bool:
+    return bool(TokenStore(job.folder).index["length"].max() > 4096)
+
+
+def _common_settings(job: Trial) -> dict[str, Any]:
+    # Long rows go one at a time, which spares the peer all padding.
+    together = 1 if _are_long(job) else job.batch_size
+    return {
+        "output_dir": str(job.folder / "peer"),
+        "per_device_train_batch_size": together,
+        "gradient_accumulation_steps": job.batch_size // together,
+        "train_sampling_strategy": "sequential",
+        "max_steps": job.steps,
+        "learning_rate": LR,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "bf16": job.on_gpu,
+        "use_cpu": not job.on_gpu,
+        "gradient_checkpointing": False,
+        "max_length": None,
+        "dataset_kwargs": {"skip_prepare_dataset": True},
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+
+
+def _load_with_peft(job: Trial) -> tuple[Any, Any]:
+    import peft
+    import transformers
+
+    attention = "flash_attention_2" if job.on_gpu and find_spec("flash_attn") else "sdpa"
+    model = transformers.AutoModelForCausalLM.from_pretrained(job.folder / "base", attn_implementation=attention)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules=_TARGETS)
+    return peft.get_peft_model(model, lora), transformers.AutoTokenizer.from_pretrained(job.folder / "base")
+
+
+def _load_with_unsloth(job: Trial) -> tuple[Any, Any]:
+    fast = importlib.import_module("unsloth").FastLanguageModel
+    unchecked = {"use_gradient_checkpointing": False}
+    model, tokenizer = fast.from_pretrained(str(job.folder / "base"), 16_384, load_in_4bit=False, **unchecked)
+    return fast.get_peft_model(model, r=RANK, lora_alpha=ALPHA, target_modules=_TARGETS, **unchecked), tokenizer
+
+
+def _reporter(on_step: Callable[[Tick], None], on_gpu: bool) -> Any:
+    import torch
+    from transformers import TrainerCallback
+
+    class Reporter(TrainerCallback):
+        tokens_before = 0
+
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            tokens, self.tokens_before = int(logs["num_tokens"]) - self.tokens_before, int(logs["num_tokens"])
+            resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            peak = torch.cuda.max_memory_allocated() if on_gpu else resident
+            on_step(Tick(tokens=tokens, loss=logs["loss"], peak_memory=peak))
+
+    return Reporter()

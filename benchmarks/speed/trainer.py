@@ -1,0 +1,26 @@
+"""A trial's process. It prints a line after each step, and reads one before the next."""
+
+import os
+import sys
+
+from benchmarks.speed.trials import OURS, Tick, Trial
+
+
+def main(trial: Trial) -> None:
+    ticks = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def on_step(tick: Tick) -> None:
+        print(tick.model_dump_json(), file=ticks, flush=True)
+        input()
+
+    input()
+    if trial.trainer == OURS:
+        from benchmarks.speed.ours import train
+    else:
+        from benchmarks.speed.peers import train
+    train(trial, on_step)
+
+
+if __name__ == "__main__":
+    main(Trial.model_validate_json(sys.argv[1]))

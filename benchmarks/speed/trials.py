@@ -1,0 +1,89 @@
+"""One trainer on one workload, in a process of its own that takes a step only when it is told to."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from regraft.processes.tether import spawn, stop
+from regraft.records import Record
+
+OURS = "regraft"
+RANK, ALPHA, LR = 16, 32, 1e-4
+
+
+class Trial(Record):
+    trainer: str
+    folder: Path
+    """Holds `base/` and the rows."""
+    batch_size: int
+    steps: int
+    warm_up: int
+    on_gpu: bool
+    compile: bool
+
+
+class Tick(Record):
+    """The end of an optimizer step."""
+
+    tokens: int
+    loss: float
+    peak_memory: int
+
+
+class Measurement(Record):
+    trainer: str
+    tokens_per_second: float
+    wall_seconds: float
+    """From the start of the process, so with imports, loading and compilation."""
+    peak_gib: float
+    final_loss: float
+
+
+class TrialError(Exception):
+    pass
+
+
+def take_turns(trials: list[Trial]) -> list[Measurement]:
+    """Step by step in turn, so that a shared machine's changing speed treats them all alike."""
+    runners: list[_Runner] = []
+    try:
+        runners.extend(map(_Runner, trials))
+        for _ in range(trials[0].steps):
+            for runner in runners:
+                runner.step()
+    finally:
+        stop([runner.process for runner in runners], grace_seconds=0)
+    return [runner.measurement() for runner in runners]
+
+
+class _Runner:
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._log = trial, trial.folder / f"{trial.trainer}.log"
+        self._ticks: list[Tick] = []
+        self._seconds: list[float] = []
+        command = [sys.executable, "-m", "benchmarks.speed.trainer", trial.model_dump_json()]
+        with self._log.open("w") as log:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            self.process = spawn(command, env=os.environ | {"REGRAFT_HOME": str(trial.folder / "home")}, **pipes)
+
+    def step(self) -> None:
+        assert self.process.stdout
+        started = time.perf_counter()
+        print(file=self.process.stdin, flush=True)
+        if not (line := self.process.stdout.readline()):
+            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise TrialError(f"{self._trial.trainer} ended with status {self.process.wait()}: {last_words}")
+        self._seconds.append(time.perf_counter() - started)
+        self._ticks.append(Tick.model_validate_json(line))
+
+    def measurement(self) -> Measurement:
+        warm_up, last = self._trial.warm_up, self._ticks[-1]
+        return Measurement(
+            trainer=self._trial.trainer,
+            tokens_per_second=sum(tick.tokens for tick in self._ticks[warm_up:]) / sum(self._seconds[warm_up:]),
+            wall_seconds=sum(self._seconds),
+            peak_gib=last.peak_memory / 2**30,
+            final_loss=last.loss,
+        )
