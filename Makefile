@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-services lint simulate
+.PHONY: install demo test test-gpu test-services lint simulate
 
 install: .venv/.installed
 
@@ -15,6 +15,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+test-gpu: install
+	REGRAFT_TEST_GPU=1 $(BIN)/pytest tests/test_gpu.py -m gpu
 
 test-services: install
 	$(BIN)/pytest -m services

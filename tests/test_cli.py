@@ -43,7 +43,7 @@ def test_merge_prints_its_report(plan, train, tmp_path, capsys):
     [
         ("run config.yaml --train.epoch=1", "Did you mean 'train.epochs'"),
         ("run config.yaml --train.lr", "needs a value"),
-        ("run config.yaml --train.zero=3", "train.zero cannot be"),
+        ("run config.yaml --train.zero=4", "train.zero cannot be"),
         ("run config.yaml --data.train=a.yaml", "a.yaml does not exist"),
         ("run config.yaml --data.eval=config.yaml", "format of"),
         ("run config.yaml --data.max_length=2", "no rows are left"),

@@ -12,9 +12,9 @@ from regraft.evaluation.choices import choose
 from regraft.evaluation.generation import generate
 from regraft.evaluation.memory import within_memory
 from regraft.evaluation.path_check import choose_path
-from regraft.packing.paths import FastPath, PlainPath
 from regraft.evaluation.scores import EvalFolder, ensure_evaluated
 from regraft.models.trained_rows import TrainedRows
+from regraft.packing.paths import FastPath, PlainPath
 from regraft.promotion.locating import Loading, locate
 from regraft.runs.merging import ensure_merged
 

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from regraft.training import compiling
+
+from reference import assert_matches_plain_training, state_of
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    counters.clear()
+
+
+def test_one_compilation_serves_every_block_and_length_and_is_kept(plan, train):
+    rows = [{"prompt": f"the quick brown fox {n} " * (3 + n % 5), "completion": "no, odd"} for n in range(20)]
+    run = train(plan(rows, train__compile=True, train__activation_checkpointing=True))
+    assert state_of(run).compiled
+    assert counters["stats"]["unique_graphs"] == 2  # a block, and the loss
+    assert_matches_plain_training(run)
+    assert any((run.setup.compile_cache / "fxgraph").iterdir())
+
+
+def test_without_a_compiler_the_run_says_so_and_stays_on_the_fast_path(plan, train, caplog):
+    with torch._inductor.config.patch({"cpp.cxx": ("/no/such/compiler",)}):
+        run = train(plan(train__compile=True))
+    assert (state_of(run).fast_path, state_of(run).compiled) == (True, False)
+    assert "goes on without compiling" in caplog.text
+    assert_matches_plain_training(run)
+
+
+@pytest.mark.parametrize(("steps", "is_long"), [(2, False), (60, True)])
+def test_only_a_long_run_compiles(plan, train, monkeypatch, steps, is_long):
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function) or function)
+    monkeypatch.setitem(compiling._BREAK_EVEN_FLOPS, "cpu", 1e8)
+    assert state_of(train(plan(train__max_steps=steps))).compiled == bool(compiled) == is_long

@@ -1,0 +1,107 @@
+"""`make test-gpu`. The ranks are real children, and the references run on the CPU in fp32."""
+
+import shutil
+
+import pytest
+import torch
+
+from regraft.evaluation.scores import EvalFolder
+from regraft.evaluation.standalone import evaluate_model
+from regraft.models.jobs import ensure_initial_adapter
+from regraft.packing.layouts import Varlen
+from regraft.packing.tree import grow_tree
+from regraft.promotion.locating import Loading, locate
+from regraft.runs.merging import ensure_merged
+from regraft.training import launch, rank
+from regraft.training.checkpoints import ensure_final_adapter, list_checkpoints
+from regraft.training.history import read_history
+from regraft.training.launch import TrainJob
+
+from reference import assert_matches_plain_training, attention, plain_training, state_of
+from test_memory import HERE
+from test_packing import rows_with_prefixes
+from test_qlora import dequantized
+from tiny import save_base
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def gpus():
+    assert torch.cuda.device_count(), "There is no GPU, or these tests were not started by 'make test-gpu'."
+    return torch.cuda.device_count()
+
+
+def train(run):
+    ensure_initial_adapter(run.adapter_job)
+    launch.ensure_trained(run.train_job)
+    ensure_final_adapter(run.folder.checkpoints, run.plan.steps, run.folder.adapter)
+    return run
+
+
+def assert_follows_fp32(run, base=None):
+    losses = [step.loss for step in read_history(run.folder.history)]
+    assert losses == pytest.approx(plain_training(run, base)[1], rel=0.01)
+    assert state_of(run).fast_path, state_of(run).plain_because
+
+
+@pytest.mark.parametrize("window", [None, 45])
+def test_the_flash_kernel_gives_each_row_its_own_attention(window):
+    tree = grow_tree(rows_with_prefixes())
+    parts = [torch.randn(len(tree), heads, 64, requires_grad=True) for heads in (6, 2, 2)]
+    on_gpu = (part.to("cuda", torch.bfloat16) for part in parts)
+    packed = Varlen.of(tree).to(torch.device("cuda")).attend(*on_gpu, 0.1, window).float().cpu()
+    actual = torch.cat([packed[path] for path in tree.paths])
+    expected = torch.cat([attention(*(part[path] for part in parts), 0.1, window) for path in tree.paths])
+    upstream = torch.randn_like(actual)
+    found, wanted = ((out, *torch.autograd.grad(out, parts, upstream)) for out in (actual, expected))
+    assert max(((one - other).norm() / other.norm()).item() for one, other in zip(found, wanted, strict=True)) < 0.02
+
+
+def test_fp32_is_a_plain_loop(plan):
+    assert_matches_plain_training(train(plan(train__precision="fp32", train__ranks=1)))
+
+
+@pytest.mark.parametrize("settings", [{}, {"train__compile": True}, {"train__zero": 3}], ids=str)
+def test_bf16_follows_fp32_on_all_gpus_and_merges_and_scores(plan, gpus, settings):
+    run = train(plan(train__precision="bf16", **settings))
+    assert_follows_fp32(run)
+    assert (state_of(run).ranks, state_of(run).compiled) == (gpus, "train__compile" in settings)
+    ensure_merged(run)
+    scored = (locate(str(run.folder.adapter), Loading("fp32")), locate(str(run.folder.merged), Loading()))
+    exact, rounded = (EvalFolder(root=evaluate_model(one, run.config)).scores().metrics["candidate"] for one in scored)
+    assert rounded["loss"] == pytest.approx(exact["loss"], rel=0.01)
+
+
+def test_a_resumed_run_is_the_same_experiment(plan):
+    run = train(plan(train__save_every=3))
+    shutil.rmtree(run.folder.adapter)
+    shutil.rmtree(list_checkpoints(run.folder.checkpoints)[6])
+    assert state_of(train(run)).resumed_from_step == 3
+    assert_follows_fp32(run)
+
+
+def test_qlora_follows_fp32_on_the_rounded_base(plan, tmp_path):
+    base = save_base(tmp_path / "base", hidden_size=64)
+    run = train(plan(model__base=base, model__quantization="nf4"))
+    assert_follows_fp32(run, dequantized(base, tmp_path / "rounded"))
+    assert not ensure_merged(run)
+
+
+def train_beside_a_neighbour(job: TrainJob):
+    """After step 3 of the first attempt, the GPU has no memory left to give."""
+    for event in rank.train_rank(job):
+        yield event
+        if getattr(event, "step", 0) == 3 and not job.resume_from:
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(0.0)
+
+
+def test_the_run_goes_on_after_the_gpu_ran_out_of_memory(plan, monkeypatch, caplog):
+    monkeypatch.setattr(launch, "_TARGET", "test_gpu:train_beside_a_neighbour")
+    monkeypatch.setenv("PYTHONPATH", HERE["PYTHONPATH"])
+    rows = [{"prompt": f"{n}" + "#" * 900, "completion": "yes"} for n in range(30)]
+    run = train(plan(rows, train__save_every=2, train__ranks=1))
+    assert "ran out of memory, and goes on" in caplog.text
+    assert state_of(run).resumed_from_step == 2
+    assert_follows_fp32(run)

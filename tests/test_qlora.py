@@ -1,0 +1,57 @@
+"""Against transformers' own 4-bit loader."""
+
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from regraft import InputError
+from regraft.runs.merging import ensure_merged
+from regraft.scheduling.intake import take_in
+
+from reference import assert_matches_plain_training, with_adapter
+from tiny import save_base
+
+
+def dequantized(base, out):
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    rounded = AutoModelForCausalLM.from_pretrained(base, quantization_config=nf4, device_map="cpu").dequantize()
+    model = AutoModelForCausalLM.from_pretrained(base)
+    for name, weight in model.named_parameters():
+        is_transposed = model.config.model_type == "gpt2" and weight.ndim == 2 and ".h." in name
+        weight.data = (rounded.get_parameter(name).T if is_transposed else rounded.get_parameter(name)).contiguous()
+    model.save_pretrained(shutil.copytree(base, out))
+    return out
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "settings"),
+    [("llama", {"hidden_size": 64}, {"train__ranks": 2}), ("gpt2", {"n_embd": 64}, {"model__new_tokens": "really"})],
+)
+def test_it_trains_on_merges_into_and_is_scored_with_the_rounded_base(
+    plan, train, regraft, config_file, tmp_path, family, shape, settings
+):
+    base = save_base(tmp_path / "base", family, **shape)
+    rounded = dequantized(base, tmp_path / "rounded")
+    run = train(plan(model__base=base, model__quantization="nf4", **settings))
+    assert_matches_plain_training(run, rounded)
+    ensure_merged(run)
+    ids = torch.arange(20)[None]
+    logits = AutoModelForCausalLM.from_pretrained(run.folder.merged)(ids).logits
+    torch.testing.assert_close(logits, with_adapter(rounded, run.folder.adapter)(ids).logits, atol=1e-4, rtol=0)
+    assert (logits - with_adapter(base, run.folder.adapter)(ids).logits).abs().max() > 0.01
+    merged, adapted = (regraft("evaluate", model, config_file) for model in (run.folder.merged, run.folder.adapter))
+    assert adapted["metrics"]["candidate"]["loss"] == pytest.approx(merged["metrics"]["candidate"]["loss"], rel=1e-5)
+
+
+def test_it_is_another_run_and_another_request(plan):
+    exact, rounded = plan(), plan(model__quantization="nf4")
+    assert exact.id != rounded.id
+    assert take_in(exact.config).request.key != take_in(rounded.config).request.key
+
+
+def test_without_bitsandbytes_the_config_is_refused(plan, monkeypatch):
+    monkeypatch.setattr("regraft.models.optional.find_spec", lambda name: None)
+    with pytest.raises(InputError, match="'qlora' extra"):
+        plan(model__quantization="nf4")
