@@ -73,7 +73,7 @@ def _start(listener: socket.socket) -> subprocess.Popen[str]:
     }
     with (home("prefect") / "server.log").open("w") as output:
         return spawn(
-            [sys.executable, "-P", "-m", "uvicorn", *app],
+            [sys.executable, "-P", "-m", "regraft.processes.collector", "uvicorn", *app],
             env=os.environ | settings,
             stdin=subprocess.DEVNULL,
             stdout=output,

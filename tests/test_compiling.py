@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from regraft.training import compiling
+from regraft.training import compiling, tuning
 
 from reference import assert_matches_plain_training, state_of
 
@@ -34,5 +34,10 @@ def test_without_a_compiler_the_run_says_so_and_stays_on_the_fast_path(plan, tra
 def test_only_a_long_run_compiles(plan, train, monkeypatch, steps, is_long):
     compiled = []
     monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function) or function)
-    monkeypatch.setitem(compiling._BREAK_EVEN_FLOPS, "cpu", 1e8)
+    monkeypatch.setattr(compiling, "_BREAK_EVEN_FLOPS", 1e8)
+    monkeypatch.setattr(tuning, "repays_compiling", lambda *sizes: compiling.repays_compiling(*sizes[:2], "cuda"))
     assert state_of(train(plan(train__max_steps=steps))).compiled == bool(compiled) == is_long
+
+
+def test_a_cpu_compiles_only_when_told_to():
+    assert not compiling.repays_compiling(10**9, 10**12, "cpu")

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,10 @@ from regraft.evaluation.choices import choose
 from regraft.evaluation.generation import generate
 from regraft.evaluation.memory import within_memory
 from regraft.evaluation.path_check import choose_path
+from regraft.evaluation.placement import count_processes
 from regraft.evaluation.scores import EvalFolder, ensure_evaluated
+from regraft.home import home
+from regraft.models import machine
 from regraft.models.trained_rows import TrainedRows
 from regraft.packing.paths import FastPath, PlainPath
 from regraft.promotion.locating import Loading, locate
@@ -208,6 +212,40 @@ def test_every_template_is_scored_and_a_trained_model_is_judged_in_its_own(evalu
     run, metrics = evaluate(**settings | {"evaluate.template": ranked[-1]})
     assert (metrics["base"], metrics["candidate"]) == (base.templates[ranked[-1]], candidate.templates["trained"])
     assert outcomes(run, "candidate.b")[0]["prompt"] == "Is item 100 b "
+
+
+def test_rows_that_are_shared_among_processes_get_the_outcomes_of_one(evaluate, monkeypatch):
+    settings = {"evaluate__metrics": "exact_match,choice_accuracy"}
+    run, _ = evaluate(**settings)
+    alone = outcomes(run)
+    for folder in (run.folder.eval, home("cache", "outcomes")):
+        shutil.rmtree(folder)
+    monkeypatch.setattr(jobs, "count_processes", lambda contestants: 2)
+    shared = outcomes(evaluate(**settings)[0])
+    assert [row["loss_sum"] for row in shared] == pytest.approx([row["loss_sum"] for row in alone], rel=1e-5)
+    for field in ("row_id", "prediction", "choice"):
+        assert [row[field] for row in shared] == [row[field] for row in alone]
+
+
+@pytest.mark.parametrize(("gpus", "room", "processes"), [(0, 0, 1), (4, 2, 4), (4, 1, 1)])
+def test_each_gpu_gets_a_copy_of_a_model_that_fits(base, monkeypatch, gpus, room, processes):
+    size = 2 * AutoModelForCausalLM.from_pretrained(base).num_parameters()
+    monkeypatch.setattr(machine, "gpu_count", lambda: gpus)
+    monkeypatch.setattr(machine, "gpu_memory", lambda: room * size)
+    assert count_processes([locate(str(base), Loading())]) == processes
+
+
+def test_a_model_that_is_spread_over_devices_scores_like_a_whole_one(regraft, config_file, base, tmp_path, monkeypatch):
+    """Main memory and the disk stand in for two devices."""
+    whole = regraft("evaluate", base, config_file)["metrics"]
+    for folder in (home("evaluations"), home("cache", "outcomes")):
+        shutil.rmtree(folder)
+    places = {f"model.{part}": "cpu" for part in ("embed_tokens", "rotary_emb", "layers.0", "norm")}
+    spread = {"device_map": places | {"model.layers.1": "disk", "lm_head": "cpu"}, "offload_folder": tmp_path / "disk"}
+    model = AutoModelForCausalLM.from_pretrained(base, **spread)
+    assert any(weight.is_meta for weight in model.parameters())
+    monkeypatch.setattr("regraft.evaluation.loaded.load_model", lambda *_: model)
+    assert regraft("evaluate", base, config_file)["metrics"]["candidate"] == pytest.approx(whole["candidate"], rel=1e-5)
 
 
 def test_no_model_is_run_again_for_another_metric_or_order(evaluate, monkeypatch):

@@ -51,7 +51,7 @@ def test_sizes_follow_free_memory(plan, settings, free, longest_row, expected):
 
 def test_the_measured_appetite_decides_a_real_run(plan, train, tmp_path, monkeypatch):
     """Four times the layers need four times the memory."""
-    monkeypatch.setattr(World, "free_memory", lambda world: 12e6)
+    monkeypatch.setattr(World, "free_memory", lambda world: 6e6)
     bases = (save_base(tmp_path / str(layers), num_hidden_layers=layers) for layers in (4, 16))
     shallow, deep = (train(plan(model__base=base, train__max_steps=2)) for base in bases)
     assert (state_of(shallow).activation_checkpointing, state_of(deep).activation_checkpointing) == (False, True)

@@ -165,6 +165,12 @@ def test_a_hostfile_from_windows_is_read_and_gives_the_number_of_ranks(plan, tmp
         plan(train__hostfile="hosts", train__ranks=2)
 
 
+def test_a_batch_script_without_srun_is_told_of_its_idle_machines(plan, monkeypatch, caplog):
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "4")
+    assert plan().setup.ranks == 1
+    assert "leaves 3 of the Slurm job's machines idle" in caplog.text
+
+
 def test_a_host_that_refuses_ssh_is_named(plan, train, tmp_path, monkeypatch):
     put_ssh(tmp_path, monkeypatch, "echo 'Permission denied (publickey).' >&2; exit 255")
     (tmp_path / "hosts").write_text("localhost slots=1")

@@ -3,15 +3,18 @@
 import logging
 import os
 import signal
+import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
 import pytest
 
 from regraft import InputError, RegraftError, folders
-from regraft.errors import TransientError
+from regraft.errors import OutOfMemoryError, TransientError
 from regraft.processes.jobs import run_job
+from regraft.processes.standby import worker_on_standby
 from regraft.records import Record
 
 
@@ -28,6 +31,10 @@ def act(job: Job):
             raise InputError("bad input")
         case "crash":
             raise KeyError("surprise")
+        case "exhaust":
+            bytearray(2**60)
+        case "grow":
+            sys.modules["__main__"]._MOST_BYTES_KEPT = 0
         case "die":
             signal.raise_signal(signal.SIGKILL)
         case "hang":
@@ -53,6 +60,7 @@ def test_events_and_logs_come_back_and_noise_stays_in_the_debug_log(caplog):
     [
         ("refuse", InputError, "^bad input$"),
         ("crash", RegraftError, "Acting failed with KeyError: 'surprise'"),
+        ("exhaust", OutOfMemoryError, "Acting ran out of memory"),
         ("die", TransientError, "ended by SIGKILL.*memory"),
     ],
 )
@@ -61,6 +69,18 @@ def test_a_failure_keeps_its_kind_and_ends_the_other_children(action, error, mes
     with pytest.raises(error, match=message) as raised:
         run("hang", action)
     assert raised.type is error
+    assert psutil.Process().children() == before
+
+
+def test_a_child_on_standby_does_job_after_job_until_it_fails_or_grows(monkeypatch):
+    monkeypatch.setattr("regraft.processes.standby._IMPORTS", ())
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    before, pids = psutil.Process().children(), []
+    with worker_on_standby():
+        for action in ("finish", "finish", "grow", "finish", "refuse", "finish"):
+            with pytest.raises(InputError) if action == "refuse" else nullcontext():
+                run(action, on_event=lambda event: pids.append(event["pid"]))
+    assert [pids.index(pid) for pid in pids] == [0, 0, 0, 3, 3, 5]
     assert psutil.Process().children() == before
 
 

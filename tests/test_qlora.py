@@ -43,6 +43,7 @@ def test_it_trains_on_merges_into_and_is_scored_with_the_rounded_base(
     assert (logits - with_adapter(base, run.folder.adapter)(ids).logits).abs().max() > 0.01
     merged, adapted = (regraft("evaluate", model, config_file) for model in (run.folder.merged, run.folder.adapter))
     assert adapted["metrics"]["candidate"]["loss"] == pytest.approx(merged["metrics"]["candidate"]["loss"], rel=1e-5)
+    assert "rounded to 4 bits" in regraft("export", run.folder.root, "--adapter", "--out", tmp_path / "out", status=2)
 
 
 def test_it_is_another_run_and_another_request(plan):

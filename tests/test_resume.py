@@ -1,11 +1,14 @@
+import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
-from regraft import InputError, RegraftError
-from regraft.training.checkpoints import ensure_final_adapter, list_checkpoints
+from regraft import InputError, RegraftError, folders
+from regraft.models.card import CARD
+from regraft.training.checkpoints import STATE, ensure_final_adapter, list_checkpoints
 from regraft.training.history import read_history
 
 from reference import assert_same_weights, plain_training, state_of, weights_of
@@ -69,6 +72,21 @@ def test_sigterm_saves_the_step_in_progress(plan, train):
 
 def test_the_timer_saves_between_the_regular_steps(plan, train):
     assert list(list_checkpoints(train(plan(train__save_every_minutes=1e-9)).folder.checkpoints)) == [6, 5, 4]
+
+
+def test_a_checkpoint_of_the_first_format_resumes(plan, train):
+    run = train(plan(train__save_every=3))
+    unbroken, checkpoint = weights_of(run.folder.adapter), run.folder.checkpoints / "checkpoint-3"
+    forget_after(run, 3)
+    later = {"quantization", "plain_because", "compiled", "micro_batch_tokens", "activation_checkpointing"}
+    first = shutil.move(checkpoint, "first")
+    for path in (Path(first, CARD), Path(first, STATE)):
+        kept = {name: value for name, value in json.loads(path.read_text()).items() if name not in later}
+        path.write_text(json.dumps(kept | {"format_version": 1}))
+    Path(first, "manifest.json").unlink()
+    folders.ensure(checkpoint, "first", lambda out: shutil.copytree(first, out, dirs_exist_ok=True))
+    assert state_of(train(run)).resumed_from_step == 3
+    assert_same_weights(weights_of(run.folder.adapter), unbroken, tolerance=0)
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(plan, train):

@@ -61,7 +61,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS[DEVICE])}; by default all")
     parser.add_argument("--data", type=Path, required=True, help="has banking77/train.csv and gsm8k/train.jsonl")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="as a long run does")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=ON_GPU, help="as a long run would")
     parser.add_argument("--plot", type=Path, help="a PNG file to write")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS[DEVICE]):

@@ -15,6 +15,7 @@ from rich.text import Text
 from regraft.cli.arguments import parse_arguments
 from regraft.cli.commands import COMMANDS
 from regraft.errors import InputError, RegraftError
+from regraft.processes.collector import collect_seldom
 from regraft.progress import console
 from regraft.redaction import redact
 
@@ -29,6 +30,7 @@ _QUIET_LIBRARIES = {
 
 
 def main(words: list[str] | None = None) -> int:
+    collect_seldom()
     _set_up_output()
     try:
         _run_command(sys.argv[1:] if words is None else words)

@@ -1,6 +1,9 @@
 """A contestant in memory. Only child processes import this."""
 
 from functools import cached_property
+from typing import Literal
+
+import torch
 
 from regraft.config.schema import Dtype
 from regraft.data.encoding import Encoder
@@ -19,6 +22,7 @@ from regraft.models.loading import (
 )
 from regraft.models.machine import best_precision
 from regraft.models.mapped import MappedModel
+from regraft.models.products import use_quick_products
 from regraft.models.quantized import quantize_onto
 from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
 
@@ -31,13 +35,18 @@ class LoadedModel:
 
     @cached_property
     def model(self) -> Model:
+        model = self._load()
+        use_quick_products(model)
+        return model
+
+    def _load(self) -> Model:
         contestant, device = self.contestant, best_device()
         if contestant.adapter and contestant.card and contestant.card.quantization:
             mapped = MappedModel(contestant.folder, self.dtype, contestant.trust_remote_code, home("cache"))
             model = self._with_adapter(mapped.model)
             quantize_onto(device, mapped, TORCH_DTYPES[self.dtype])
             return model
-        placement = device if fits_one_gpu(contestant) else "auto"
+        placement: torch.device | Literal["auto"] = device if fits_one_gpu(contestant) else "auto"
         return self._with_adapter(load_model(contestant.folder, self.dtype, contestant.trust_remote_code, placement))
 
     def _with_adapter(self, model: Model) -> Model:

@@ -32,6 +32,12 @@ def main_memory() -> int:
     return total
 
 
+def is_amd() -> bool:
+    with suppress(OSError):
+        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return False
+
+
 def best_precision() -> Precision:
     """This may open the GPU, so it is not for the flow's own process."""
     import torch

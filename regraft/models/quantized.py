@@ -30,10 +30,10 @@ class Linear4bit(nn.Module):
         return matrix.T if self._is_transposed else matrix
 
     def forward(self, inputs: Tensor) -> Tensor:
-        import bitsandbytes
+        from bitsandbytes import matmul_4bit  # type: ignore[attr-defined]
 
         bias = None if self.bias is None else self.bias.to(self._dtype)
-        output: Tensor = bitsandbytes.matmul_4bit(inputs.to(self._dtype), self._packed.t(), self._state, bias=bias)
+        output: Tensor = matmul_4bit(inputs.to(self._dtype), self._packed.t(), self._state, bias=bias)
         return output.to(inputs.dtype)
 
 

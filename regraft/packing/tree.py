@@ -32,7 +32,9 @@ class Tree:
 
 def grow_tree(rows: Sequence[Row], share: bool = True) -> Tree:
     paths: dict[int, Ids] = {}
-    branches, input_ids, positions, path = [], [], [], np.empty(0, np.int64)
+    input_ids: list[int] = []
+    positions: list[int] = []
+    branches, path = [], np.empty(0, np.int64)
     for number, shared in _in_order(rows, share):
         added = rows[number][shared:]
         path = paths[number] = np.concatenate([path[:shared], len(input_ids) + np.arange(len(added))])

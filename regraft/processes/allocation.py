@@ -77,6 +77,11 @@ def find_allocation() -> Allocation | None:
     return found if found.size > 1 else None
 
 
+def unused_nodes() -> int:
+    """In a Slurm batch script, a command without srun has only the first machine."""
+    return int(os.environ.get("SLURM_JOB_NUM_NODES", "1")) - 1
+
+
 @contextmanager
 def leading(allocation: Allocation | None) -> Iterator[None]:
     if allocation is None:

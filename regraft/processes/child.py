@@ -63,6 +63,7 @@ def _listen(requests: SimpleQueue[str], lines: TextIO) -> None:
 def _carry_out(request: dict[str, Any], channel: _Channel) -> bool:
     try:
         with mock.patch.dict(os.environ, request["environment"]):
+            _import_for_good(request["target"].partition(":")[0])
             function = pkgutil.resolve_name(request["target"])
             for event in function(get_type_hints(function)["job"].model_validate_json(request["job"])) or ():
                 channel.send("event", event=event.model_dump(mode="json"))
@@ -84,13 +85,22 @@ def _is_light() -> bool:
     return memory.rss - memory.shared < _MOST_BYTES_KEPT and not (torch and torch.cuda.is_initialized())
 
 
+def _import_for_good(module: str) -> None:
+    """What an import makes is never garbage, and searching it for some would take seconds."""
+    if module not in sys.modules:
+        gc.disable()
+        importlib.import_module(module)
+        gc.freeze()
+        gc.enable()
+
+
 def main(modules: list[str]) -> int:
     channel, lines = _open_channel(), os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A library that asks a question must not get a job for an answer.
     requests: SimpleQueue[str] = SimpleQueue()
     threading.Thread(target=_listen, args=(requests, lines), daemon=True).start()
     for module in modules:
-        importlib.import_module(module)
+        _import_for_good(module)
     while line := requests.get():
         request = json.loads(line)
         if not _carry_out(request, channel):

@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from regraft.errors import InputError
+from regraft.models.card import read_card
 from regraft.models.jobs import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from regraft.records import read_json_object
 
@@ -46,6 +47,8 @@ def serve_command(files: Path, place: str, name: str) -> str:
 
 
 def _objections(adapter: Path, config: dict[str, Any]) -> Iterator[str]:
+    if (card := read_card(adapter)) and card.quantization:
+        yield "it was trained and scored on a base rounded to 4 bits, which the server would not have"
     if config.get("peft_type") != "LORA":
         yield f"its kind is {config.get('peft_type')}, not LoRA"
     yield from (reason for setting, reason in _REFUSED_SETTINGS.items() if config.get(setting))

@@ -14,14 +14,17 @@ from regraft.models.blocks import find_blocks, replaced_forwards
 from regraft.models.loading import Model
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
-# The arithmetic after which compiling has paid for itself: about five minutes of two cores, or two of a recent GPU.
-_BREAK_EVEN_FLOPS = {"cpu": 3e13, "cuda": 2e16}
+# The arithmetic after which compiling should have paid for itself: a minute or two of a recent GPU.
+_BREAK_EVEN_FLOPS = 2e16
 _FLOPS_PER_FROZEN_WEIGHT = 4
 
 
 def repays_compiling(weights: int, tokens: float, device_type: str) -> bool:
-    """By arithmetic and not by the clock, so that a resumed run decides as an unbroken one does."""
-    return _FLOPS_PER_FROZEN_WEIGHT * weights * tokens > _BREAK_EVEN_FLOPS[device_type]
+    """By arithmetic and not by the clock, so that a resumed run decides as an unbroken one does.
+
+    A CPU spends its time in the matrix products, which compiling leaves as they are.
+    """
+    return device_type == "cuda" and _FLOPS_PER_FROZEN_WEIGHT * weights * tokens > _BREAK_EVEN_FLOPS
 
 
 @contextmanager

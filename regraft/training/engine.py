@@ -80,7 +80,7 @@ class Engine:
             state["step"].fill_(steps)
 
     def _whole_vector(self) -> torch.Tensor:
-        return sharded.safe_get_full_fp32_param(self._vector) if self._trainee.is_sharded else self._vector  # type: ignore[no-any-return]
+        return sharded.safe_get_full_fp32_param(self._vector) if self._trainee.is_sharded else self._vector
 
     def _whole(self, moment: str) -> torch.Tensor:
         whole: torch.Tensor = (

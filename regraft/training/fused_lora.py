@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from regraft.models.loading import Model
+from regraft.models.products import product
 
 
 @contextmanager
@@ -53,16 +54,15 @@ class _Lora(torch.autograd.Function):
         bias: Tensor | None,
         is_transposed: bool,
     ) -> Tensor:
-        narrow = (inputs @ down.T).mul_(scale)
+        narrow = product(inputs, down.T).mul_(scale)
         ctx.save_for_backward(inputs, narrow, down, up, weight)
         ctx.scale, ctx.is_transposed = scale, is_transposed
-        matrix = weight if is_transposed else weight.T
-        return (inputs @ matrix if bias is None else torch.addmm(bias, inputs, matrix)).addmm_(narrow, up.T)
+        return product(inputs, weight if is_transposed else weight.T, bias).addmm_(narrow, up.T)
 
     @staticmethod
     def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
         inputs, narrow, down, up, weight = ctx.saved_tensors
-        of_narrow, of_inputs = (of_output @ up).mul_(ctx.scale), None
+        of_narrow, of_inputs = product(of_output, up).mul_(ctx.scale), None
         if ctx.needs_input_grad[0]:
-            of_inputs = (of_output @ (weight.T if ctx.is_transposed else weight)).addmm_(of_narrow, down)
-        return of_inputs, of_narrow.T @ inputs, (narrow.T @ of_output).T, None, None, None, None
+            of_inputs = product(of_output, weight.T if ctx.is_transposed else weight).addmm_(of_narrow, down)
+        return of_inputs, product(of_narrow.T, inputs), product(narrow.T, of_output).T, None, None, None, None

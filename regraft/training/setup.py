@@ -1,5 +1,6 @@
 """How a plan is carried out. These settings change speed, never the experiment."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ from regraft.errors import InputError
 from regraft.home import home
 from regraft.models.machine import gpu_count
 from regraft.models.optional import require_bitsandbytes
-from regraft.processes.allocation import current_allocation
+from regraft.processes.allocation import current_allocation, unused_nodes
 from regraft.processes.hostfile import read_hostfile
 from regraft.records import Record
 from regraft.training.deepspeed_config import deepspeed_config, is_stage_open
 from regraft.training.plan import Plan
+
+log = logging.getLogger(__name__)
 
 
 class Setup(Record):
@@ -89,6 +92,8 @@ def _count_ranks(train: TrainConfig, hosts: dict[str, int]) -> int:
             origin = allocation.launcher if allocation else "train.hostfile"
             raise InputError(f"train.ranks is {train.ranks}, but {origin} gives {placed}. Leave it on auto.")
         return placed
+    if idle := unused_nodes():
+        log.warning("Training leaves %d of the Slurm job's machines idle. Start it with srun, one task a GPU.", idle)
     gpus = gpu_count()
     ranks = (gpus or 1) if train.ranks == "auto" else train.ranks
     if 0 < gpus < ranks:

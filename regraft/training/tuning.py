@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from regraft.data.examples import Example
 from regraft.data.store import TokenStore
 from regraft.models.blocks import find_blocks, replaced_forwards
+from regraft.models.products import use_quick_products
 from regraft.packing.check import changes_logits, explained, objection_to_packing, rows_to_compare
 from regraft.packing.paths import FastPath, ModelPath, PlainPath
 from regraft.packing.tree import grow_tree
@@ -85,6 +86,7 @@ class Tuner(ExitStack):
         model = self._trainee.model
         with ExitStack() as changes:
             changes.enter_context(fused_lora(model))
+            changes.callback(use_quick_products(model))
             if compiling:
                 changes.enter_context(compiled_blocks(model, self._trainee.setup.compile_cache))
             changes.enter_context(self._checkpointing(path))

@@ -1,0 +1,82 @@
+"""Matrix products by the faster of torch's two CPU libraries. Its default, MKL, runs at half speed on AMD's cores."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from regraft.models.machine import is_amd
+
+_PREFERS_ONEDNN = is_amd() and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right + bias`, without a gradient."""
+    if _suits_onednn(left) and left.numel():
+        return (_opaque if torch.compiler.is_compiling() else _by_onednn)(left, right, bias)
+    return left @ right if bias is None else torch.addmm(bias, left, right)
+
+
+def _suits_onednn(tensor: Tensor) -> bool:
+    return _PREFERS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+# The compiler takes oneDNN's own operator only with constant weights.
+_opaque = torch.library.custom_op("regraft::product", _by_onednn, mutates_args=())
+_opaque.register_fake(lambda left, right, _: left.new_empty((left.shape[0], right.shape[1])))
+
+
+def use_quick_products(model: nn.Module) -> Callable[[], None]:
+    """Has the model's frozen linear layers use `product`. Returns the function that undoes it."""
+    layers = {layer: type(layer) for layer in model.modules() if _is_hastened(layer)}
+    for layer, own in layers.items():
+        layer.__class__ = _QUICK[own]
+
+    def undo() -> None:
+        for layer, own in layers.items():
+            layer.__class__ = own
+
+    return undo
+
+
+def _is_hastened(layer: Any) -> bool:
+    return type(layer) in _QUICK and _suits_onednn(layer.weight)
+
+
+class _Quick(nn.Module):
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and self.weight.requires_grad:
+            return super().forward(x)  # type: ignore[no-any-return]
+        flat = x.reshape(-1, x.shape[-1])
+        output: Tensor = _Frozen.apply(flat, self.weight, self.bias, isinstance(self, Conv1D))  # type: ignore[no-untyped-call]
+        return output.view(*x.shape[:-1], output.shape[-1])
+
+
+class _QuickLinear(_Quick, nn.Linear):
+    pass
+
+
+class _QuickConv1D(_Quick, Conv1D):
+    pass
+
+
+_QUICK: dict[type, type] = {nn.Linear: _QuickLinear, Conv1D: _QuickConv1D}
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.is_transposed = is_transposed
+        return product(inputs, weight if is_transposed else weight.T, bias)
+
+    @staticmethod
+    def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        return product(of_output, weight.T if ctx.is_transposed else weight), None, None, None

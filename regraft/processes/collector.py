@@ -1,0 +1,23 @@
+"""Python's garbage collector, at its default pace, takes a third of the time of importing the large libraries.
+
+`python -m regraft.processes.collector MODULE [ARGUMENT...]` runs the module with a slower one.
+"""
+
+import atexit
+import gc
+import runpy
+import sys
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+
+
+def collect_seldom() -> None:
+    """Only for a process without tensors, of which a few in a cycle can hold much memory."""
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # spares the last collection
+
+
+if __name__ == "__main__":
+    collect_seldom()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
