@@ -227,11 +227,13 @@ def test_rows_that_are_shared_among_processes_get_the_outcomes_of_one(evaluate, 
         assert [row[field] for row in shared] == [row[field] for row in alone]
 
 
-@pytest.mark.parametrize(("gpus", "room", "processes"), [(0, 0, 1), (4, 2, 4), (4, 1, 1)])
-def test_each_gpu_gets_a_copy_of_a_model_that_fits(base, monkeypatch, gpus, room, processes):
-    size = 2 * AutoModelForCausalLM.from_pretrained(base).num_parameters()
+@pytest.mark.parametrize(("gpus", "generation", "processes"), [(0, 8, 1), (4, 8, 4), (4, 7, 1)])
+def test_each_gpu_gets_a_copy_of_a_model_that_fits(base, monkeypatch, gpus, generation, processes):
+    """In bf16 it fits, but older GPUs run it in fp32."""
+    room = 3 * AutoModelForCausalLM.from_pretrained(base).num_parameters()
     monkeypatch.setattr(machine, "gpu_count", lambda: gpus)
-    monkeypatch.setattr(machine, "gpu_memory", lambda: room * size)
+    monkeypatch.setattr(machine, "gpu_memory", lambda: room)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda number: (generation, 0))
     assert count_processes([locate(str(base), Loading())]) == processes
 
 

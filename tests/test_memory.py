@@ -1,12 +1,12 @@
 """Runs that do not fit: smaller micro-batches, checkpointing, sharding and streaming. Also the children's code."""
 
-import gc
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from deepspeed.ops.op_builder import AsyncIOBuilder
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -134,13 +134,21 @@ def test_the_stage_follows_the_bases_size_and_the_devices(plan, settings, base_s
     [
         ({"train__compile": True, "train__zero": 3}, "cannot be compiled under ZeRO stage 3"),
         ({"model__quantization": "nf4", "train__zero": 3}, "cannot shard a 4-bit base"),
-        ({"train__deepspeed": {"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}}, "needs ZeRO"),
         ({"train__deepspeed": {"zero_optimization": {"offload_param": {"device": "nvme"}}}}, "has no nvme_path"),
     ],
 )
 def test_what_cannot_go_together_is_refused(plan, settings, message):
     with pytest.raises(InputError, match=message):
         plan(**settings)
+
+
+@pytest.mark.parametrize(("stage", "offload"), [(2, "offload_param"), (0, "offload_optimizer")])
+def test_an_offload_that_the_stage_ignores_is_pointed_out(plan, caplog, stage, offload):
+    assert (
+        plan(train__zero=stage, train__deepspeed={"zero_optimization": {offload: {"device": "cpu"}}}).setup.zero
+        == stage
+    )
+    assert f"{offload} has no effect at ZeRO stage {stage}" in caplog.text
 
 
 OFFLOADED = {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": "auto"}
@@ -159,6 +167,19 @@ def test_a_sharded_base_trains_like_a_whole_one(plan, train, tmp_path, family, s
     base, rows = save_base(tmp_path / "base", family, **shape), parity_rows(11)
     run = train(plan(rows, model__base=base, data__eval_fraction=0, train__ranks=2, train__zero=3, **settings))
     assert (state_of(run).zero, state_of(run).fast_path) == (3, family != "mamba")
+    assert_matches_plain_training(run)
+
+
+def test_a_base_on_nvme_trains_like_one_in_memory(plan, train, tmp_path):
+    """Slices under a megabyte would stay in memory. The buffers asked for are those of DeepSpeed's examples."""
+    if not AsyncIOBuilder().is_compatible():
+        pytest.skip("offload to NVMe needs libaio's headers")
+    shape = {"hidden_size": 768, "intermediate_size": 768, "head_dim": 192, "num_key_value_heads": 4}
+    base = save_base(tmp_path / "base", num_hidden_layers=4, initializer_range=0.02, **shape)
+    nvme = {"device": "nvme", "nvme_path": str(tmp_path / "nvme"), "buffer_count": 5}
+    zero = {"offload_param": nvme | {"max_in_cpu": 0}, "offload_optimizer": nvme, "stage3_max_reuse_distance": 1e9}
+    run = train(plan(model__base=base, train__ranks=2, train__lr=1e-3, train__deepspeed={"zero_optimization": zero}))
+    assert len(list((tmp_path / "nvme").rglob("*param.tensor.swp"))) == 2 * 4 * 7
     assert_matches_plain_training(run)
 
 
@@ -181,25 +202,27 @@ def watch_shards(job: TrainJob):
     weights = list(trainee.model.parameters())
 
     def note(*_):
-        gc.collect()
         gathered.extend(torch.multiprocessing.reductions.StorageWeakRef(w.untyped_storage()) for w in weights)
         sizes.update({ref.cdata: w.numel() for ref, w in zip(gathered[-len(weights) :], weights, strict=True)})
         alive = {ref.cdata for ref in gathered if not ref.expired()}
         held.append(sum(w.ds_tensor.numel() for w in weights) + sum(sizes[key] for key in alive))
 
     sizes, store = {}, TokenStore(job.data)
+    blocks = trainee.model.base_model.model.model.layers
+    for block in blocks:
+        block.mlp.register_forward_hook(note)
     with Tuner(trainee, store, job.plan, world) as tuner:
         path = tuner.tune()[0]
-        for block in trainee.model.base_model.model.model.layers:
-            block.mlp.register_forward_hook(note)
+        for block in blocks:
             block.mlp.register_full_backward_hook(note)
         trainee.adapter.accumulate(path.stage([store[0]])())
     yield Holding(share=max(held) / sum(weight.ds_numel for weight in weights))
 
 
-def test_under_stage_3_no_rank_holds_the_whole_base(plan, inline_jobs, tmp_path):
+@pytest.mark.parametrize(("family", "shape"), [("llama", {}), ("mixtral", {"num_local_experts": 4})])
+def test_under_stage_3_no_rank_holds_the_whole_base(plan, inline_jobs, tmp_path, family, shape):
     lean = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
-    base = save_base(tmp_path / "base", num_hidden_layers=16)
+    base = save_base(tmp_path / "base", family, num_hidden_layers=16, **shape)
     run, found = plan(model__base=base, train__ranks=2, train__deepspeed={"zero_optimization": lean | {"stage": 3}}), []
     ensure_initial_adapter(run.adapter_job)
     environments = [launch.local_rank(n, 2) | HERE | {launch.RENDEZVOUS: str(tmp_path / "meet")} for n in range(2)]

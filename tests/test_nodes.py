@@ -18,6 +18,7 @@ from regraft.processes import follower
 from regraft.processes.hostfile import read_hostfile
 from regraft.processes.jobs import run_on
 from regraft.processes.meeting import hold_meeting
+from regraft.training.checkpoints import list_checkpoints
 
 from reference import assert_matches_plain_training, state_of
 from test_processes import Job
@@ -25,7 +26,8 @@ from test_processes import Job
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
 # What `regraft run` does around training, without the servers.
 TRAIN = """
-import sys, regraft
+import signal, sys, regraft
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 from regraft.processes.allocation import find_allocation, leading
 allocation = find_allocation()
 if allocation and not allocation.leads:
@@ -129,6 +131,16 @@ def test_torchrun_on_two_machines(plan, nodes, start):
 def slurm_task(number):
     step = {"JOB_ID": 7, "STEP_ID": 0, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 1, "PROCID": number, "LOCALID": number}
     return {f"SLURM_{name}": str(value) for name, value in step.items()} | {"OMP_NUM_THREADS": "1"}
+
+
+def test_a_preemption_of_all_tasks_saves_the_step_in_progress(plan, start):
+    tasks = [start([sys.executable], 5000, slurm_task(number), save_every=5000) for number in range(2)]
+    assert tasks[0].stdout.readline() == "1\n"
+    for task in reversed(tasks):
+        task.terminate()
+    assert all(task.wait(120) for task in tasks)
+    (saved,) = list_checkpoints(plan(train__max_steps=5000).folder.checkpoints)
+    assert saved < 5000
 
 
 def test_under_srun_one_task_runs_the_flow_and_all_train(config_file, prefect_url):

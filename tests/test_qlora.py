@@ -46,6 +46,12 @@ def test_it_trains_on_merges_into_and_is_scored_with_the_rounded_base(
     assert "rounded to 4 bits" in regraft("export", run.folder.root, "--adapter", "--out", tmp_path / "out", status=2)
 
 
+def test_experts_that_stay_unquantised_are_pointed_out(plan, train, tmp_path, caplog):
+    base = save_base(tmp_path / "base", "mixtral", hidden_size=64, num_local_experts=4)
+    train(plan(model__base=base, model__quantization="nf4", lora__targets="q_proj", train__max_steps=1))
+    assert "Only 11% of the blocks' weights can be held in 4 bits" in caplog.text
+
+
 def test_it_is_another_run_and_another_request(plan):
     exact, rounded = plan(), plan(model__quantization="nf4")
     assert exact.id != rounded.id

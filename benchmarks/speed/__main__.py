@@ -34,6 +34,8 @@ def main() -> None:
     print(f"Each pair of figures is regraft's / the peer's.\n\n{table(matches)}")
     if arguments.plot:
         plot(matches, arguments.plot)
+    if len(matches) < len(peers) * len(arguments.workloads or WORKLOADS[DEVICE]):
+        sys.exit("A trainer failed, so the table is incomplete.")
 
 
 def _play(name: str, ours: Trial, peers: list[str]) -> Iterator[Match]:

@@ -14,6 +14,7 @@ from typing import Any
 from benchmarks.speed.trials import ALPHA, LR, RANK, Tick, Trial
 from regraft.data.examples import Example
 from regraft.data.store import TokenStore
+from regraft.training.plan import BatchOrder
 
 _PADDED = {"padding_free": False}
 _PADDING_FREE = {"padding_free": True}
@@ -55,22 +56,24 @@ def train(job: Trial, on_step: Callable[[Tick], None]) -> None:
     import trl
 
     torch.backends.cuda.enable_cudnn_sdp(False)
-    rows = datasets.Dataset.from_list(list(map(asdict, _in_order(job, is_grouped=not peer.settings["padding_free"]))))
+    batches = _batches(job, is_grouped=not peer.settings["padding_free"])
+    rows = datasets.Dataset.from_list([asdict(row) for batch in batches for row in batch])
     settings = trl.SFTConfig(**_common_settings(job), **peer.settings)
     trainer = trl.SFTTrainer(model, args=settings, train_dataset=rows, processing_class=tokenizer)
-    trainer.add_callback(_reporter(on_step, job.on_gpu))
+    trainer.add_callback(_reporter(on_step, batches, job.on_gpu))
     trainer.train()
 
 
-def _in_order(job: Trial, is_grouped: bool) -> list[Example]:
-    """Grouped by a full sort. On so few rows, the trainer's own sampler would pad more than it does in a real run."""
+def _batches(job: Trial, is_grouped: bool) -> list[list[Example]]:
+    """Those of regraft, or grouped by a full sort: on so few rows the trainer's own sampler would pad too much."""
     store = TokenStore(job.folder)
-    rows = [store[position] for position in range(len(store))]
+    order = BatchOrder(store, 0, job.batch_size)
+    batches = [[store[position] for position in order.positions(step)] for step in range(1, job.steps + 1)]
     if not is_grouped or _are_long(job):
-        return rows
-    rows.sort(key=len)
-    starts = random.Random(0).sample(range(0, len(rows), job.batch_size), job.steps)
-    return [row for start in starts for row in rows[start : start + job.batch_size]]
+        return batches
+    timed = sorted((row for batch in batches[job.warm_up :] for row in batch), key=len)
+    grouped = [timed[start : start + job.batch_size] for start in range(0, len(timed), job.batch_size)]
+    return batches[: job.warm_up] + random.Random(0).sample(grouped, len(grouped))
 
 
 def _are_long(job: Trial) -> bool:
@@ -117,15 +120,13 @@ def _load_with_unsloth(job: Trial) -> tuple[Any, Any]:
     return fast.get_peft_model(model, r=RANK, lora_alpha=ALPHA, target_modules=_TARGETS, **unchecked), tokenizer
 
 
-def _reporter(on_step: Callable[[Tick], None], on_gpu: bool) -> Any:
+def _reporter(on_step: Callable[[Tick], None], batches: list[list[Example]], on_gpu: bool) -> Any:
     import torch
     from transformers import TrainerCallback
 
     class Reporter(TrainerCallback):
-        tokens_before = 0
-
-        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-            tokens, self.tokens_before = int(logs["num_tokens"]) - self.tokens_before, int(logs["num_tokens"])
+        def on_log(self, _: Any, state: Any, *__: Any, logs: dict[str, float], **___: Any) -> None:
+            tokens = sum(map(len, batches[state.global_step - 1]))
             resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
             peak = torch.cuda.max_memory_allocated() if on_gpu else resident
             on_step(Tick(tokens=tokens, loss=logs["loss"], peak_memory=peak))

@@ -1,5 +1,6 @@
 """Runs models over evaluation rows, and keeps every row's outcome."""
 
+import gc
 import math
 import os
 from collections.abc import Generator, Iterator
@@ -36,6 +37,8 @@ def sit_all(job: ScoringJob) -> Iterator[Advance]:
         torch.cuda.set_device(share)
     for contestant, sittings in groupby(job.sittings, key=lambda sitting: sitting.contestant):
         loaded = LoadedModel(contestant)
+        gc.collect()  # Spread over several GPUs, the model before is in a cycle with its hooks.
+        torch.cuda.empty_cache()
         for sitting in sittings:
             outcomes = yield from _Scorer(loaded, sitting, share, job.shares).score()
             outcomes.save(job.part(sitting, share))

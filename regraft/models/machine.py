@@ -8,6 +8,7 @@ import psutil
 from regraft.config.schema import Precision
 
 _GROUP = Path("/sys/fs/cgroup")
+_FIRST_WITH_BF16 = 8
 
 
 def gpu_count() -> int:
@@ -39,7 +40,8 @@ def is_amd() -> bool:
 
 
 def best_precision() -> Precision:
-    """This may open the GPU, so it is not for the flow's own process."""
+    """By the GPUs' generation, which can be read without taking any of their memory."""
     import torch
 
-    return "bf16" if torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    generations = [torch.cuda.get_device_capability(number)[0] for number in range(gpu_count())]
+    return "bf16" if min(generations, default=0) >= _FIRST_WITH_BF16 else "fp32"

@@ -4,6 +4,7 @@ Training, merging and evaluation all round the stored weights through `_quantize
 scales are not quantised in turn: that subtracts a mean whose last bits differ from one device to another.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from regraft.models.blocks import find_blocks
 from regraft.models.mapped import MappedModel, move_buffers
 from regraft.models.optional import require_bitsandbytes
+
+log = logging.getLogger(__name__)
 
 
 class Linear4bit(nn.Module):
@@ -39,11 +42,23 @@ class Linear4bit(nn.Module):
 
 def quantize_onto(device: torch.device, mapped: MappedModel, dtype: torch.dtype) -> None:
     """Layer by layer, so that the device never holds the base unquantised. An adapter is attached beforehand."""
+    _warn_of_unquantized(find_blocks(mapped.model))
     for block in find_blocks(mapped.model):
         for name, layer in list(_base_layers(block)):
             block.set_submodule(name, Linear4bit(layer, device, dtype))
     mapped.fetch(mapped.model.parameters(), device)
     move_buffers(mapped.model, device)
+
+
+def _warn_of_unquantized(blocks: list[nn.Module]) -> None:
+    quantized = sum(layer.weight.numel() for block in blocks for _, layer in _base_layers(block))
+    weights = (weight for block in blocks for name, weight in block.named_parameters() if "lora_" not in name)
+    if (share := quantized / max(1, sum(weight.numel() for weight in weights))) < 0.5:
+        log.warning(
+            "Only %.0f%% of the blocks' weights can be held in 4 bits: bitsandbytes takes plain linear layers, and no "
+            "stacked experts. If the base does not fit, use train.zero: 3 instead.",
+            100 * share,
+        )
 
 
 def round_block(block: nn.Module, device: torch.device) -> Iterator[nn.Parameter]:

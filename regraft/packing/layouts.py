@@ -91,8 +91,8 @@ class Tiles(Layout):
 class Varlen(Layout):
     """For the flash kernel: each branch's own queries against its whole row's keys, with the ends aligned."""
 
-    keys: Tensor | None
-    """None when nothing is shared, so that the keys lie in place."""
+    keys: Tensor
+    """Gathered even when nothing is shared, so that one compiled graph, the one that was checked, serves every pack."""
     query_starts: Tensor
     key_starts: Tensor
     longest: int
@@ -102,11 +102,10 @@ class Varlen(Layout):
         paths, added = zip(*tree.branches, strict=True)
         keys, lengths = np.concatenate(paths), list(map(len, paths))
         starts = (torch.tensor(np.cumsum([0, *counts]), dtype=torch.int32) for counts in (added, lengths))
-        return cls(torch.from_numpy(keys) if len(keys) > len(tree) else None, next(starts), next(starts), max(lengths))
+        return cls(torch.from_numpy(keys), next(starts), next(starts), max(lengths))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        if self.keys is not None:
-            key, value = _Gather.of(key, self.keys), _Gather.of(value, self.keys)
+        key, value = _Gather.of(key, self.keys), _Gather.of(value, self.keys)
         options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
         if _VARLEN_GROUPS_HEADS:
             options["enable_gqa"] = True

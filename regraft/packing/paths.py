@@ -123,7 +123,9 @@ class FastPath:
         return hidden.index_select(0, labelled.places.to(hidden.device))
 
     def _own_logits(self, labelled: LabelledPack) -> Tensor:
-        logits: Tensor = self.model(**labelled.pack.inputs, logits_to_keep=labelled.places.cpu()).logits[0]
+        # In evaluation the last layer may be on another GPU, and only a list indexes a tensor on any.
+        places = labelled.places if torch.is_grad_enabled() else labelled.places.tolist()
+        logits: Tensor = self.model(**labelled.pack.inputs, logits_to_keep=places).logits[0]
         return logits
 
 

@@ -37,6 +37,10 @@ class Allocation:
         return int(self.place["WORLD_SIZE"])
 
     @property
+    def local_size(self) -> int:
+        return int(self.place["LOCAL_SIZE"])
+
+    @property
     def leads(self) -> bool:
         return self.place["RANK"] == "0"
 
@@ -102,7 +106,7 @@ def _read(launcher: str, job: tuple[str, ...], place: tuple[str, ...], local_siz
 
 
 def _own_address(allocation: Allocation) -> str:
-    if int(allocation.place["LOCAL_SIZE"]) == allocation.size:
+    if allocation.local_size == allocation.size:
         return "127.0.0.1"
     name = os.environ.get("MASTER_ADDR") or socket.gethostname()
     with suppress(OSError):

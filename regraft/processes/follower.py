@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from regraft.errors import TransientError
+from regraft.processes.jobs import GRACE_SECONDS
 from regraft.processes.meeting import PATIENCE_SECONDS, Invitation, gloo_interface, kept_alive
 from regraft.processes.tether import stop
 from regraft.processes.worker import start_child
@@ -59,6 +60,9 @@ def _run_child(connection: socket.socket, environment: Mapping[str, str]) -> int
     try:
         while child.poll() is None and not hang_up.poll(100):
             pass
+    except KeyboardInterrupt:  # A preemption reaches every task, and the first rank cannot save without the others.
+        stop([child], GRACE_SECONDS)
+        raise
     finally:
         stop([child], grace_seconds=0)
     return child.returncode

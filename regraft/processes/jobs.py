@@ -15,7 +15,7 @@ from regraft.processes.worker import Inbox, Process, Worker, start_child
 from regraft.records import Record
 
 # Long enough for a rank to finish its step and write a checkpoint.
-_GRACE_SECONDS = 120
+GRACE_SECONDS = 120
 
 OnEvent = Callable[[dict[str, Any]], None]
 
@@ -58,7 +58,7 @@ def _supervise(title: str, workers: list[Worker], on_event: OnEvent) -> None:
     try:
         failed = _relay(workers, on_event)
     except BaseException:
-        stop([worker.process for worker in workers], _GRACE_SECONDS)
+        stop([worker.process for worker in workers], GRACE_SECONDS)
         raise
     if failed:
         failure = _failure(title, failed, workers)

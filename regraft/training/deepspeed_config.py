@@ -1,12 +1,15 @@
 """DeepSpeed's JSON: regraft's own settings with the user's laid over them."""
 
 import difflib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from regraft.config.schema import TrainConfig
 from regraft.errors import InputError, suggest
 from regraft.training.plan import Plan
+
+log = logging.getLogger(__name__)
 
 # regraft does these jobs itself, the same way on every engine. The user's JSON may repeat a value, not change it.
 _TAKEN_OVER = {
@@ -56,20 +59,28 @@ def _stage(train: TrainConfig, zero: dict[str, Any], ranks: int) -> int:
         raise InputError(f"train.zero is {train.zero}, but train.deepspeed asks for stage {stage}. Remove one.")
     if stage not in (0, 1, 2, 3):
         raise InputError(f"train.deepspeed: there is no ZeRO stage {stage}. Use 0, 1, 2 or 3.")
-    if stage < least == 3:
-        raise InputError(f"train.deepspeed: {offload} needs ZeRO stage 3, not {stage}. Change one of the two.")
+    if stage < least:
+        log.warning("train.deepspeed: %s has no effect at ZeRO stage %d. It needs stage %d.", offload, stage, least)
+    elif stage == 3:
+        _require_nvme_paths(zero)
     return int(stage)
 
 
 def _least_stage(zero: dict[str, Any]) -> tuple[int, str]:
     """Below it DeepSpeed would ignore the offload that is asked for, which is returned too."""
-    devices = {key: dict(_leaves(zero)).get(f"{key}.device", "none") for key in ("offload_param", "offload_optimizer")}
-    for key, device in devices.items():
-        if device == "nvme" and not zero[key].get("nvme_path"):
-            raise InputError(f"train.deepspeed: {key} to nvme has no nvme_path. Name a folder on a fast disk.")
-    if devices["offload_param"] != "none":
+    if _device(zero, "offload_param") != "none":
         return 3, "offload_param"
-    return {"none": 0, "nvme": 3}.get(devices["offload_optimizer"], 1), "offload_optimizer to nvme"
+    return {"none": 0, "nvme": 3}.get(_device(zero, "offload_optimizer"), 1), "offload_optimizer"
+
+
+def _require_nvme_paths(zero: dict[str, Any]) -> None:
+    for offload in ("offload_param", "offload_optimizer"):
+        if _device(zero, offload) == "nvme" and not zero[offload].get("nvme_path"):
+            raise InputError(f"train.deepspeed: {offload} to nvme has no nvme_path. Name a folder on a fast disk.")
+
+
+def _device(zero: dict[str, Any], offload: str) -> str:
+    return str(dict(_leaves(zero)).get(f"{offload}.device", "none"))
 
 
 def _refuse_misspellings(given: dict[str, Any]) -> None:

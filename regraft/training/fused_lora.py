@@ -9,6 +9,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from regraft.models.blocks import find_blocks
 from regraft.models.loading import Model
 from regraft.models.products import product
 
@@ -26,7 +27,14 @@ def fused_lora(model: Model) -> Iterator[None]:
             layer.__class__ = lora.Linear
 
 
-def _can_fuse(layer: nn.Module) -> bool:
+def fuses_every_matrix(model: Model) -> bool:
+    """Of a sharded model's blocks. Autograd keeps views of any other, which ZeRO-3 then cannot release."""
+    fused = {layer.base_layer.weight for layer in filter(_can_fuse, model.modules())}
+    weights: list[Any] = [weight for block in find_blocks(model) for weight in block.parameters()]
+    return all(weight in fused for weight in weights if len(weight.ds_shape) > 1)
+
+
+def _can_fuse(layer: Any) -> bool:
     if type(layer) is not lora.Linear or type(layer.base_layer) not in (nn.Linear, Conv1D):
         return False
     return not layer.lora_variant and isinstance(layer.lora_dropout["default"], nn.Identity)

@@ -91,6 +91,8 @@ def _count_ranks(train: TrainConfig, hosts: dict[str, int]) -> int:
         if train.ranks not in ("auto", placed):
             origin = allocation.launcher if allocation else "train.hostfile"
             raise InputError(f"train.ranks is {train.ranks}, but {origin} gives {placed}. Leave it on auto.")
+        if allocation and allocation.local_size < gpu_count():
+            log.warning("Training leaves GPUs idle. Have %s start one task for each.", allocation.launcher)
         return placed
     if idle := unused_nodes():
         log.warning("Training leaves %d of the Slurm job's machines idle. Start it with srun, one task a GPU.", idle)

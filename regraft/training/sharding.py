@@ -4,6 +4,8 @@ The base has an engine of its own, without an optimizer. The adapter is hidden f
 code at every stage.
 """
 
+import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +18,19 @@ from regraft.models.mapped import MappedModel, move_buffers
 from regraft.training.startup import initialize
 from regraft.training.world import World
 
+log = logging.getLogger(__name__)
+
+_BLOCKS_IN_FLIGHT, _TABLES = 2, 2
+
 
 def shard_base(mapped: MappedModel, config: dict[str, Any], dtype: torch.dtype, world: World) -> Callable[[], None]:
     """Returns a function that releases whatever a pass has left gathered."""
     model = mapped.model
     zero = {key: value for key, value in config["zero_optimization"].items() if key != "offload_optimizer"}
+    if zero.get("offload_param", {}).get("device") == "nvme":
+        zero["offload_param"] = _with_enough_buffers(zero["offload_param"], model, world.size)
+        # A weight that stays gathered, for reuse or ahead of its turn, holds on to its buffer.
+        zero |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
     config = config | {"zero_optimization": zero, "bf16": {"enabled": dtype == torch.bfloat16}}
     _hide_trainable(model)
     for block in find_blocks(model):
@@ -34,6 +44,18 @@ def shard_base(mapped: MappedModel, config: dict[str, Any], dtype: torch.dtype, 
     for module, own in buffers:  # DeepSpeed may round them to bf16, rotary frequencies included.
         module._buffers.update(own)
     return engine.optimizer.partition_all_parameters  # type: ignore[no-any-return]
+
+
+def _with_enough_buffers(offload: dict[str, Any], model: nn.Module, ranks: int) -> dict[str, Any]:
+    """A buffer holds one weight's slice. A block is read whole, and may be before the last one is released."""
+    frozen = [[weight for weight in block.parameters() if not weight.requires_grad] for block in find_blocks(model)]
+    needed = {
+        "buffer_size": math.ceil(max(weight.numel() for weight in model.parameters()) / ranks),
+        "buffer_count": _BLOCKS_IN_FLIGHT * max(sum(weight.ndim > 1 for weight in block) for block in frozen) + _TABLES,
+    }
+    buffers = {key: max(least, int(offload.get(key, 0))) for key, least in needed.items()}
+    log.info("The base is read from NVMe through %(buffer_count)d buffers of %(buffer_size)d weights.", buffers)
+    return offload | buffers
 
 
 def _hide_trainable(model: nn.Module) -> None:

@@ -18,7 +18,7 @@ from regraft.packing.paths import FastPath, ModelPath, PlainPath
 from regraft.packing.tree import grow_tree
 from regraft.training.appetite import measure_appetite
 from regraft.training.compiling import compiled_blocks, repays_compiling
-from regraft.training.fused_lora import fused_lora
+from regraft.training.fused_lora import fused_lora, fuses_every_matrix
 from regraft.training.path_check import Reference
 from regraft.training.plan import BatchOrder, Plan
 from regraft.training.setup import Tuning
@@ -38,6 +38,7 @@ class Tuner(ExitStack):
         self._examples = _examples_to_check(store)
         self._appetite = measure_appetite(trainee, self._examples[0])
         self._free_memory = world.free_memory()
+        self._is_all_fused = trainee.is_sharded and fuses_every_matrix(trainee.model)
 
     def tune(self) -> tuple[ModelPath, Tuning]:
         objection = self._objection_to_packing()
@@ -59,7 +60,8 @@ class Tuner(ExitStack):
     def _objection_to_packing(self) -> str | None:
         if not self._trainee.setup.fast_path:
             return "train.fast_path is false"
-        return self._agreed(lambda: objection_to_packing(self._trainee.model, self._examples))
+        with self._checkpointing(PlainPath(self._trainee.model)):
+            return self._agreed(lambda: objection_to_packing(self._trainee.model, self._examples))
 
     def _fast_path(self) -> FastPath:
         model = self._trainee.model
@@ -104,8 +106,10 @@ class Tuner(ExitStack):
     def _sizes(self, path: ModelPath) -> tuple[int, bool]:
         in_chunks = isinstance(path, FastPath) and path.in_chunks
         appetite = self._appetite._replace(logits=0) if in_chunks else self._appetite
-        longest, device_type = len(self._examples[0]), self._world.device.type
-        return choose_sizes(self._trainee.setup, appetite, self._free_memory, longest, device_type)
+        setup, holds_weights = self._trainee.setup, not (self._is_all_fused and isinstance(path, FastPath))
+        if self._trainee.is_sharded and holds_weights and setup.activation_checkpointing == "auto":
+            setup = setup.model_copy(update={"activation_checkpointing": True})
+        return choose_sizes(setup, appetite, self._free_memory, len(self._examples[0]), self._world.device.type)
 
     def _checkpointing(self, path: ModelPath) -> AbstractContextManager[None]:
         """transformers' own works only in training mode, which would turn the base's dropout on."""
