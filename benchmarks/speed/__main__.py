@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.speed.peers import KERNELS, PEERS
-from benchmarks.speed.report import Match, plot, table
+from benchmarks.speed.peers import KERNELS, PEERS, is_worth_running
+from benchmarks.speed.report import Match, plot, row, table
 from benchmarks.speed.trials import OURS, Trial, TrialError, take_turns
 from benchmarks.speed.workloads import WORKLOADS
 
@@ -21,28 +21,29 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 
 def main() -> None:
     arguments, peers = _parse_arguments(), _installed_peers()
-    tokenizer, matches = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer), []
+    tokenizer, matches, expected = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer), [], 0
     for name in arguments.workloads or WORKLOADS[DEVICE]:
         workload = WORKLOADS[DEVICE][name]
         with tempfile.TemporaryDirectory(prefix="regraft-benchmark-") as folder:
             workload.prepare(Path(folder), arguments.data, tokenizer, torch.bfloat16 if ON_GPU else torch.float32)
             sizes = {"batch_size": workload.batch_size, "steps": workload.steps, "warm_up": workload.warm_up}
             ours = Trial(trainer=OURS, folder=Path(folder), on_gpu=ON_GPU, compile=arguments.compile, **sizes)
-            for match in _play(name, ours, peers):
-                print(f"{name}: {match.ratio:.2f} times {match.peer.trainer}", file=sys.stderr)
+            rivals = list(filter(is_worth_running, (ours.model_copy(update={"trainer": peer}) for peer in peers)))
+            expected += len(rivals)
+            for match in _play(name, ours, rivals):
+                print(row(match), file=sys.stderr)
                 matches.append(match)
     print(f"Each pair of figures is regraft's / the peer's.\n\n{table(matches)}")
     if arguments.plot:
         plot(matches, arguments.plot)
-    if len(matches) < len(peers) * len(arguments.workloads or WORKLOADS[DEVICE]):
+    if len(matches) < expected:
         sys.exit("A trainer failed, so the table is incomplete.")
 
 
-def _play(name: str, ours: Trial, peers: list[str]) -> Iterator[Match]:
+def _play(name: str, ours: Trial, rivals: list[Trial]) -> Iterator[Match]:
     """A GPU may not hold two trainers, so there they run one after another."""
     alone = take_turns([ours]) if ON_GPU else []
-    for peer in peers:
-        theirs = ours.model_copy(update={"trainer": peer})
+    for theirs in rivals:
         try:
             own, other = alone + take_turns([theirs] if ON_GPU else [ours, theirs])
         except TrialError as error:

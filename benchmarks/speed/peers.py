@@ -48,8 +48,17 @@ PEERS = {
 }
 
 
+def is_worth_running(job: Trial) -> bool:
+    """Long rows go one at a time, so a trainer's padding-free mode would only repeat its other one."""
+    return not (_peer_of(job).settings["padding_free"] and _are_long(job))
+
+
+def _peer_of(job: Trial) -> Peer:
+    return PEERS["cuda" if job.on_gpu else "cpu"][job.trainer]
+
+
 def train(job: Trial, on_step: Callable[[Tick], None]) -> None:
-    peer = PEERS["cuda" if job.on_gpu else "cpu"][job.trainer]
+    peer = _peer_of(job)
     model, tokenizer = (_load_with_unsloth if "unsloth" in peer.needs else _load_with_peft)(job)
     import datasets
     import torch

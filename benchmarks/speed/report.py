@@ -17,18 +17,17 @@ class Match(Record):
 
 
 def table(matches: list[Match]) -> str:
-    lines = [
-        "| Workload | Peer | Ratio | Tokens/s | Wall, s | Peak, GiB | Final loss |",
-        "|---|---|---|---|---|---|---|",
-    ]
+    header = "| Workload | Peer | Ratio | Tokens/s | Wall, s | Peak, GiB | Final loss |"
+    return "\n".join([header, "|---" * 7 + "|", *map(row, matches)])
+
+
+def row(match: Match) -> str:
     formats = {"tokens_per_second": ",.0f", "wall_seconds": ".0f", "peak_gib": ".1f", "final_loss": ".2f"}
-    for match in matches:
-        cells = [
-            " / ".join(format(getattr(side, name), shape) for side in (match.ours, match.peer))
-            for name, shape in formats.items()
-        ]
-        lines.append(f"| {' | '.join([match.workload, match.peer.trainer, f'{match.ratio:.2f}', *cells])} |")
-    return "\n".join(lines)
+    cells = [
+        " / ".join(format(getattr(side, name), shape) for side in (match.ours, match.peer))
+        for name, shape in formats.items()
+    ]
+    return f"| {' | '.join([match.workload, match.peer.trainer, f'{match.ratio:.2f}', *cells])} |"
 
 
 def plot(matches: list[Match], path: Path) -> None:

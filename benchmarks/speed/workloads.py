@@ -103,9 +103,9 @@ class Workload:
 
 WORKLOADS = {
     "cpu": {
-        "short": Workload("135M", short_rows, batch_size=16, steps=22, warm_up=2),
-        "shared": Workload("135M", shared_prompt, batch_size=16, steps=8, warm_up=1),
-        "long": Workload("135M, 2 layers", long_chats, batch_size=4, steps=2, warm_up=1),
+        "short": Workload("135M", short_rows, batch_size=16, steps=42, warm_up=2),
+        "shared": Workload("135M", shared_prompt, batch_size=16, steps=6, warm_up=1),
+        "long": Workload("135M, 2 layers", long_chats, batch_size=1, steps=5, warm_up=1),
     },
     "cuda": {
         "gsm8k": Workload("1B", gsm8k, batch_size=32, steps=60, warm_up=10),

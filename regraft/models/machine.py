@@ -1,5 +1,6 @@
 """What this machine offers. torch is imported late: it takes seconds, and a config error should not wait for it."""
 
+import ctypes
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from regraft.config.schema import Precision
 
 _GROUP = Path("/sys/fs/cgroup")
 _FIRST_WITH_BF16 = 8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def gpu_count() -> int:
@@ -31,6 +33,14 @@ def main_memory() -> int:
         with suppress(OSError, ValueError):
             total = min(total, int(limit.read_text()))
     return total
+
+
+def keep_freed_memory() -> None:
+    """Left alone, glibc hands each step's activations back to the kernel, and the next step faults them in again."""
+    with suppress(AttributeError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # its highest; larger blocks are still returned at once
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def is_amd() -> bool:

@@ -24,7 +24,7 @@ def _suits_onednn(tensor: Tensor) -> bool:
 
 
 def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")  # type: ignore[no-any-return]
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")  # type: ignore[no-any-return]
 
 
 # The compiler takes oneDNN's own operator only with constant weights.

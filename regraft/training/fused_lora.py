@@ -65,7 +65,8 @@ class _Lora(torch.autograd.Function):
         narrow = product(inputs, down.T).mul_(scale)
         ctx.save_for_backward(inputs, narrow, down, up, weight)
         ctx.scale, ctx.is_transposed = scale, is_transposed
-        return product(inputs, weight if is_transposed else weight.T, bias).addmm_(narrow, up.T)
+        output = product(inputs, weight if is_transposed else weight.T, bias)
+        return output.addmm_(narrow, up.T.contiguous())  # The copy costs less than a thin transposed product.
 
     @staticmethod
     def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:

@@ -13,7 +13,7 @@ from regraft.errors import RegraftError
 from regraft.models.card import CARD, Card
 from regraft.models.jobs import ADAPTER_WEIGHTS
 from regraft.models.loading import Model
-from regraft.models.machine import best_precision
+from regraft.models.machine import best_precision, keep_freed_memory
 from regraft.training.checkpoints import OPTIMIZER, STATE, TrainingState
 from regraft.training.engine import Engine
 from regraft.training.history import Step, append_step, rewind_history
@@ -41,6 +41,7 @@ def train_rank(job: TrainJob) -> Iterator[Tuning | Step]:
         log.info("Training in %s on %d %s: %s.", precision, world.size, _devices(world), tuning.in_words())
         if world.is_first:
             yield tuning
+        keep_freed_memory()
         _enable_lora_dropout(trainee.model)
         assert tuning.micro_batch_tokens
         objective = LanguageModelling(path, tuning.micro_batch_tokens, world.rank, world.size, trainee.is_sharded)

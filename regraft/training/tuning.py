@@ -19,6 +19,7 @@ from regraft.packing.tree import grow_tree
 from regraft.training.appetite import measure_appetite
 from regraft.training.compiling import compiled_blocks, repays_compiling
 from regraft.training.fused_lora import fused_lora, fuses_every_matrix
+from regraft.training.fused_norm import fused_norms
 from regraft.training.path_check import Reference
 from regraft.training.plan import BatchOrder, Plan
 from regraft.training.setup import Tuning
@@ -91,6 +92,8 @@ class Tuner(ExitStack):
             changes.callback(use_quick_products(model))
             if compiling:
                 changes.enter_context(compiled_blocks(model, self._trainee.setup.compile_cache))
+            else:
+                changes.enter_context(fused_norms(model))
             changes.enter_context(self._checkpointing(path))
             objection = self._agreed(lambda: reference.objection_to(path))
             if objection is None:
