@@ -1,4 +1,4 @@
-"""RMS normalisation for the CPU, in fewer passes over memory than autograd makes, and with less kept for the backward one."""
+"""RMS normalisation for the CPU, which passes over memory less often than autograd, and keeps less."""
 
 from contextlib import AbstractContextManager
 from typing import Any
