@@ -1,4 +1,4 @@
-"""Matrix products by the faster of torch's two CPU libraries. Its default, MKL, runs at half speed on AMD's cores."""
+"""Matrix products by the faster of torch's two CPU libraries. Its default, MKL, can run at half speed on AMD's."""
 
 from collections.abc import Callable
 from typing import Any
