@@ -77,7 +77,7 @@ def test_a_scheduled_run_promotes_the_next_finds_nothing_new_and_a_cancelled_one
         wait_until(lambda: len(read_history(endless.history)) > 3, pause=0.5)
         assert ending(prefect, prefect.create_flow_run_from_deployment(deployed["id"])).name == "Cancelled"
         processes = worker.children(recursive=True)
-        assert any("regraft.training.rank:train_rank" in process.cmdline() for process in processes)
+        assert any("regraft.processes.child" in process.cmdline() for process in processes)
         prefect.set_flow_run_state(long.id, Cancelling())
         assert ending(prefect, long).name == "Cancelled"
         wait_until(lambda: all(map(has_ended, processes)))

@@ -238,9 +238,9 @@ def test_a_cancelled_and_then_killed_run_leaves_no_process_and_ends_with_the_unb
             wait_until(lambda: all(map(has_ended, [flow, *children])))
         return len(children)
 
-    assert interrupt(signal.SIGKILL, after_step=15) == 3  # two ranks and the embedded Prefect server
+    assert interrupt(signal.SIGKILL, after_step=15) == 4  # two ranks, the standby and the embedded Prefect server
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
-    assert interrupt(signal.SIGTERM, after_step=45) == 2
+    assert interrupt(signal.SIGTERM, after_step=45) == 3
     assert "Traceback" not in Path("stderr.txt").read_text()
     stopped_at = len(read_history(folder.history))
     result = json.loads(subprocess.run([*REGRAFT, *words, "--json"], stdout=subprocess.PIPE, check=True).stdout)
