@@ -46,6 +46,12 @@ def flags(overrides):
     return [f"--{key}={value}" for key, value in overrides.items()]
 
 
+def is_training(process):
+    """A child on standby has the same command line, but no tokens mapped."""
+    is_child = "regraft.processes.child" in process.cmdline()
+    return is_child and any(region.path.endswith("tokens.bin") for region in process.memory_maps())
+
+
 def test_a_scheduled_run_promotes_the_next_finds_nothing_new_and_a_cancelled_one_leaves_no_process(
     prefect, server, on_server, config_file, colours, regraft, plan, tmp_path
 ):
@@ -77,7 +83,7 @@ def test_a_scheduled_run_promotes_the_next_finds_nothing_new_and_a_cancelled_one
         wait_until(lambda: len(read_history(endless.history)) > 3, pause=0.5)
         assert ending(prefect, prefect.create_flow_run_from_deployment(deployed["id"])).name == "Cancelled"
         processes = worker.children(recursive=True)
-        assert any("regraft.processes.child" in process.cmdline() for process in processes)
+        assert any(map(is_training, processes))
         prefect.set_flow_run_state(long.id, Cancelling())
         assert ending(prefect, long).name == "Cancelled"
         wait_until(lambda: all(map(has_ended, processes)))
