@@ -5,13 +5,14 @@ from typing import Any
 from prefect import flow
 
 from regraft.config import Config
+from regraft.models.parents import NO_PARENTS
 from regraft.processes.standby import worker_on_standby
 from regraft.runs.provenance import DebugLog
 from regraft.runs.result import Result
 from regraft.runs.run import plan_run
 from regraft.scheduling.intake import Intake
 from regraft.tasks.deployed import RESUBMISSIONS, take_turn
-from regraft.tasks.inputs import find_nothing_new, load_model, prepare_data, read_data, resolve_config
+from regraft.tasks.inputs import find_nothing_new, find_parents, load_model, prepare_data, read_data, resolve_config
 from regraft.tasks.judging import evaluate, find_champion, promote
 from regraft.tasks.model import find_latest_checkpoint, merge, prepare_adapter, train
 from regraft.tasks.records import record_result, record_skip
@@ -54,7 +55,8 @@ def _carry_out(config: Config, debug_log: DebugLog) -> Result:
 
 def _retrain(config: Config, start: Intake | Beginning, debug_log: DebugLog) -> Result:
     base = load_model(config, start)
-    run = plan_run(config, base, prepare_data(config, base, start))
+    parents = find_parents(config, base, start) if config.lora.parents else NO_PARENTS
+    run = plan_run(config, base, prepare_data(config, base, start, parents), parents)
     with run_scope(run, start, debug_log) as (tracker, mirror):
         prepare_adapter(run, tracker)
         train(run, tracker, mirror)

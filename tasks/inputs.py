@@ -11,6 +11,8 @@ from regraft.config.loading import load_carried_config
 from regraft.data import preparing
 from regraft.data.summary import PreparedData
 from regraft.models.base import Base, describe_base, fetch_weights, record_folder
+from regraft.models.parents import Parents
+from regraft.promotion import parents as locating
 from regraft.runs.result import Result
 from regraft.scheduling.intake import Intake, take_in
 from regraft.scheduling.novelty import find_reason_to_skip
@@ -47,9 +49,17 @@ def load_model(config: Config, start: Intake | Beginning) -> Base:
 
 
 @regraft_task
-def prepare_data(config: Config, base: Base, start: Intake | Beginning) -> PreparedData:
+def find_parents(config: Config, base: Base, start: Intake | Beginning) -> Parents:
+    found = locating.find_parents(config, start.request.training, base)
+    for parent in found.all:
+        log.info("%s %s.", "Continuing" if parent is found.continued else "Stacking on", parent.title)
+    return found
+
+
+@regraft_task
+def prepare_data(config: Config, base: Base, start: Intake | Beginning, parents: Parents) -> PreparedData:
     if isinstance(start, Intake):
-        data = preparing.prepare_data(config, base, start.train, start.held_out)
+        data = preparing.prepare_data(config, base, start.train, start.held_out, parents)
     else:
         data = preparing.open_prepared(config, data_folder(start))
     counts = data.summary.counts

@@ -2,6 +2,7 @@
 
 import logging
 
+from regraft.lora.start import describe_loss, read_start
 from regraft.models.jobs import PARAMETER_COUNTS, ParameterCounts, ensure_initial_adapter
 from regraft.runs.merging import ensure_merged
 from regraft.runs.run import Run
@@ -21,6 +22,8 @@ def prepare_adapter(run: Run, tracker: Tracker) -> None:
     counts = ParameterCounts.load(run.folder.initial_adapter / PARAMETER_COUNTS)
     share = counts.trainable / counts.total
     log.info("%s", f"Adapter: {counts.trainable:,} trainable parameters of {counts.total:,} ({share:.2%}).")
+    if loss := describe_loss(read_start(run.folder.initial_adapter).kept):
+        log.info("The continued adapter is shrunk. %s", loss)
     tracker.log_params(flatten({"parameters": counts.content()}))
 
 

@@ -19,7 +19,14 @@ from regraft.scheduling.intake import Intake
 from regraft.scheduling.novelty import keep_skip, remember_rows
 from regraft.tasks.base import note_reuse, regraft_task, reused_tasks
 from regraft.tasks.events import emit
-from regraft.tracking.memory import Beginning, Request, has_answered, remember_answer, remember_beginning
+from regraft.tracking.memory import (
+    Beginning,
+    Request,
+    has_answered,
+    remember_answer,
+    remember_beginning,
+    remember_parents,
+)
 from regraft.tracking.registry import Registry
 from regraft.tracking.store import run_link
 from regraft.tracking.tracker import Tracker, flatten
@@ -38,7 +45,14 @@ def open_run(run: Run, start: Intake | Beginning) -> Tracker:
     config_is_unchanged = record_provenance(run)
     tracker = Tracker(run.config.name, run.name)
     task = run.data.summary.prompt_format.task
-    resolved = {"task": task, "base_revision": run.base.pin.revision, "steps": run.plan.steps, "lr": run.plan.lr}
+    resolved: dict[str, object] = {
+        "task": task,
+        "base_revision": run.base.pin.revision,
+        "steps": run.plan.steps,
+        "lr": run.plan.lr,
+    }
+    if run.parents.all:
+        resolved["parents"] = [parent.title for parent in run.parents.all]
     counts = run.data.summary.counts.model_dump()
     tracker.log_params(flatten(run.config.shareable()) | flatten({"data": counts, "resolved": resolved}))
     tracker.log_file(run.folder.config)
@@ -46,6 +60,7 @@ def open_run(run: Run, start: Intake | Beginning) -> Tracker:
         remember_rows(tracker, start)
     beginning = Beginning(request=start.request, base=run.base.pin, run=run.name, data=run.data.folder.name)
     remember_beginning(tracker, flow_run.id, flow_run.run_count, beginning)
+    remember_parents(tracker, start.request, run.parents.resolved)
     # config.yaml is resolve_config's output, but has no place until the run has a name.
     note_reuse(config_is_unchanged, "resolve_config")
     return tracker

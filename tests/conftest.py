@@ -65,6 +65,7 @@ def config_file(tmp_path, base):
 def plan(config_file, tmp_path):
     """Prepares the small experiment, with other rows if given, and overrides written as `train__lr=0.1`."""
     from regraft.runs.run import rehearse
+    from regraft.scheduling.intake import rehearse_intake, take_in
 
     from tiny import write_jsonl
 
@@ -72,7 +73,8 @@ def plan(config_file, tmp_path):
         dotted = {key.replace("__", "."): value for key, value in overrides.items()}
         if rows is not None:
             dotted = {"data.train": write_jsonl(tmp_path / "rows.jsonl", rows), "data.eval": None} | dotted
-        return rehearse(regraft.load_config(config_file, dotted))
+        config = regraft.load_config(config_file, dotted)
+        return rehearse_intake(config, take_in(config)) if config.lora.parents else rehearse(config)
 
     return prepare
 

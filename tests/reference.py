@@ -1,7 +1,10 @@
 """Independent computations with plain transformers, PEFT and torch, and ways to compare with them."""
 
+import shutil
 from itertools import groupby
+from pathlib import Path
 
+import peft
 import pytest
 import torch
 from peft import PeftModel, get_peft_model_state_dict
@@ -9,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from regraft.data.store import TokenStore
-from regraft.training.checkpoints import TrainingState
+from regraft.training.checkpoints import TrainingState, list_checkpoints
 from regraft.training.history import read_history
 from regraft.training.plan import BatchOrder
 
@@ -20,6 +23,47 @@ def with_adapter(base, adapter, **options):
     if tokens > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(tokens)
     return PeftModel.from_pretrained(model, adapter, **options).eval()
+
+
+def random_adapter(base, folder, seed=1, **settings):
+    """An adapter that plain PEFT wrote, with no tensor left at its start."""
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return Path(folder)
+
+
+def dense_updates(base, adapter):
+    """What PEFT's own merge adds to each weight of the base, in double precision."""
+    before = AutoModelForCausalLM.from_pretrained(base).double().state_dict()
+    after = with_adapter(base, Path(adapter)).double().merge_and_unload().state_dict()
+    changes = {name: after[name][: len(weight)] - weight for name, weight in before.items()}
+    return {name: change for name, change in changes.items() if change.any()}
+
+
+def truncated(matrix, rank):
+    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    return left[:, :rank] * values[:rank] @ right[:rank]
+
+
+def assert_same_updates(actual, expected, tolerance=1e-6):
+    assert expected
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def assert_same_function(model, expected, tokens, tolerance=1e-4):
+    ids = torch.arange(tokens)[None]
+    torch.testing.assert_close(
+        model(ids).logits[..., :tokens], expected(ids).logits[..., :tokens], atol=tolerance, rtol=0
+    )
+
+
+def fingerprint(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def mean_loss(model, sequences):
@@ -41,20 +85,30 @@ def completion_sequences(tokenizer, rows):
 
 def plain_training(run, base=None):
     """The run's experiment in a textbook loop. Returns the weights, and each step's loss and gradient norm."""
-    model = with_adapter(base or run.base.folder, run.folder.initial_adapter, is_trainable=True)
+    return textbook_loop(run, with_adapter(base or run.base.folder, run.folder.initial_adapter, is_trainable=True))
+
+
+def textbook_loop(run, model):
     plan, store = run.plan, TokenStore(run.data.folder)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, betas=plan.betas, eps=plan.eps, weight_decay=plan.weight_decay)
+    groups = [
+        {"params": [parameter], "ratio": run.config.lora.lr_ratio if "lora_B" in name else 1}
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=plan.betas, eps=plan.eps, weight_decay=plan.weight_decay)
     order, losses, norms = BatchOrder(store, plan.seed, plan.batch_size), [], []
     for step in range(1, plan.steps + 1):
         loss = mean_loss(model, [(store[at].input_ids, store[at].labels) for at in order.positions(step)])
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(parameters, plan.max_grad_norm).item())
-        optimizer.param_groups[0]["lr"] = plan.lr_at(step)
+        for group in optimizer.param_groups:
+            group["lr"] = plan.lr_at(step) * group["ratio"]
         optimizer.step()
         optimizer.zero_grad()
-    return get_peft_model_state_dict(model, save_embedding_layers=False), losses, norms
+    is_adapted = isinstance(model, PeftModel)
+    return get_peft_model_state_dict(model, save_embedding_layers=False) if is_adapted else None, losses, norms
 
 
 def attention(query, key, value, scale, window):
@@ -81,6 +135,14 @@ def varlen_attention(
 
 def state_of(run):
     return TrainingState.load(run.folder.adapter / "training.json")
+
+
+def forget_after(run, last_step):
+    """Leaves the folder as a kill would that came after later steps had run but before they were saved."""
+    shutil.rmtree(run.folder.adapter)
+    for step, path in list_checkpoints(run.folder.checkpoints).items():
+        if step > last_step:
+            shutil.rmtree(path)
 
 
 def weights_of(adapter):

@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,7 +11,7 @@ from regraft import InputError, RegraftError
 from regraft.models import merging
 from regraft.runs.merging import ensure_merged, merge_source
 
-from reference import weights_of, with_adapter
+from reference import random_adapter, weights_of, with_adapter
 from tiny import CHATML, byte_tokenizer, chat, parity_rows, save_base
 
 pytestmark = pytest.mark.usefixtures("inline_jobs")
@@ -33,17 +32,6 @@ def assert_behaves_like(merged, base, adapter, tolerance=1e-4):
         model(ids[None]).logits, with_adapter(base, adapter)(ids[None]).logits, atol=tolerance, rtol=0
     )
     return model
-
-
-def foreign_adapter(base, folder, **settings):
-    """An adapter that plain PEFT wrote."""
-    torch.manual_seed(1)
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(r=2, **settings))
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.05 * torch.randn_like(parameter)
-    model.save_pretrained(folder, save_embedding_layers=False)
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -112,7 +100,7 @@ def test_a_base_without_a_template_learns_its_terminator_and_the_export_stops_on
 )
 def test_tied_tables_come_apart_only_when_the_adapter_parts_them(tmp_path, out, settings, stays_tied):
     base = save_base(tmp_path / "base", tie_word_embeddings=True)
-    adapter = foreign_adapter(base, tmp_path / "adapter", **settings)
+    adapter = random_adapter(base, tmp_path / "adapter", r=2, **settings)
     merge_source(adapter, out)
     model = assert_behaves_like(out, base, adapter)
     assert model.config.tie_word_embeddings == torch.equal(*tables(model)) == stays_tied
@@ -140,7 +128,7 @@ def test_an_update_that_bf16_rounds_away_fails_the_merge_and_fp32_keeps_it(tmp_p
         ].mul_(8)
     weights["model.layers.0.mlp.down_proj.weight"] = torch.cat([torch.ones(32, 32), -torch.ones(32, 32)], dim=1)
     save_file(weights, base / "model.safetensors")
-    adapter = foreign_adapter(base, tmp_path / "adapter", target_modules=["down_proj"], lora_alpha=1)
+    adapter = random_adapter(base, tmp_path / "adapter", r=2, target_modules=["down_proj"], lora_alpha=1)
     update = {name: torch.full_like(t, 0.001 if "lora_B" in name else 1) for name, t in weights_of(adapter).items()}
     save_file(update, adapter / "adapter_model.safetensors")
     with pytest.raises(RegraftError, match=r"bf16 merge does not behave like the adapter.*drift by.*fp32"):
@@ -180,7 +168,7 @@ def test_a_damaged_or_missing_final_adapter_is_never_replaced_by_a_checkpoint(pl
 
 
 def test_a_foreign_adapter_that_is_cut_short_incomplete_or_for_another_base_is_refused(base, tmp_path, out):
-    adapter = foreign_adapter(base, tmp_path / "adapter", target_modules=["up_proj"])
+    adapter = random_adapter(base, tmp_path / "adapter", r=2, target_modules=["up_proj"])
     for shape in ({"intermediate_size": 48}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}):
         with pytest.raises(InputError, match=r"does not fit.*up_proj"):
             merge_source(adapter, out, base_name=str(save_base(tmp_path / "other", **shape)))

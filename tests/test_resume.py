@@ -11,15 +11,7 @@ from regraft.models.card import CARD
 from regraft.training.checkpoints import STATE, ensure_final_adapter, list_checkpoints
 from regraft.training.history import read_history
 
-from reference import assert_same_weights, plain_training, state_of, weights_of
-
-
-def forget_after(run, last_step):
-    """Leaves the folder as a kill would that came after later steps had run but before they were saved."""
-    shutil.rmtree(run.folder.adapter)
-    for step, path in list_checkpoints(run.folder.checkpoints).items():
-        if step > last_step:
-            shutil.rmtree(path)
+from reference import assert_same_weights, forget_after, plain_training, state_of, weights_of
 
 
 @pytest.mark.parametrize(("zero", "precision"), [(0, "fp32"), (2, "fp32"), (1, "bf16")])

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import NoReturn, get_args
 
 import regraft
+from regraft.cli.adapter_arguments import TOOLS
 from regraft.config.schema import Dtype
 from regraft.errors import InputError
 
 _OVERRIDES = "Any config key can be overridden, as in --train.lr=1e-4. Later files win, and overrides win over files."
 _TAKE_OVERRIDES = {"run", "check", "evaluate", "promote", "deploy"}
 _OWN_PRECISION = "the one it was trained or merged in; for other models bf16 on a GPU, and fp32 on a CPU"
+
+_Commands = dict[str, argparse.ArgumentParser]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,15 +24,24 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
     parser, commands = _parser()
-    if not words or words[0] not in commands:
+    if not words or words[0] not in _COMMANDS:
         return parser.parse_args(words)
     name, *rest = words
+    if name == "adapter":
+        return _parse_tool(parser, rest, commands)
     command = commands[name]
     overrides: dict[str, str] = {}
     if name in _TAKE_OVERRIDES:
         rest, overrides = _take_overrides(rest, own_flags=command._option_string_actions)
     # Intermixed, so that a flag may stand between MODEL and what follows it.
     return command.parse_intermixed_args(rest, argparse.Namespace(command=name, overrides=overrides))
+
+
+def _parse_tool(parser: argparse.ArgumentParser, words: list[str], commands: _Commands) -> argparse.Namespace:
+    tool = commands.get(f"adapter {words[0]}") if words else None
+    if tool is None:
+        return parser.parse_args(["adapter", *words])
+    return tool.parse_intermixed_args(words[1:], argparse.Namespace(command="adapter", tool=words[0]))
 
 
 def _take_overrides(words: list[str], own_flags: Container[str]) -> tuple[list[str], dict[str, str]]:
@@ -47,7 +59,7 @@ def _take_overrides(words: list[str], own_flags: Container[str]) -> tuple[list[s
     return kept, overrides
 
 
-def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def _parser() -> tuple[argparse.ArgumentParser, _Commands]:
     parser = _Parser(prog="regraft", description="Keeps a fine-tuned model current.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"regraft {regraft.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -55,9 +67,22 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         epilog = _OVERRIDES if name in _TAKE_OVERRIDES else None
         command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         add_arguments(command)
-        if name != "ui":
-            command.add_argument("--json", action="store_true", help="print one JSON document on standard output")
-    return parser, dict(commands.choices)
+        if name not in ("ui", "adapter"):
+            _json(command)
+    return parser, dict(commands.choices) | _add_tools(commands.choices["adapter"])
+
+
+def _add_tools(command: argparse.ArgumentParser) -> _Commands:
+    tools = command.add_subparsers(dest="tool", required=True, metavar="TOOL")
+    for name, (summary, add_arguments) in TOOLS.items():
+        tool = tools.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for add in (add_arguments, _loading, _json):
+            add(tool)
+    return {f"adapter {name}": tool for name, tool in tools.choices.items()}
+
+
+def _json(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print one JSON document on standard output")
 
 
 def _run(command: argparse.ArgumentParser) -> None:
@@ -70,7 +95,9 @@ def _check(command: argparse.ArgumentParser) -> None:
 
 
 def _merge(command: argparse.ArgumentParser) -> None:
-    command.add_argument("source", type=Path, metavar="SOURCE", help="a run folder, a checkpoint or a PEFT adapter")
+    command.add_argument(
+        "source", type=Path, metavar="SOURCE", help="a run, a checkpoint, or a PEFT or trainer's folder"
+    )
     command.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the merged model")
     _precision(command, "the precision it was trained in")
     _loading(command)
@@ -168,6 +195,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "merge": ("merge an adapter into its base, and verify the files", _merge),
     "evaluate": ("score any model on a config's evaluation rows", _evaluate),
     "predict": ("ask a model in the format that it was trained on", _predict),
+    "adapter": ("inspect, resize, combine, import or export adapters", lambda command: None),
     "status": ("show the champion and its history", _name),
     "promote": ("make a model the champion by hand", _promote),
     "rollback": ("go back to the previous champion", _name),

@@ -19,6 +19,7 @@ from regraft.errors import InputError
 if TYPE_CHECKING:
     from regraft.promotion.by_hand import Change
     from regraft.promotion.locating import Loading
+    from regraft.runs.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +44,8 @@ def check(arguments: Namespace) -> Output:
     config = load_config(arguments.configs, arguments.overrides)
     from regraft.data.store import TokenStore
     from regraft.models.tokenizer import load_tokenizer
-    from regraft.runs.run import rehearse
 
-    planned = rehearse(config)
+    planned = _rehearsed(config)
     summary, store = planned.data.summary, TokenStore(planned.data.folder)
     for warning in summary.warnings:
         log.warning("%s", warning)
@@ -59,8 +59,20 @@ def check(arguments: Namespace) -> Output:
     }
     if arguments.json:
         return Output(document, [])
-    tokenizer = load_tokenizer(planned.base.folder, planned.base.trust_remote_code, summary.vocabulary.new_tokens)
+    tokenizer = load_tokenizer(
+        planned.adapter_job.tokenizer, planned.base.trust_remote_code, summary.vocabulary.new_tokens
+    )
     return Output(document, display.check(document, examples, tokenizer))
+
+
+def _rehearsed(config: Config) -> "Run":
+    from regraft.runs.run import rehearse
+
+    if not config.lora.parents:  # Only they can need MLflow, which takes seconds to import.
+        return rehearse(config)
+    from regraft.scheduling.intake import rehearse_intake, take_in
+
+    return rehearse_intake(config, take_in(config))
 
 
 @using_cache()
@@ -101,6 +113,14 @@ def predict(arguments: Namespace) -> Output:
     rows = [prediction.model_dump() for prediction in found]
     lines = [json.dumps(row, ensure_ascii=False) for row in rows] if arguments.file else [found[0].prediction]
     return Output({"predictions": rows}, list(map(display.Verbatim, lines)))
+
+
+@using_cache()
+def adapter(arguments: Namespace) -> Output:
+    from regraft.cli.adapter_tools import TOOLS
+
+    record, shown = TOOLS[arguments.tool](arguments, _loading(arguments))
+    return Output(record.model_dump(mode="json"), shown)
 
 
 def status(arguments: Namespace) -> Output:
@@ -186,5 +206,5 @@ def _loading(arguments: Namespace, config: Config | None = None) -> "Loading":
 
 COMMANDS: dict[str, Callable[[Namespace], Output | None]] = {
     command.__name__: command
-    for command in (run, check, merge, evaluate, predict, status, promote, rollback, deploy, export, gc, ui)
+    for command in (run, check, merge, evaluate, predict, adapter, status, promote, rollback, deploy, export, gc, ui)
 }

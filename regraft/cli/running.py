@@ -34,11 +34,10 @@ def run_flow(config: Config, files: list[str], overrides: dict[str, str]) -> dic
 @using_cache()
 def _rehearse_if_needed(config: Config, processes: ExitStack) -> None:
     """Bad input is reported before the flow starts, and unchanged data is not tokenised."""
-    from regraft.runs.run import rehearse
-    from regraft.scheduling.intake import take_in
+    from regraft.scheduling.intake import rehearse_intake, take_in
     from regraft.scheduling.novelty import find_reason_to_skip
 
     intake = take_in(config)
     if not find_reason_to_skip(config, intake):
         processes.enter_context(worker_on_standby())
-        rehearse(config, (intake.train, intake.held_out))
+        rehearse_intake(config, intake)

@@ -36,7 +36,8 @@ def file_settings(path: Path, prefix: Key = (), deferred: bool = False) -> Itera
 
 def override_settings(dotted_key: str, value: Any, deferred: bool = False) -> Iterator[Setting]:
     """An override's value is text as typed on a command line, or a JSON-like value."""
-    key, origin = tuple(dotted_key.split(".")), f"--{dotted_key}"
+    # A module's name has dots of its own.
+    key, origin = tuple(dotted_key.split(".", 2 if dotted_key.startswith("lora.ranks.") else -1)), f"--{dotted_key}"
     _require_known(key, origin)
     if isinstance(value, SecretStr):
         value = value.get_secret_value()

@@ -29,7 +29,7 @@ def anchor_paths(setting: Setting) -> Setting:
         if isinstance(written, dict):
             return {name: anchor(item) if name in _ITEM_PATHS else item for name, item in written.items()}
         value = setting.expand(written) if isinstance(written, str) else ""
-        if not value or value.startswith(("/", "~/")):
+        if not value or (value.startswith(("/", "~/")) and anchored is not _listed_adapters):
             return written
         if setting.deferred and (start := REFERENCE.match(value)):  # Only its default is known here.
             default = f":-{anchor(start['default'])}" if start["default"] else None
@@ -75,6 +75,18 @@ def _data_files(written: str, value: str, folder: Path) -> str:
     return written if "://" in value else str(folder / written)
 
 
+def _adapters(written: str, value: str, folder: Path) -> str:
+    """What is no folder here is left as a run's name, or an address in the registry."""
+    is_path = not value.startswith("models:") and ("/" in value or (folder / value).is_dir())
+    return str(folder / written) if is_path and not value.startswith(("/", "~/")) else written
+
+
+def _listed_adapters(written: str, value: str, folder: Path) -> str:
+    if "," not in written:
+        return _adapters(written, value, folder)
+    return ",".join(_adapters(name, name, folder) for name in map(str.strip, written.split(",")) if name)
+
+
 _ANCHORS: dict[Key, Anchor] = {
     ("storage",): _data_files,
     ("data", "train"): _data_files,
@@ -82,6 +94,8 @@ _ANCHORS: dict[Key, Anchor] = {
     (*A_SET, "path"): _data_files,
     ("data", "chat_template"): _path_if(lambda value, _: value != "default" and "{" not in value),
     ("model", "base"): _path_if(lambda value, folder: value.startswith(".") or (folder / value).is_dir()),
+    ("lora", "continue_from"): _adapters,
+    ("lora", "stack_on"): _listed_adapters,
     ("train", "hostfile"): _path_if(lambda *_: True),
     ("evaluate", "metrics"): _own_functions,
     (*A_SET, "metrics"): _own_functions,

@@ -12,6 +12,7 @@ from regraft.config.types import (
     Count,
     Fraction,
     FreeForm,
+    Layers,
     Listed,
     Paths,
     Positive,
@@ -27,10 +28,11 @@ from regraft.errors import suggest
 from regraft.redaction import redact, redact_tokens
 
 PROMPT_KEYS = {"system", "prompt", "completion", "text", "chat_template", "chat_template_args", "templates"}
+_METHOD_KEYS = {"layers", "ranks", "whole_modules", "rslora", "dora", "init", "lr_ratio"}
 
 
-def _split_targets(value: Any) -> Any:
-    return "all-linear" if value in ("all-linear", ["all-linear"]) else split_commas(value)
+def _names_or(word: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: word if value in (word, [word]) else split_commas(value))
 
 
 def _short_dtype_name(value: Any) -> Any:
@@ -84,15 +86,39 @@ class LoraConfig(Section):
     rank: Count = 16
     alpha: Positive = 32.0
     dropout: Fraction = 0.0
-    targets: Annotated[
-        Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)], BeforeValidator(_split_targets)
-    ] = "all-linear"
+    targets: Annotated[Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)], _names_or("all-linear")] = (
+        "all-linear"
+    )
+    layers: Layers | None = None
+    ranks: dict[Text, Count] = {}
+    whole_modules: Annotated[Literal["all"] | list[Text], _names_or("all")] = []
+    rslora: bool = False
+    dora: bool = False
+    init: Literal["zero", "pissa"] = "zero"
+    lr_ratio: Positive = 1.0
+    continue_from: Text | None = None
+    stack_on: Annotated[list[Text], Listed] = []
+
+    @model_validator(mode="after")
+    def _keys_fit_together(self) -> Self:
+        if self.whole_modules == "all" and (idle := sorted(self._changed(_METHOD_KEYS - {"whole_modules"}))):
+            raise ValueError(f"lora.{idle[0]} has no effect when lora.whole_modules is 'all'. Remove one")
+        return self
+
+    @property
+    def parents(self) -> list[str]:
+        return [*self.stack_on, *([self.continue_from] if self.continue_from else [])]
+
+    def stated(self) -> dict[str, Any]:
+        """For digests: without the parents, and without methods that are off, so that stored runs keep their names."""
+        return self.model_dump(include={"rank", "alpha", "dropout", "targets"}) | self._changed(_METHOD_KEYS)
 
     def identity(self) -> dict[str, Any]:
-        """The settings in a form that ignores the order of the targets."""
-        return self.model_dump() | {
-            "targets": self.targets if self.targets == "all-linear" else sorted({*self.targets})
-        }
+        """The same in a form that ignores the order of names."""
+        return {key: sorted({*value}) if isinstance(value, list) else value for key, value in self.stated().items()}
+
+    def _changed(self, keys: set[str]) -> dict[str, Any]:
+        return self.model_dump(include=keys, exclude_defaults=True)
 
 
 class TrainConfig(Section):

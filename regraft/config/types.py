@@ -13,6 +13,16 @@ def split_commas(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
+def read_layers(value: Any) -> list[int]:
+    """Numbers and ranges, as in `0-3,7`, in the order given."""
+    parts = split_commas(value) if isinstance(value, str | list) else [value]
+    ranges = [re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", str(part)) for part in parts]
+    spans = [range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0) for found in ranges]
+    if not (spans and all(spans)):
+        raise ValueError(f"{value!r} are no layers. Write numbers from 0 and rising ranges, as in 0-3,7")
+    return [layer for span in spans for layer in span]
+
+
 Auto = Literal["auto"]
 Task = Literal["text", "completion", "chat"]
 
@@ -22,6 +32,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 FreeForm = Annotated[dict[str, Any], BeforeValidator(guess_types)]
 Listed = BeforeValidator(split_commas)
+Layers = Annotated[list[int], BeforeValidator(read_layers)]
 
 NAME_PATTERN = r"^\w[\w.-]*$"
 """A name becomes part of a path, so it cannot hold a separator or begin with a dot."""

@@ -17,19 +17,24 @@ from regraft.data.summary import SUMMARY, DataCounts, DataSummary
 from regraft.data.tally import Tally
 from regraft.errors import InputError
 from regraft.models.base import Base
+from regraft.models.parents import Parents
 from regraft.models.tokenizer import load_tokenizer
 from regraft.models.trained_rows import TrainedRows, save_trained_rows
 
 
 class DataBuilder:
-    def __init__(self, config: Config, base: Base, train: list[DataFile], held_out: list[DataFile]) -> None:
+    def __init__(
+        self, config: Config, base: Base, train: list[DataFile], held_out: list[DataFile], parents: Parents
+    ) -> None:
         self._data, self._train, self._held_out = config.data, train, held_out
         self._format = formatting.choose_format(config, next(rows_of(train[0])))
         self._max_length = min(config.data.max_length, base.shape.max_positions or config.data.max_length)
-        new_tokens = list(dict.fromkeys(config.model.new_tokens))
-        tokenizer = load_tokenizer(base.folder, base.trust_remote_code, new_tokens)
+        new_tokens = list(dict.fromkeys([*parents.tokens, *config.model.new_tokens]))
+        tokenizer = load_tokenizer(parents.tokenizer or base.folder, base.trust_remote_code, new_tokens)
         self._encoder = Encoder(tokenizer, self._format, self._max_length, new_tokens)
-        self._vocabulary = formatting.plan_vocabulary(self._encoder, tokenizer, base, new_tokens)
+        self._vocabulary = formatting.plan_vocabulary(
+            self._encoder, tokenizer, base, new_tokens, config.model.new_tokens
+        )
         self._tally = Tally()
         self._trained_prompts, self._held_out_prompts = array("Q"), array("Q")
         self._uses_tools = False

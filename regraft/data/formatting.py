@@ -59,9 +59,12 @@ def exported_format(chosen: PromptFormat, template: ChatTemplate | None, uses_to
     return chosen.model_copy(update={"chat_template": None if source == template.models_own else source})
 
 
-def plan_vocabulary(encoder: Encoder, tokenizer: Tokenizer, base: Base, new_tokens: list[str]) -> Vocabulary:
+def plan_vocabulary(
+    encoder: Encoder, tokenizer: Tokenizer, base: Base, new_tokens: list[str], to_train: list[str]
+) -> Vocabulary:
+    """Which of a parent's tokens go on training is settled when the adapter is created."""
     ids, template = tokenizer.get_vocab(), encoder.chat_template
-    trained = {ids[token] for token in new_tokens}
+    trained = {ids[token] for token in to_train}
     declared = [tokenizer.eos_token_id, *declared_stop_ids(base.folder)]
     terminator = template.terminator_id if template else None
     # A base model has seldom or never seen this token end an answer, and LoRA alone cannot change its row.

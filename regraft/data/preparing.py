@@ -13,6 +13,7 @@ from regraft.data.sources import DataFile, require_unchanged
 from regraft.data.summary import SUMMARY, DataSummary, PreparedData
 from regraft.home import home
 from regraft.models.base import Base
+from regraft.models.parents import NO_PARENTS, Parents
 from regraft.records import digest
 
 log = logging.getLogger(__name__)
@@ -21,12 +22,14 @@ _LAYOUT = 2
 """Raised when the cached files change, so that earlier ones are built again."""
 
 
-def prepare_data(config: Config, base: Base, train: list[DataFile], held_out: list[DataFile]) -> PreparedData:
-    key = _cache_key(config, base, train, held_out)
+def prepare_data(
+    config: Config, base: Base, train: list[DataFile], held_out: list[DataFile], parents: Parents = NO_PARENTS
+) -> PreparedData:
+    key = _cache_key(config, base, train, held_out, parents)
 
     def build(out: Path) -> None:
         log.info("Reading and tokenising the data.")
-        DataBuilder(config, base, train, held_out).write(out)
+        DataBuilder(config, base, train, held_out, parents).write(out)
         require_unchanged(train + held_out)
 
     folder = home("cache", "data") / key[:24]
@@ -40,7 +43,7 @@ def open_prepared(config: Config, folder: Path) -> PreparedData:
     return PreparedData(folder=folder, summary=summary, sets=prepare_sets(config, summary.prompt_format))
 
 
-def _cache_key(config: Config, base: Base, train: list[DataFile], held_out: list[DataFile]) -> str:
+def _cache_key(config: Config, base: Base, train: list[DataFile], held_out: list[DataFile], parents: Parents) -> str:
     return digest(
         regraft.__version__,
         _LAYOUT,
@@ -50,4 +53,5 @@ def _cache_key(config: Config, base: Base, train: list[DataFile], held_out: list
         config.task,
         base.pin.revision,
         config.model.new_tokens,
+        *parents.tokenizer_identity,
     )

@@ -11,7 +11,7 @@ from regraft.data.templates import Template
 from regraft.errors import InputError
 from regraft.models.base import Pin
 from regraft.models.card import Card, PromptFormat
-from regraft.models.tokenizer import has_chat_template
+from regraft.models.tokenizer import has_chat_template, has_tokenizer
 from regraft.records import Record
 
 _WELL_KNOWN_ANSWERS = (["completion"], ["output"])
@@ -39,7 +39,7 @@ class Contestant(Record):
 
     @property
     def tokenizer_folder(self) -> Path:
-        return self.adapter if self.adapter and (self.adapter / "tokenizer_config.json").is_file() else self.folder
+        return self.adapter if self.adapter and has_tokenizer(self.adapter) else self.folder
 
     def own_format(self, rows: RowSet) -> PromptFormat | None:
         """The format that it was trained on, if that says anything about rows of this kind."""

@@ -1,68 +1,66 @@
 """Creates the adapter that training starts from."""
 
-import peft
-import torch
+from dataclasses import replace
 
-from regraft.errors import InputError, first_line
+from regraft.lora.adapter import Adapter
+from regraft.lora.start import START, Start
 from regraft.models import embeddings
+from regraft.models.blank import WholeModules, add_blank_adapter
 from regraft.models.card import CARD
+from regraft.models.heritage import Heritage
 from regraft.models.jobs import PARAMETER_COUNTS, AdapterJob, ParameterCounts
 from regraft.models.loading import Model
 from regraft.models.mapped import MappedModel
+from regraft.models.starting import Starter
 from regraft.models.tokenizer import load_tokenizer
 from regraft.models.trained_rows import TrainedRows, save_trained_rows
 
 
 def create_adapter(job: AdapterJob) -> None:
-    base = job.base
-    tokenizer = load_tokenizer(base.folder, base.trust_remote_code, job.card.vocabulary.new_tokens)
+    base, heritage = job.base, Heritage(job.parents)
+    tokenizer = load_tokenizer(job.tokenizer, base.trust_remote_code, job.card.vocabulary.new_tokens)
     if job.card.prompt_format.chat_template:
         tokenizer.chat_template = job.card.prompt_format.chat_template
     model = MappedModel(base.folder, None, base.trust_remote_code, job.out.parent).model
     embeddings.grow_tables(model, len(tokenizer))
-    embeddings.start_rows(model, _old_spellings(job, tokenizer.get_vocab()))
-    model = _add_lora(model, job)
-    model.save_pretrained(job.out, save_embedding_layers=False)
-    (job.out / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+    adapter, start = _started(job, model, heritage, _old_spellings(job, tokenizer.get_vocab()))
+    replace(adapter, settings=adapter.settings | base.pin.peft_settings).save(job.out)
+    if start != Start():
+        start.save(job.out / START)
     tokenizer.save_pretrained(job.out)
     job.card.save(job.out / CARD)
     # The base may itself be a model that regraft trained.
-    save_trained_rows(job.out, TrainedRows(job.data).hashes, TrainedRows(base.folder).hashes)
-    trainable, total = model.get_nb_trainable_parameters()
-    ParameterCounts(trainable=trainable, total=total).save(job.out / PARAMETER_COUNTS)
+    ancestors = job.data, base.folder, *(parent.folder for parent in job.parents.all)
+    save_trained_rows(job.out, *(TrainedRows(folder).hashes for folder in ancestors))
+    _count_parameters(model, len(start.stacked_ids)).save(job.out / PARAMETER_COUNTS)
+
+
+def _started(
+    job: AdapterJob, model: Model, heritage: Heritage, spellings: dict[int, list[int]]
+) -> tuple[Adapter, Start]:
+    trained_ids = sorted({*job.card.vocabulary.trained_ids, *heritage.trained_ids})
+    stacked_ids = [token_id for token_id in heritage.token_ids if token_id not in trained_ids]
+    whole = WholeModules.of(model, job.lora, heritage.whole_modules, has_rows=bool(trained_ids or stacked_ids))
+    heritage.write_into(model, whole.hold)
+    embeddings.start_rows(model, spellings)
+    if any(map(whole.hold, embeddings.table_names(model))):
+        trained_ids = stacked_ids = []
+    blank = add_blank_adapter(model, job.lora, whole, stacked_ids + trained_ids, job.seed)
+    return Starter(job, model, blank, heritage).start(stacked_ids)
 
 
 def _old_spellings(job: AdapterJob, vocabulary: dict[str, int]) -> dict[int, list[int]]:
-    original = load_tokenizer(job.base.folder, job.base.trust_remote_code)
+    original = load_tokenizer(job.tokenizer, job.base.trust_remote_code)
     known = original.get_vocab()
     added = [token for token in job.card.vocabulary.new_tokens if token not in known]
     return {vocabulary[token]: original.encode(token, add_special_tokens=False) for token in added}
 
 
-def _add_lora(model: Model, job: AdapterJob) -> Model:
-    trained_ids = job.card.vocabulary.trained_ids
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=job.lora.rank,
-        lora_alpha=int(job.lora.alpha) if job.lora.alpha.is_integer() else job.lora.alpha,  # type: ignore[arg-type]
-        lora_dropout=job.lora.dropout,
-        target_modules=job.lora.targets,
-        exclude_modules=_read_by_kernels(model) if job.lora.targets == "all-linear" else None,
-        # Both tables are named: given a plain list, PEFT leaves the rows of an untied head untrained.
-        trainable_token_indices=dict.fromkeys(embeddings.table_names(model), trained_ids) if trained_ids else None,
+def _count_parameters(model: Model, frozen_rows: int) -> ParameterCounts:
+    """A whole module counts once, although PEFT keeps the base's beside it."""
+    weights = dict(model.named_parameters())
+    frozen = sum(frozen_rows * weight.shape[1] for name, weight in weights.items() if "trainable_tokens_delta" in name)
+    return ParameterCounts(
+        trainable=sum(weight.numel() for weight in weights.values() if weight.requires_grad) - frozen,
+        total=sum(weight.numel() for name, weight in weights.items() if ".modules_to_save." not in name) - frozen,
     )
-    torch.manual_seed(job.seed)
-    try:
-        model = peft.get_peft_model(model, config)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"lora.targets: PEFT cannot adapt these layers: {first_line(error)}. List others.") from None
-    saved, pin = model.peft_config["default"], job.base.pin
-    saved.base_model_name_or_path = pin.source
-    saved.revision = pin.revision if pin.on_hub else None
-    return model
-
-
-def _read_by_kernels(model: Model) -> list[str] | None:
-    """Mamba reads these weights without calling their layers, so LoRA on them would do nothing."""
-    mixers = [name for name, module in model.named_modules() if type(module).__name__.endswith("Mixer")]
-    return [f"{name}.{layer}" for name in mixers for layer in ("out_proj", "dt_proj")] or None

@@ -27,6 +27,11 @@ class Pin(Record):
     """The hub's commit, or a digest of the folder's files."""
     on_hub: bool
 
+    @property
+    def peft_settings(self) -> dict[str, str | None]:
+        """How an adapter's config names it."""
+        return {"base_model_name_or_path": self.source, "revision": self.revision if self.on_hub else None}
+
 
 class Shape(StoredRecord):
     model_type: str

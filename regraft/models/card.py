@@ -31,7 +31,7 @@ class Vocabulary(Record):
 
     new_tokens: list[str]
     trained_ids: list[int]
-    """The embedding rows that are trained."""
+    """The embedding rows that this run's config has trained. The adapter may hold a parent's beside them."""
     stop_ids: list[int]
 
 

@@ -1,16 +1,17 @@
-"""The flow's side of creating and merging an adapter. The work itself happens in child processes."""
+"""The flow's side of creating, converting and merging an adapter. The work itself happens in child processes."""
 
 from pathlib import Path
 
 from regraft import folders
 from regraft.config.schema import Dtype, LoraConfig
-from regraft.models.base import Base
+from regraft.home import home
+from regraft.models.base import Base, fetch_weights
 from regraft.models.card import Card
+from regraft.models.parents import NO_PARENTS, Parents
+from regraft.models.saved import SavedAdapter
 from regraft.processes.jobs import run_job
 from regraft.records import Record, StoredRecord, digest
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PARAMETER_COUNTS = "parameters.json"
 MERGE_REPORT = "merge.json"
 
@@ -21,6 +22,17 @@ class AdapterJob(Record):
     lora: LoraConfig
     seed: int
     data: Path
+    out: Path
+    parents: Parents = NO_PARENTS
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.parents.tokenizer or self.base.folder
+
+
+class ConversionJob(Record):
+    saved: SavedAdapter
+    base: Base
     out: Path
 
 
@@ -59,6 +71,23 @@ def ensure_initial_adapter(job: AdapterJob) -> bool:
     card = job.card
     made_from = job.base.pin.revision, card.prompt_format, card.vocabulary, card.origin, job.lora.identity(), job.seed
     return folders.ensure(job.out, digest(*made_from), build)
+
+
+def standard_adapter(saved: SavedAdapter, base: Base) -> Path:
+    """Its own folder, or a converted copy in the cache."""
+    if saved.is_standard:
+        return saved.folder
+
+    def build(out: Path) -> None:
+        fetch_weights(base)
+        job = ConversionJob(saved=saved, base=base, out=out)
+        run_job("Reading the adapter", "regraft.models.converting:convert_adapter", job)
+
+    key = digest(saved.content, base.pin)
+    folder = home("cache", "adapters") / key[:24]
+    with folders.locked(folder):
+        folders.ensure(folder, key, build)
+    return folder
 
 
 def merge_into(out: Path, base: Base, adapter: Path, dtype: Dtype, rows: list[list[int]]) -> None:

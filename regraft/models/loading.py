@@ -5,13 +5,14 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM
 
 from regraft.config.schema import Dtype
 from regraft.errors import InputError, first_line
+from regraft.lora.files import tensor_shapes
 from regraft.models.embeddings import grow_tables
-from regraft.models.jobs import ADAPTER_WEIGHTS
+from regraft.models.fit import misfit, require_fit
 
 # Any architecture, bare or wrapped by PEFT. Both forward attributes dynamically, which no static type describes.
 Model: TypeAlias = Any
@@ -68,24 +69,14 @@ def attach_adapter(model: Model, adapter: Path, vocabulary_size: int, trainable:
 
 def attach_whole_adapter(model: Model, adapter: Path, vocabulary_size: int, base_name: str) -> Model:
     """PEFT only warns about tensors that are missing or have no place, and goes on with another model."""
-    weights = adapter / ADAPTER_WEIGHTS
+    stored = set(tensor_shapes(adapter))
+    require_fit(model, adapter, base_name, knows_every_name=False)
     try:
-        with safe_open(weights, "pt") as file:
-            stored = set(file.keys())
         model = attach_adapter(model, adapter, vocabulary_size)
-    except SafetensorError as error:
-        raise InputError(f"{weights} is damaged: {first_line(error)}. Restore it, or name a checkpoint.") from None
     except (RuntimeError, ValueError, KeyError) as error:
-        raise _misfit(adapter, base_name, " ".join(str(error).split("\n\t")[:2])) from None
+        raise misfit(adapter, base_name, " ".join(str(error).split("\n\t")[:2])) from None
     needed = set(get_peft_model_state_dict(model, save_embedding_layers=False))
     unmatched = (needed - stored) | {name for name in stored - needed if "lora_" in name}
     if unmatched:
-        raise _misfit(adapter, base_name, f"only one of them has {min(unmatched)}")
+        raise misfit(adapter, base_name, f"only one of them has {min(unmatched)}")
     return model
-
-
-def _misfit(adapter: Path, base_name: str, detail: str) -> InputError:
-    return InputError(
-        f"The adapter in {adapter} does not fit {base_name}: {detail.rstrip('.')}. "
-        "Use the base and the tokenizer that it was trained with."
-    )

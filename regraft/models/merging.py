@@ -14,17 +14,17 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from regraft.config.schema import Dtype
+from regraft.lora.files import read_settings
 from regraft.models import embeddings
 from regraft.models.blocks import find_blocks
 from regraft.models.card import CARD, Card, read_card
 from regraft.models.drift import compare, logits_of
-from regraft.models.jobs import ADAPTER_CONFIG, MERGE_REPORT, MergeJob
+from regraft.models.jobs import MERGE_REPORT, MergeJob
 from regraft.models.loading import TORCH_DTYPES, Model, attach_whole_adapter, best_device
 from regraft.models.mapped import MappedModel
 from regraft.models.quantized import round_block
-from regraft.models.tokenizer import load_tokenizer
+from regraft.models.tokenizer import has_tokenizer, load_tokenizer
 from regraft.models.trained_rows import TRAINED_ROWS
-from regraft.records import read_json_object
 
 if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
@@ -39,8 +39,7 @@ _SENTENCES = [
 
 def merge_and_verify(job: MergeJob) -> None:
     trusted = job.base.trust_remote_code
-    has_tokenizer = (job.adapter / "tokenizer_config.json").is_file()
-    tokenizer = load_tokenizer(job.adapter if has_tokenizer else job.base.folder, trusted)
+    tokenizer = load_tokenizer(job.adapter if has_tokenizer(job.adapter) else job.base.folder, trusted)
     rows = _probe_rows(job, tokenizer)
     base_logits, expected = _merge(job, tokenizer, rows)
     actual = _streamed_logits(job, MappedModel(job.out, job.dtype, trusted, job.out.parent), rows)
@@ -83,7 +82,7 @@ def _open_base(job: MergeJob, dtype: Dtype, vocabulary_size: int) -> MappedModel
 
 def _rewrites_base(adapter: Path) -> bool:
     """Then PEFT needs the whole base in fp32: it copies layers from it, or subtracts the adapter's start from it."""
-    config = read_json_object(adapter / ADAPTER_CONFIG)
+    config = read_settings(adapter)
     return bool(config.get("modules_to_save")) or config.get("init_lora_weights", True) not in (True, False, "gaussian")
 
 

@@ -71,7 +71,7 @@ def round_block(block: nn.Module, device: torch.device) -> Iterator[nn.Parameter
 
 def _base_layers(block: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, module in block.named_modules():
-        if type(module) in (nn.Linear, Conv1D) and "lora_" not in name:
+        if type(module) in (nn.Linear, Conv1D) and "lora_" not in name and "modules_to_save" not in name:
             yield name, module
 
 

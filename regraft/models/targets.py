@@ -1,38 +1,78 @@
-"""Checks `lora.targets` against the architecture, before any weights are fetched."""
+"""Checks the `lora` keys and the parents against the architecture, before any weights are fetched."""
+
+from collections.abc import Iterable
+from typing import Any
 
 import transformers
 
 from regraft.config.schema import LoraConfig
 from regraft.errors import InputError, suggest
+from regraft.lora.files import is_named, layer_of
+from regraft.lora.start import read_start
 from regraft.models.base import Base
+from regraft.models.parents import Parents
 
 
 def check_targets(lora: LoraConfig, base: Base, trains_token_rows: bool) -> None:
-    """PEFT ignores a misspelt target as long as another one matches."""
-    if lora.targets == "all-linear":
+    """PEFT ignores a misspelt name as long as another one matches."""
+    targets = [] if lora.targets == "all-linear" else lora.targets
+    whole = [] if lora.whole_modules == "all" else lora.whole_modules
+    if not (targets or whole or lora.ranks or lora.layers):
         return
-    names, tables = _adaptable_modules(base)
-    for target in lora.targets:
-        matches = {name for name in names if name == target or name.endswith(f".{target}")}
-        if not matches:
-            known = sorted({name.rpartition(".")[2] for name in names})
-            raise InputError(f"lora.targets: {base.pin.source} has no layer '{target}'. {suggest(target, known)}")
-        if trains_token_rows and matches.intersection(tables):
-            raise InputError(
-                f"lora.targets: rows of '{target}' are trained for new tokens or the chat template's stop token, "
-                "which rules out LoRA on it. Remove it from the list."
-            )
+    from regraft.models.embeddings import table_names  # torch is slow to import, and the defaults need no check.
+
+    model = skeleton(base)
+    modules, tables = dict(model.named_modules()), table_names(model)
+    adaptable = [name for name, module in modules.items() if getattr(getattr(module, "weight", None), "ndim", 0) >= 2]
+    _require_known("lora.targets", targets, adaptable, base.pin.source)
+    _require_known("lora.whole_modules", whole, [n for n in modules if list(modules[n].parameters())], base.pin.source)
+    _require_layers(lora.layers, adaptable, base)
+    adapted = [n for n in adaptable if (any(is_named(n, one) for one in targets) if targets else n not in tables)]
+    _require_known("lora.ranks", lora.ranks, [n for n in adapted if _is_in(n, lora.layers)], "the adapter")
+    if trains_token_rows and (table := next((name for name in adapted if name in tables), None)):
+        raise InputError(
+            f"lora.targets: rows of '{table.rpartition('.')[2]}' are trained for new tokens or the chat template's "
+            "stop token, which rules out LoRA on it. Remove it from the list."
+        )
 
 
-def _adaptable_modules(base: Base) -> tuple[list[str], list[str]]:
-    """Their names, and those of the input table and the head."""
-    import torch  # Slow to import, and the default targets need no check.
+def check_parents(parents: Parents, lora: LoraConfig, base: Base, is_quantized: bool) -> None:
+    inherits_frozen_part = parents.continued and read_start(parents.continued.folder).has_frozen_part
+    if is_quantized and (lora.stack_on or lora.init == "pissa" or inherits_frozen_part):
+        raise InputError(
+            "model.quantization: a stack and PiSSA's start are added to the base's weights, which 4 bits cannot hold. "
+            "Remove it, or merge the earlier adapters and name the result as model.base."
+        )
+    if parents.all:
+        from regraft.models.fit import require_fit
 
-    from regraft.models.embeddings import table_names
+        model = skeleton(base)
+        for parent in parents.all:
+            require_fit(model, parent.folder, base.pin.source)
+
+
+def skeleton(base: Base) -> Any:
+    """The model without any weights."""
+    import torch
 
     trust = {"trust_remote_code": base.trust_remote_code}
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(base.folder, **trust)
-        model = transformers.AutoModelForCausalLM.from_config(config, **trust)
-    weights = {name: getattr(module, "weight", None) for name, module in model.named_modules()}
-    return [name for name, weight in weights.items() if getattr(weight, "ndim", 0) >= 2], table_names(model)
+        return transformers.AutoModelForCausalLM.from_config(config, **trust)
+
+
+def _require_known(key: str, wanted: Iterable[str], modules: list[str], owner: str) -> None:
+    for name in wanted:
+        if not any(is_named(module, name) for module in modules):
+            known = sorted({module.rpartition(".")[2] for module in modules if module})
+            raise InputError(f"{key}: {owner} has no layer '{name}'. {suggest(name, known)}")
+
+
+def _require_layers(wanted: list[int] | None, modules: list[str], base: Base) -> None:
+    last = max(layer_of(module) or 0 for module in modules)
+    if wanted and max(wanted) > last:
+        raise InputError(f"lora.layers: {base.pin.source} has no layer {max(wanted)}. Choose from 0 to {last}.")
+
+
+def _is_in(module: str, layers: list[int] | None) -> bool:
+    return not layers or layer_of(module) in (None, *layers)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 import transformers
 
 from regraft.errors import InputError, first_line
-from regraft.records import read_json_object
+from regraft.records import digest, file_digest, read_json_object
 
 if TYPE_CHECKING:  # Naming the class at run time imports torch, which a fully cached run never needs.
     Tokenizer: TypeAlias = transformers.PreTrainedTokenizerBase
+
+_TOKENIZER_FILE = re.compile(
+    r"(tokenizer|vocab|merges|added_tokens|special_tokens|chat_template|tokenization_).*|.*\.(model|tiktoken)"
+)
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False, new_tokens: Sequence[str] = ()) -> Tokenizer:
@@ -31,6 +36,32 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False, new_tokens: Se
         [transformers.AddedToken(token, normalized=False) for token in new_tokens if token not in added]
     )
     return tokenizer
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer_config.json").is_file()
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_file() and _TOKENIZER_FILE.fullmatch(path.name))
+
+
+def tokenizer_digest(folder: Path) -> str:
+    return digest({path.name: file_digest(path) for path in tokenizer_files(folder)})
+
+
+def widest_tokenizer(folders: Mapping[str, Path], trust_remote_code: bool) -> Path:
+    """The folder, among these by title, whose tokenizer has all the others' tokens and ids. Of equals, the last."""
+    vocabularies = {title: load_tokenizer(folder, trust_remote_code).get_vocab() for title, folder in folders.items()}
+    widest = max(reversed(vocabularies), key=lambda title: len(vocabularies[title]))
+    for title, vocabulary in vocabularies.items():
+        if clashes := vocabulary.items() - vocabularies[widest].items():
+            token, number = min(clashes, key=lambda clash: clash[1])
+            raise InputError(
+                f"{title} has the token {token!r} as id {number}, and {widest} does not. Use adapters of one base, "
+                "and add further tokens only in an adapter that continues or is stacked on the others."
+            )
+    return folders[widest]
 
 
 def has_chat_template(folder: Path) -> bool:

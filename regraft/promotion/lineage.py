@@ -8,6 +8,7 @@ import jinja2
 
 from regraft import folders
 from regraft.gate.verdict import Verdict
+from regraft.lora.start import Ancestor, Start, read_start
 from regraft.models.base import Pin
 from regraft.models.card import Origin, read_card
 from regraft.records import StoredRecord
@@ -21,6 +22,8 @@ class Lineage(StoredRecord):
     origin: Origin | None
     """None for a model that regraft did not train."""
     config: dict[str, Any] | None
+    continued_from: Ancestor | None = None
+    stacked_on: list[Ancestor] = []
     taken_from: str | None = None
     """What was named, for a promotion by hand."""
     beat_version: int | None = None
@@ -33,6 +36,8 @@ class Lineage(StoredRecord):
 
 
 def upload_entry(files: ModelFiles, mlflow_run_id: str, lineage: Lineage) -> Entry:
+    start = read_start(files.adapter) if files.adapter else Start()
+    lineage = lineage.model_copy(update={"continued_from": start.continued, "stacked_on": start.stack})
     card = _model_card(files.folder, lineage)
     documents = {"README.md": card, "lineage.json": lineage.model_dump_json(indent=2) + "\n"}
     return Entry(

@@ -10,12 +10,14 @@ from regraft.config.types import NAME_PATTERN, Auto
 from regraft.errors import InputError, suggest
 from regraft.evaluation.contestant import Contestant
 from regraft.home import home, user_path
+from regraft.lora.files import ADAPTER_WEIGHTS
 from regraft.models.base import describe_base, fetch_weights
 from regraft.models.card import CARD, read_card
-from regraft.models.jobs import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MERGE_REPORT, MergeReport
+from regraft.models.jobs import MERGE_REPORT, MergeReport
+from regraft.models.saved import SavedAdapter, adapter_in, latest_save, model_with_tokenizer
 from regraft.models.trained_rows import TRAINED_ROWS
 from regraft.records import digest, file_digest
-from regraft.runs.adapters import find_adapter, find_base
+from regraft.runs.adapters import find_adapter, find_base, find_saved_adapter
 from regraft.runs.run import RunFolder
 from regraft.tracking.versions import Version
 
@@ -46,6 +48,25 @@ def locate(model: str, loading: Loading) -> Contestant:
 def find_folder(model: str) -> Path | None:
     named_run = home("runs") / model if re.fullmatch(NAME_PATTERN, model) else None
     return next((folder.resolve() for folder in (user_path(model), named_run) if folder and folder.is_dir()), None)
+
+
+def saved_adapter(name: str) -> SavedAdapter:
+    if name.startswith("models:"):
+        return saved_adapter_of(find_version(name))
+    if not (name and (folder := find_folder(name))):
+        raise InputError(f"'{name}' is no folder and no run. Name one of those, or models:/NAME@champion.")
+    return find_saved_adapter(folder)
+
+
+def saved_adapter_of(version: Version) -> SavedAdapter:
+    from regraft.tracking.transfer import download_adapter, download_version
+
+    return find_saved_adapter(download_adapter(version) if version.content else download_version(version))
+
+
+def registered_name(address: str) -> str | None:
+    parts = _REGISTERED.fullmatch(address)
+    return parts["name"] if parts else None
 
 
 def find_version(address: str) -> Version:
@@ -81,10 +102,10 @@ def of_folder(folder: Path, title: str, loading: Loading) -> Contestant:
     run = RunFolder(root=folder)
     if run.merged.is_dir() and not (folder / "config.json").exists():
         return of_folder(run.merged, title, loading)
-    if (folder / ADAPTER_CONFIG).is_file() or run.adapter.is_dir() or run.checkpoints.is_dir():
-        return _of_adapter(find_adapter(folder), title, loading)
+    if run.adapter.is_dir() or run.checkpoints.is_dir() or adapter_in(folder := latest_save(folder)):
+        return _of_adapter(find_adapter(folder, loading.base, loading.trust_remote_code), title, loading)
     if not all((folder / name).is_file() for name in (MERGE_REPORT, CARD, folders.MANIFEST)):
-        return _of_other_model(str(folder), title, loading)
+        return _of_other_model(str(model_with_tokenizer(folder)), title, loading)
     if damage := folders.find_damage(folder):
         raise InputError(f"{folder} is damaged: {damage}. Merge it again; if the change is yours, delete its manifest.")
     return of_published(folder, title, loading)

@@ -38,7 +38,7 @@ def ensure_merged(run: Run) -> bool:
 def merge_source(
     source: Path, out: Path, dtype: Dtype | Auto = "auto", base_name: str | None = None, trust_remote_code: bool = False
 ) -> MergeReport:
-    adapter = find_adapter(source.resolve())
+    adapter = find_adapter(source.resolve(), base_name, trust_remote_code)
     card = read_card(adapter)
     base = find_base(adapter, card, base_name, trust_remote_code)
     out = out.resolve()

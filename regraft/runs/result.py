@@ -8,6 +8,7 @@ from pydantic import computed_field
 from regraft.data.summary import DataCounts
 from regraft.evaluation.scores import Details, EvalFolder
 from regraft.gate.verdict import Verdict
+from regraft.lora.start import read_start
 from regraft.models.jobs import MERGE_REPORT, PARAMETER_COUNTS, MergeReport, ParameterCounts
 from regraft.records import Record, StoredRecord
 from regraft.runs.run import Run
@@ -79,6 +80,7 @@ class Result(StoredRecord):
     """Nothing called for a run, so all but the gate's outcome and reason is that of the run before."""
     cached: list[str]
     data: DataCounts
+    parents: dict[str, Any] = {}
     train: dict[str, Any]
     merge: dict[str, Any]
     metrics: dict[str, Any]
@@ -99,6 +101,7 @@ def collect_result(run: Run, decision: Decision, mlflow_run_id: str, cached: lis
         request=request,
         cached=cached,
         data=run.data.summary.counts,
+        parents=read_start(folder.adapter).summary(),
         train={
             **state.content(),
             "tokens_per_second": state.tokens / state.seconds,

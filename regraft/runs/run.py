@@ -1,5 +1,6 @@
 """Names a run by what its weights depend on, and lays out its folder."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from regraft.config import Config
@@ -12,7 +13,8 @@ from regraft.home import home
 from regraft.models.base import Base, describe_base
 from regraft.models.card import Card, Origin
 from regraft.models.jobs import AdapterJob
-from regraft.models.targets import check_targets
+from regraft.models.parents import NO_PARENTS, Parents
+from regraft.models.targets import check_parents, check_targets
 from regraft.processes.jobs import run_job
 from regraft.records import Record, digest
 from regraft.storage.remote import Remote
@@ -79,12 +81,13 @@ class Run(Record):
     plan: Plan
     setup: Setup
     exams: list[Exam]
+    parents: Parents = NO_PARENTS
 
     @property
     def id(self) -> str:
         summary = self.data.summary
         trained_on = summary.counts.digest, summary.tokens_digest, summary.prompt_format, summary.vocabulary
-        experiment = self.config.lora.identity(), self.plan, *self.config.model.rounding
+        experiment = self.config.lora.identity(), self.plan, *self.config.model.rounding, *self.parents.identity
         return digest(self.base.pin.revision, trained_on, *experiment)[:12]
 
     @property
@@ -120,6 +123,7 @@ class Run(Record):
             seed=self.plan.seed,
             data=self.data.folder,
             out=self.folder.initial_adapter,
+            parents=self.parents,
         )
 
     @property
@@ -132,24 +136,33 @@ class Run(Record):
             setup=self.setup,
             checkpoints=self.folder.checkpoints,
             history=self.folder.history,
+            lr_ratio=self.config.lora.lr_ratio,
         )
 
 
-def plan_run(config: Config, base: Base, data: PreparedData) -> Run:
+def plan_run(config: Config, base: Base, data: PreparedData, parents: Parents = NO_PARENTS) -> Run:
     check_targets(config.lora, base, trains_token_rows=bool(data.summary.vocabulary.trained_ids))
+    check_parents(parents, config.lora, base, is_quantized=bool(config.model.quantization))
     plan = make_plan(config, TokenStore(data.folder), base.shape)
     exams = plan_exams(config, data.held_out, data.sets)
     for exam in exams:
-        check_references(exam, base.folder, base.trust_remote_code)
-    return Run(config=config, base=base, data=data, plan=plan, setup=make_setup(config, plan), exams=exams)
+        check_references(exam, parents.tokenizer or base.folder, base.trust_remote_code)
+    setup = make_setup(config, plan)
+    return Run(config=config, base=base, data=data, plan=plan, setup=setup, exams=exams, parents=parents)
 
 
-def rehearse(config: Config, files: tuple[list[DataFile], list[DataFile]] | None = None) -> Run:
-    """Finds bad input without a server or any weights. What it prepares is cached for the flow."""
+def rehearse(
+    config: Config,
+    files: tuple[list[DataFile], list[DataFile]] | None = None,
+    find_parents: Callable[[Base], Parents] | None = None,
+) -> Run:
+    """Finds bad input without Prefect or the base's weights. What it prepares is cached for the flow."""
+    assert find_parents or not config.lora.parents
     if config.storage:
         Remote.open(config.storage, "storage")
     base = describe_base(config.model)
-    run = plan_run(config, base, prepare_data(config, base, *(files or find_data(config.data))))
+    parents = find_parents(base) if find_parents else NO_PARENTS
+    run = plan_run(config, base, prepare_data(config, base, *(files or find_data(config.data)), parents), parents)
     if config.train.deepspeed:
         run_job("Checking train.deepspeed", "regraft.training.startup:check_config", run.setup)
     return run

@@ -1,5 +1,6 @@
 """Reads the data afresh, and sums up what a flow run is asked for, before any tokenizer or weights are loaded."""
 
+from functools import partial
 from typing import Any
 
 from regraft.config import Config
@@ -9,7 +10,9 @@ from regraft.data.chat_template import read_chat_template
 from regraft.data.sources import DataFile, find_data, find_files
 from regraft.evaluation.custom import source_digest
 from regraft.models.base import Pin, pin_base
+from regraft.promotion.parents import find_parents, parents_in_a_request
 from regraft.records import Record, digest
+from regraft.runs.run import Run, rehearse
 from regraft.tracking.memory import Request
 from regraft.training.plan import Plan, stated_precision
 
@@ -25,13 +28,19 @@ def take_in(config: Config) -> Intake:
     base = pin_base(config.model)
     train, held_out = find_data(config.data)
     found = {"data.train": train, "data.eval": held_out, **find_sets(config)}
+    rows = {key: rows_digest(files) for key, files in found.items() if files}
     request = Request(
         settings=settings_digest(config, base),
-        rows=digest({key: rows_digest(files) for key, files in found.items() if files}),
+        rows=digest(rows),
+        training=_training_digest(config, base, rows["data.train"]),
         sources={key: digest(written) for key, written in _written_sources(config).items()},
         row_counts=count_rows(found),
     )
     return Intake(request=request, base=base, train=train, held_out=held_out)
+
+
+def rehearse_intake(config: Config, intake: Intake) -> Run:
+    return rehearse(config, (intake.train, intake.held_out), partial(find_parents, config, intake.request.training))
 
 
 def find_sets(config: Config) -> dict[str, list[DataFile]]:
@@ -52,18 +61,27 @@ def settings_digest(config: Config, base: Pin) -> str:
     """Of all but the rows that can change a run's result. Paths differ between machines, so contents stand in."""
     idle: dict[str, Any] = dict.fromkeys(("storage", "keep_runs", "retrain", "train", "model"), True)
     idle |= {"data": {"train", "eval", "chat_template"}, "evaluate": {"sets": {"__all__": {"path"}}}}
-    content = config.model_dump(exclude=idle)
+    content = config.model_dump(exclude=idle) | {"lora": config.lora.stated()}
     for section in ("evaluate", "gate"):
         content[section] = _with_portable_metrics(content[section])
-    experiment = config.train.model_dump(include={*Plan.model_fields, "epochs", "max_steps"})
-    return digest(
-        content,
-        experiment | {"precision": stated_precision(config.train)},
+    return digest(content, *_experiment(config, base))
+
+
+def _training_digest(config: Config, base: Pin, rows: str) -> str:
+    data = config.data.model_dump(exclude={"train", "chat_template"}) | {"eval": bool(config.data.eval)}
+    return digest(rows, config.seed, config.task, data, config.lora.identity(), *_experiment(config, base))
+
+
+def _experiment(config: Config, base: Pin) -> list[object]:
+    train = config.train.model_dump(include={*Plan.model_fields, "epochs", "max_steps"})
+    return [
+        train | {"precision": stated_precision(config.train)},
         base.revision,
         config.model.new_tokens,
         read_chat_template(config.data.chat_template),
         *config.model.rounding,
-    )
+        *parents_in_a_request(config),
+    ]
 
 
 def _with_portable_metrics(value: Any, key: str = "") -> Any:

@@ -9,7 +9,7 @@ from regraft import folders
 from regraft.errors import InputError, RegraftError
 from regraft.folders import MANIFEST, Manifest
 from regraft.home import home
-from regraft.models.jobs import ADAPTER_CONFIG
+from regraft.lora.files import ADAPTER_CONFIG
 from regraft.storage.lease import leased
 from regraft.storage.remote import Remote, discard_folder, manifest_of, put_folder
 

@@ -11,12 +11,20 @@ from regraft.home import home, user_path
 from regraft.models.base import model_files
 from regraft.models.card import CARD, read_card
 from regraft.models.tokenizer import load_tokenizer
-from regraft.promotion.locating import Loading, find_folder, find_version, locate, of_version
+from regraft.promotion.locating import (
+    Loading,
+    find_folder,
+    find_version,
+    locate,
+    of_version,
+    saved_adapter,
+    saved_adapter_of,
+)
 from regraft.records import StoredRecord
-from regraft.runs.adapters import find_adapter
+from regraft.runs.adapters import as_standard
 from regraft.runs.merging import merge_source
 from regraft.serving.delivery import STAMP, delivered
-from regraft.serving.vllm import require_servable, serve_command
+from regraft.serving.vllm import require_servable, serve_command, with_one_rank_and_scale
 from regraft.storage.remote import Remote
 from regraft.tracking.versions import Version
 from regraft.training.checkpoints import OPTIMIZER
@@ -74,16 +82,12 @@ def _whole_model_of(model: str, version: Version | None, loading: Loading, scrat
 
 
 def _adapter_of(model: str, version: Version | None, loading: Loading, scratch: Path) -> Path:
-    if version:
-        from regraft.tracking.transfer import download_adapter  # MLflow takes seconds to import.
-
-        adapter = download_adapter(version, scratch)
-    elif folder := find_folder(model):
-        adapter = find_adapter(folder)
-    else:
+    if not (version or find_folder(model)):
         raise InputError(f"--adapter needs a run, an adapter's folder or models:/NAME@champion, but {model} is none.")
+    saved = saved_adapter_of(version) if version else saved_adapter(model)
+    adapter = saved.folder if saved.is_plain_peft else as_standard(saved, loading.base, loading.trust_remote_code)
     require_servable(adapter, version.title if version else model)
-    return adapter
+    return with_one_rank_and_scale(adapter, scratch)
 
 
 def _stamp(kind: Kind, source: Path, version: Version | None) -> Stamp:

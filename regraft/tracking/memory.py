@@ -7,12 +7,13 @@ from pathlib import Path
 from mlflow.entities import Run
 
 from regraft.models.base import Pin
+from regraft.models.parents import Resolved
 from regraft.records import Record, StoredRecord, digest
 from regraft.tracking.store import explained, is_blank, open_client
 from regraft.tracking.tracker import RUN_TAG, Tracker
 
 _REQUEST, _BEGINNING, _FLOW_RUN = "regraft.request", "regraft.beginning", "regraft.flow_run"
-_ANSWERED_AT, _ATTEMPT = "regraft.answered_at", "regraft.attempt"
+_ANSWERED_AT, _ATTEMPT, _PARENTS = "regraft.answered_at", "regraft.attempt", "regraft.parents"
 _SEARCHABLE = ("key", "settings", "train_source")
 
 
@@ -25,6 +26,8 @@ class Request(StoredRecord):
     """Where rows come from, by the config key that names them."""
     row_counts: dict[str, dict[int, int]]
     """Distinct rows, by the same keys and then by the source's place in its list."""
+    training: str = ""
+    """Of only the rows and settings that the weights depend on."""
 
     @property
     def train_source(self) -> str:
@@ -43,6 +46,10 @@ class Beginning(StoredRecord):
     run: str
     data: str
     """The name of the prepared data's folder."""
+
+
+class _Parents(StoredRecord):
+    resolved: Resolved
 
 
 class Answered(Record):
@@ -64,6 +71,18 @@ class Answered(Record):
 
 def remember_beginning(tracker: Tracker, flow_run_id: str, attempt: int, beginning: Beginning) -> None:
     tracker.set_tags({_FLOW_RUN: flow_run_id, _ATTEMPT: f"{attempt:06}", _BEGINNING: beginning.model_dump_json()})
+
+
+def remember_parents(tracker: Tracker, request: Request, resolved: Resolved) -> None:
+    if resolved:
+        record = _Parents(resolved=resolved).model_dump_json()
+        tracker.set_tags({f"{_PARENTS}.{request.training}": record})
+
+
+def remembered_parents(experiment: str, training: str) -> Resolved:
+    tag = f"{_PARENTS}.{training}"
+    run = _first_found(experiment, f"tags.`{tag}` LIKE '%'", "attributes.start_time DESC")
+    return _Parents.parse(run.data.tags[tag], f"The MLflow run {run.info.run_id}").resolved if run else {}
 
 
 def remember_answer(tracker: Tracker, request: Request) -> None:
@@ -96,11 +115,14 @@ def latest_answer(experiment: str, request: Request, alike_in: str) -> Answered 
 
 
 def _latest(experiment: str, tag: str, value: str, by: str) -> Run | None:
+    return _first_found(experiment, f"tags.`{tag}` = '{value}'", f"tags.`{by}` DESC")
+
+
+def _first_found(experiment: str, condition: str, order: str) -> Run | None:
     if is_blank():
         return None
     client = open_client()
     with explained():
         if not (found := client.get_experiment_by_name(experiment)):
             return None
-        condition, order = f"tags.`{tag}` = '{value}'", [f"tags.`{by}` DESC"]
-        return next(iter(client.search_runs([found.experiment_id], condition, max_results=1, order_by=order)), None)
+        return next(iter(client.search_runs([found.experiment_id], condition, max_results=1, order_by=[order])), None)

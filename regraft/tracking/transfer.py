@@ -12,8 +12,8 @@ import mlflow.artifacts
 from regraft import folders
 from regraft.errors import InputError, TransientError
 from regraft.home import home
+from regraft.lora.files import ADAPTER_CONFIG
 from regraft.models.base import model_files
-from regraft.models.jobs import ADAPTER_CONFIG
 from regraft.records import digest
 from regraft.tracking.flavor import MLMODEL, TOKENIZER, WEIGHTS, write_flavor
 from regraft.tracking.store import explained, open_client, tracking_uri
@@ -67,21 +67,37 @@ def download_version(version: Version) -> Path:
     return folder
 
 
-def download_adapter(version: Version, out: Path) -> Path:
-    """Without the merged weights."""
-    with explained():
-        address = open_client().get_model_version_download_uri(version.name, str(version.number))
-        listed = mlflow.artifacts.list_artifacts(address, tracking_uri=tracking_uri())
-        if _ADAPTER not in {Path(found.path).name for found in listed}:
-            raise InputError(
-                f"{version.title.capitalize()} was registered as a whole model. Export it without --adapter."
+def download_adapter(version: Version) -> Path:
+    """Without the merged weights. It is cached."""
+    key = digest(version.source, version.content, version.created)
+    folder = home("cache", "adapters") / key[:24]
+    with folders.locked(folder):
+        folders.ensure(folder, key, lambda out: _download_adapter(version, out))
+    return folder
+
+
+def _download_adapter(version: Version, out: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=out) as scratch:
+        with explained():
+            address = open_client().get_model_version_download_uri(version.name, str(version.number))
+            place = {"tracking_uri": tracking_uri()}
+            if _ADAPTER not in {Path(found.path).name for found in mlflow.artifacts.list_artifacts(address, **place)}:
+                raise InputError(
+                    f"{version.title.capitalize()} of {version.name} was registered as a whole model, and has no "
+                    "adapter. Export it without --adapter; to train on top of it, name that export as model.base."
+                )
+            adapter = Path(mlflow.artifacts.download_artifacts(f"{address}/{_ADAPTER}", dst_path=scratch, **place))
+        if damage := folders.find_damage(adapter):
+            raise TransientError(
+                f"The adapter of {version.title} is damaged: {damage}. Restore it in {version.source}."
             )
-        adapter = Path(
-            mlflow.artifacts.download_artifacts(f"{address}/{_ADAPTER}", dst_path=str(out), tracking_uri=tracking_uri())
-        )
-    if damage := folders.find_damage(adapter):
-        raise TransientError(f"The adapter of {version.title} is damaged: {damage}. Restore it in {version.source}.")
-    return adapter
+        _move_files(adapter, out)
+
+
+def _move_files(folder: Path, out: Path) -> None:
+    (folder / folders.MANIFEST).unlink(missing_ok=True)
+    for path in list(folder.iterdir()):
+        path.rename(out / path.name)
 
 
 def _download(version: Version, out: Path) -> None:
@@ -91,9 +107,7 @@ def _download(version: Version, out: Path) -> None:
             address = open_client().get_model_version_download_uri(version.name, str(version.number))
             root = Path(mlflow.artifacts.download_artifacts(address, dst_path=scratch, tracking_uri=tracking_uri()))
         model = _checked(root / WEIGHTS, version) if version.content else _find_model(root, version)
-        (model / folders.MANIFEST).unlink(missing_ok=True)
-        for path in list(model.iterdir()):
-            path.rename(out / path.name)
+        _move_files(model, out)
         if not version.content and (root / TOKENIZER).is_dir():
             shutil.copytree(root / TOKENIZER, out, dirs_exist_ok=True)
 

@@ -1,5 +1,6 @@
 """The DeepSpeed engine, which averages, clips and applies the adapter's gradient and shards Adam's state."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,13 +19,16 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class _Weights(nn.Module):
     """All that DeepSpeed sees. The frozen base stays outside, so it is never cast, broadcast or saved."""
 
-    def __init__(self, values: torch.Tensor) -> None:
+    def __init__(self, values: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self.vector = nn.Parameter(values)
+        self.vectors = [nn.Parameter(own.clone()) for own in values]
+        """One for each optimizer group."""
+        for number, vector in enumerate(self.vectors):
+            self.register_parameter(f"vector{number}", vector)
 
-    def forward(self, gradient: torch.Tensor) -> torch.Tensor:
-        """A number whose gradient is `gradient`, the form in which DeepSpeed accepts one."""
-        return torch.dot(self.vector, gradient)
+    def forward(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+        """A number with these gradients, the form in which DeepSpeed accepts them."""
+        return torch.stack(list(map(torch.dot, self.vectors, gradients))).sum()
 
 
 class Engine:
@@ -33,12 +37,17 @@ class Engine:
     Micro-batches are summed locally and the ranks talk once a step, so they need not run equally many.
     """
 
-    def __init__(self, trainee: Trainee, weights: Tensors, plan: Plan, world: World) -> None:
+    def __init__(self, trainee: Trainee, weights: Tensors, plan: Plan, world: World, lr_ratio: float = 1.0) -> None:
         self._trainee, self._adapter, self._world = trainee, trainee.adapter, world
-        module = _Weights(self._adapter.joined(weights))
-        self._vector = module.vector
-        self._adam = torch.optim.AdamW([self._vector], plan.lr, plan.betas, plan.eps, plan.weight_decay, fused=True)
-        self._engine = initialize(module, self._adam, _for_the_adapter(trainee.setup.deepspeed, self._vector.numel()))
+        values, size_of_b = self._adapter.joined(weights), self._adapter.size_of_b
+        has_two_rates = lr_ratio != 1 and size_of_b > 0
+        self._sizes = [len(values) - size_of_b, size_of_b] if has_two_rates else [len(values)]
+        self._lr_ratios = [1, lr_ratio] if has_two_rates else [1]
+        module = _Weights(values.split(self._sizes))
+        self._vectors = module.vectors
+        groups = [{"params": [vector]} for vector in self._vectors]
+        self._adam = torch.optim.AdamW(groups, plan.lr, plan.betas, plan.eps, plan.weight_decay, fused=True)
+        self._engine = initialize(module, self._adam, _for_the_adapter(trainee.setup.deepspeed, len(values)))
         self._is_sharded = trainee.setup.zero > 0
         self._adapter.assign(self._whole_vector())
 
@@ -50,11 +59,12 @@ class Engine:
 
     def step(self, lr: float) -> float:
         """Applies the sum of all ranks' gradients, and returns its norm before clipping."""
-        for group in self._adam.param_groups:
-            group["lr"] = lr
-        self._engine.backward(self._engine(self._adapter.take_gradient() * self._world.size))  # DeepSpeed averages
+        for group, ratio in zip(self._adam.param_groups, self._lr_ratios, strict=True):
+            group["lr"] = lr * ratio
+        gradient = self._adapter.take_gradient() * self._world.size  # DeepSpeed averages
+        self._engine.backward(self._engine(gradient.split(self._sizes)))
         # Stage 0 reports no norm, but there every rank holds the whole gradient.
-        norm = None if self._is_sharded else torch.linalg.vector_norm(self._vector.grad)
+        norm = None if self._is_sharded else torch.linalg.vector_norm(self._joined(lambda vector: vector.grad))
         self._engine.step()
         self._adapter.assign(self._whole_vector())
         return float(self._engine.get_global_grad_norm() if norm is None else norm)
@@ -72,23 +82,27 @@ class Engine:
         for moment in _MOMENTS:
             suffix = f".{moment}"
             whole = self._adapter.joined({k.removesuffix(suffix): v for k, v in moments.items() if k.endswith(suffix)})
-            if self._is_sharded:
-                sharded.safe_set_full_optimizer_state(self._vector, whole, moment)
-            else:
-                self._adam.state[self._vector][moment].copy_(whole)
+            for vector, own in zip(self._vectors, whole.split(self._sizes), strict=True):
+                if self._is_sharded:
+                    sharded.safe_set_full_optimizer_state(vector, own, moment)
+                else:
+                    self._adam.state[vector][moment].copy_(own)
         for state in self._adam.state.values():
             state["step"].fill_(steps)
 
     def _whole_vector(self) -> torch.Tensor:
-        return sharded.safe_get_full_fp32_param(self._vector) if self._trainee.is_sharded else self._vector
+        return self._joined(
+            sharded.safe_get_full_fp32_param if self._trainee.is_sharded else lambda vector: vector.data
+        )
 
     def _whole(self, moment: str) -> torch.Tensor:
-        whole: torch.Tensor = (
-            sharded.safe_get_full_optimizer_state(self._vector, moment)
-            if self._is_sharded
-            else self._adam.state[self._vector][moment]
-        )
-        return whole
+        if self._is_sharded:
+            return self._joined(lambda vector: sharded.safe_get_full_optimizer_state(vector, moment))
+        return self._joined(lambda vector: self._adam.state[vector][moment])
+
+    def _joined(self, of_vector: Callable[[nn.Parameter], Any]) -> torch.Tensor:
+        parts: list[torch.Tensor] = list(map(of_vector, self._vectors))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _for_the_adapter(config: dict[str, Any], size: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import torch
 from peft import get_peft_model_state_dict
 
+from regraft.lora.folding import trained_part
 from regraft.models.loading import Model
 
 Tensors = dict[str, torch.Tensor]
@@ -15,7 +16,10 @@ class FlatAdapter:
     """
 
     def __init__(self, model: Model, dtype: torch.dtype) -> None:
-        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self._parameters = [trained[name] for name in sorted(trained, key=_is_b)]
+        self.size_of_b = sum(parameter.numel() for name, parameter in trained.items() if _is_b(name))
+        """The B matrices come last, so that LoRA+ can give them an optimizer group."""
         self._sizes = [parameter.numel() for parameter in self._parameters]
         positions = {parameter.data_ptr(): index for index, parameter in enumerate(self._parameters)}
         saved = get_peft_model_state_dict(model, save_embedding_layers=False)
@@ -49,6 +53,12 @@ class FlatAdapter:
         }
 
     def joined(self, tensors: Tensors) -> torch.Tensor:
-        """The inverse of `named`, in fp32 on the model's device."""
-        parts = {index: tensors[name].reshape(-1) for name, index in self._positions.items()}
-        return torch.cat([parts[index] for index in range(len(self._sizes))]).to(self._weights.device, torch.float32)
+        """The inverse of `named`, in fp32 on the model's device. It leaves out an adapter's frozen part."""
+        parts = {index: trained_part(tensors[name], self._parameters[index]) for name, index in self._positions.items()}
+        return torch.cat([parts[index].reshape(-1) for index in range(len(self._sizes))]).to(
+            self._weights.device, torch.float32
+        )
+
+
+def _is_b(name: str) -> bool:
+    return ".lora_B." in name or ".lora_embedding_B." in name

@@ -36,6 +36,8 @@ class TrainJob(Record):
     setup: Setup
     checkpoints: Path
     history: Path
+    lr_ratio: float = 1.0
+    """LoRA+: B's learning rate, as a multiple of all else's."""
     resume_from: Path | None = None
 
 

@@ -6,12 +6,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
+from torch import nn
 
 from regraft.data.store import TokenStore
 from regraft.errors import RegraftError
+from regraft.lora.files import ADAPTER_WEIGHTS
 from regraft.models.card import CARD, Card
-from regraft.models.jobs import ADAPTER_WEIGHTS
 from regraft.models.loading import Model
 from regraft.models.machine import best_precision, keep_freed_memory
 from regraft.training.checkpoints import OPTIMIZER, STATE, TrainingState
@@ -70,14 +72,15 @@ def _devices(world: World) -> str:
 
 
 def _enable_lora_dropout(model: Model) -> None:
-    for name, module in model.named_modules():
-        if name.endswith("lora_dropout"):
-            module.train()
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer) and isinstance(layer, nn.Module):
+            layer.lora_dropout.train()
+            layer.training = True  # DoRA asks the layer. Its `train` would reach the base's layer too.
 
 
 def _start_engine(job: TrainJob, trainee: Trainee, world: World) -> tuple[Engine, TrainingState]:
     weights = load_file((job.resume_from or job.initial_adapter) / ADAPTER_WEIGHTS)
-    engine, state = Engine(trainee, weights, job.plan, world), TrainingState()
+    engine, state = Engine(trainee, weights, job.plan, world, job.lr_ratio), TrainingState()
     if job.resume_from:
         state = TrainingState.load(job.resume_from / STATE)
         engine.restore_moments(load_file(job.resume_from / OPTIMIZER), state.steps)

@@ -5,11 +5,13 @@ import time
 from safetensors.torch import load_file, save_file
 
 from regraft import folders
+from regraft.lora.files import ADAPTER_WEIGHTS
+from regraft.lora.folding import trained_part
 from regraft.models.card import CARD, Card
-from regraft.models.jobs import ADAPTER_WEIGHTS
 from regraft.training import checkpoints
 from regraft.training.checkpoints import OPTIMIZER, STATE, TrainingState
 from regraft.training.engine import Engine
+from regraft.training.flat import Tensors
 from regraft.training.launch import TrainJob
 from regraft.training.world import World
 
@@ -32,11 +34,22 @@ class Saver:
         if self._world.is_first:
             with folders.publish(checkpoints.checkpoint_path(job.checkpoints, state.steps)) as out:
                 checkpoints.copy_adapter(job.initial_adapter, out, leave_out=(ADAPTER_WEIGHTS,))
-                weights = load_file(job.initial_adapter / ADAPTER_WEIGHTS) | trained
-                save_file(weights, out / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+                save_file(
+                    _folded(load_file(job.initial_adapter / ADAPTER_WEIGHTS), trained),
+                    out / ADAPTER_WEIGHTS,
+                    metadata={"format": "pt"},
+                )
                 save_file(moments, out / OPTIMIZER)
                 state.save(out / STATE)
                 self._card.at_step(state.steps, job.plan.steps).save(out / CARD)
             checkpoints.prune(job.checkpoints, state.steps, job.setup.keep_checkpoints)
         self._world.total(0)  # Nobody leaves until the checkpoint is on disk.
         self._saved_at = time.monotonic()
+
+
+def _folded(initial: Tensors, trained: Tensors) -> Tensors:
+    """In fp32, whatever an earlier release stored the start in."""
+    weights = initial | {name: initial[name].float().clone() for name in trained}
+    for name, tensor in trained.items():
+        trained_part(weights[name], tensor).copy_(tensor)
+    return weights

@@ -1,11 +1,20 @@
 """Puts the base and the adapter on a rank's device: whole, in 4 bits, or sharded."""
 
 import logging
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
 
 from regraft.config.schema import Precision
+from regraft.lora.adapter import Adapter
+from regraft.lora.folding import split
+from regraft.lora.start import read_start
+from regraft.models.baking import add_updates, write_rows
 from regraft.models.card import CARD, Card
+from regraft.models.embeddings import grow_tables
 from regraft.models.jobs import PARAMETER_COUNTS, ParameterCounts
 from regraft.models.loading import TORCH_DTYPES, Model, attach_adapter, load_model
 from regraft.models.mapped import MappedModel
@@ -45,10 +54,11 @@ def load_trainee(job: TrainJob, precision: Precision, world: World) -> Trainee:
     weights = ParameterCounts.load(job.initial_adapter / PARAMETER_COUNTS).total
     setup = settle_stage(job.setup, weights * BYTES[precision], world.device_memory(), world.device.type)
     if setup.zero < 3 and not Card.load(job.initial_adapter / CARD).quantization:
-        model = _with_adapter(load_model(base.folder, precision, base.trust_remote_code, world.device), job)
+        model = load_model(base.folder, precision, base.trust_remote_code, world.device)
+        model = _with_adapter(model, job, keep=lambda weight: weight.to(dtype))
         return Trainee(model, FlatAdapter(model, dtype), setup, weights)
     mapped = MappedModel(base.folder, precision, base.trust_remote_code, scratch=job.history.parent)
-    model = _with_adapter(mapped.model, job)
+    model = _with_adapter(mapped.model, job, keep=lambda weight: mapped.spill(weight.to(dtype)))
     mapped.fetch((parameter for parameter in model.parameters() if parameter.requires_grad), world.device)
     adapter = FlatAdapter(model, dtype)
     if setup.zero == 3:
@@ -67,6 +77,16 @@ def settle_stage(setup: Setup, base_bytes: int, device_memory: float, device_typ
     return setup.sharded(offload)
 
 
-def _with_adapter(model: Model, job: TrainJob) -> Model:
-    tokenizer = load_tokenizer(job.initial_adapter, job.base.trust_remote_code)
-    return attach_adapter(model, job.initial_adapter, len(tokenizer), trainable=True)
+def _with_adapter(model: Model, job: TrainJob, keep: Callable[[Tensor], Tensor]) -> Model:
+    """The adapter's frozen part is merged into the base, where it costs nothing. `keep` takes each changed weight."""
+    tokens = len(load_tokenizer(job.initial_adapter, job.base.trust_remote_code))
+    start = read_start(job.initial_adapter)
+    if not (start.has_frozen_part or start.stacked_ids):
+        return attach_adapter(model, job.initial_adapter, tokens, trainable=True)
+    frozen, trained = split(Adapter.read(job.initial_adapter), start)
+    grow_tables(model, tokens)
+    write_rows(model, frozen.rows)
+    add_updates(model, frozen.updates, keep)
+    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
+        trained.save(Path(scratch))
+        return attach_adapter(model, Path(scratch), tokens, trainable=True)

@@ -1,0 +1,1 @@
+"""`regraft adapter`: each tool reads adapters by name, and writes something new."""

@@ -1,0 +1,103 @@
+"""Makes one plain PEFT folder, for a language model, of an adapter that another tool saved in its own way."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from regraft.errors import InputError
+from regraft.lora.adapter import ROWS_SUFFIX
+from regraft.lora.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, is_named, read_settings, tensor_shapes
+from regraft.lora.pickles import load_pickled_weights
+from regraft.lora.settings import Settings, with_targets
+from regraft.models.embeddings import grow_tables, is_tied, table_names
+from regraft.models.fit import misfit
+from regraft.models.jobs import ConversionJob
+from regraft.models.loading import Model
+from regraft.models.mapped import MappedModel
+from regraft.models.saved import SavedAdapter
+from regraft.models.tokenizer import load_tokenizer, tokenizer_files
+
+Tensors = dict[str, Tensor]
+
+
+@torch.no_grad()
+def convert_adapter(job: ConversionJob) -> None:
+    saved, base = job.saved, job.base
+    model = MappedModel(base.folder, None, base.trust_remote_code, job.out.parent).model
+    grow_tables(model, len(load_tokenizer(saved.tokenizer or base.folder, base.trust_remote_code)))
+    tensors, settings = _read_tensors(saved), read_settings(saved.folder) | base.pin.peft_settings
+    if settings.get("task_type") == "FEATURE_EXTRACTION":
+        tensors, settings = _under_the_head(tensors, settings, model)
+    if saved.table:
+        tensors.setdefault(f"{_input_table(model)}.weight", _read_table(saved))
+    copies = _fit_tables(tensors, model, job)
+    settings |= _keep_only_changed_rows(tensors, copies, settings, model)
+    stored = {PREFIX + name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    save_file(stored, job.out / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    (job.out / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2))
+    for path in tokenizer_files(saved.tokenizer) if saved.tokenizer else []:
+        shutil.copyfile(path, job.out / path.name)
+
+
+def _read_tensors(saved: SavedAdapter) -> Tensors:
+    if saved.weights.name == ADAPTER_WEIGHTS:
+        tensor_shapes(saved.folder)  # explains a damaged file
+    tensors = load_file(saved.weights) if saved.weights.name == ADAPTER_WEIGHTS else load_pickled_weights(saved.weights)
+    if not (isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())):
+        raise InputError(f"{saved.weights} does not hold tensors by name. Save the adapter again with PEFT.")
+    return {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
+
+
+def _read_table(saved: SavedAdapter) -> Tensor:
+    assert saved.table
+    table = load_pickled_weights(saved.table, nn.Embedding)
+    if not isinstance(table, nn.Embedding):
+        raise InputError(f"{saved.table} does not hold an nn.Embedding. Restore the file.")
+    return table.weight.data
+
+
+def _input_table(model: Model) -> str:
+    return next(name for name in table_names(model) if model.get_submodule(name) is model.get_input_embeddings())
+
+
+def _under_the_head(tensors: Tensors, settings: Settings, model: Model) -> tuple[Tensors, Settings]:
+    """An embedder's adapter is made for the model without its head, whose modules have shorter names."""
+    body = f"{model.base_model_prefix}."
+    tensors = {body + name.removeprefix(body): tensor for name, tensor in tensors.items()}
+    modules = {name.partition(".lora_")[0] for name in tensors if ".lora_" in name}
+    return tensors, with_targets(settings, modules) | {"task_type": "CAUSAL_LM", "auto_mapping": None}
+
+
+def _fit_tables(tensors: Tensors, model: Model, job: ConversionJob) -> dict[str, Tensor]:
+    """Gives stored tables the base's length, since trainers pad and trim them. Returns the base's, by stored name."""
+    copies = {}
+    for name, stored in tensors.items():
+        table, _, attribute = name.replace(".base_layer.", ".").rpartition(".")
+        if table in table_names(model) and attribute in ("weight", "bias"):
+            own = copies[name] = getattr(model.get_submodule(table), attribute).to(stored.dtype)
+            if stored.shape[1:] != own.shape[1:] or (len(stored) > len(own) and not job.saved.tokenizer):
+                detail = f"{table} is {list(stored.shape)} in the adapter and {list(own.shape)} in the base"
+                raise misfit(job.saved.folder, job.base.pin.source, detail)
+            tensors[name] = torch.cat([stored[: len(own)], own[len(stored) :]])
+    return copies
+
+
+def _keep_only_changed_rows(tensors: Tensors, copies: Tensors, settings: Settings, model: Model) -> Settings:
+    """PEFT saves a resized model's tables whole, although they were not trained. Returns the settings to change."""
+    tables, whole = table_names(model), settings.get("modules_to_save") or []
+    if any(is_named(table, name) for table in tables for name in whole):
+        return {}
+    for name in [name for name, own in copies.items() if torch.equal(tensors[name], own)]:
+        del tensors[name], copies[name]
+    left = {name for name in tensors if name.startswith(tuple(f"{table}." for table in tables))}
+    if not left or not left <= {f"{table}.weight" for table in tables}:  # Rows can have neither LoRA nor a bias.
+        return {}
+    ids = torch.stack([(tensors[name] != own).any(dim=1) for name, own in copies.items()]).any(dim=0).nonzero()[:, 0]
+    changed = {name.removesuffix(".weight"): tensors.pop(name) for name in copies}
+    for table in tables:
+        unstored = next(iter(changed.values())) if is_tied(model) else model.get_submodule(table).weight
+        tensors[table + ROWS_SUFFIX] = changed.get(table, unstored)[ids].float()
+    return {"trainable_token_indices": dict.fromkeys(tables, ids.tolist())}

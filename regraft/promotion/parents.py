@@ -1,0 +1,93 @@
+"""Finds the adapters that `lora.continue_from` and `lora.stack_on` name.
+
+An address under the model's own name, such as its champion, moves with every promotion. So it is no part of what a run
+is asked for, and the same training always gets the version that it got first. Otherwise each night's model would be
+the next night's reason to train.
+"""
+
+import logging
+
+from regraft.config import Config
+from regraft.errors import InputError
+from regraft.models.base import Base
+from regraft.models.jobs import standard_adapter
+from regraft.models.parents import Parent, Parents, Resolved, gather_parents
+from regraft.promotion.locating import find_version, registered_name, saved_adapter, saved_adapter_of
+from regraft.tracking.memory import remembered_parents
+from regraft.tracking.registry import Registry
+from regraft.tracking.versions import CHAMPION, Version
+
+log = logging.getLogger(__name__)
+
+
+def parents_in_a_request(config: Config) -> list[object]:
+    """For digests, and empty without parents. Paths differ between machines, so contents stand in."""
+
+    def portable(name: str) -> object:
+        if registered_name(name) == config.name:
+            return name
+        if not name.startswith("models:"):
+            return saved_adapter(name).content
+        version = _current(name, config)
+        return version and (version.content or [version.name, version.number, version.created])
+
+    lora = config.lora
+    continued = lora.continue_from and portable(lora.continue_from)
+    return [continued, list(map(portable, lora.stack_on))] if lora.parents else []
+
+
+def find_parents(config: Config, training: str, base: Base) -> Parents:
+    """`training` is the request's digest of that name."""
+    lora = config.lora
+    versions = _versions(config, training)
+    found = {name: _parent(name, versions, base) for name in lora.parents}
+    stack = [parent for name in lora.stack_on if (parent := found[name])]
+    parents = gather_parents(found[lora.continue_from] if lora.continue_from else None, stack, base)
+    own = {name: version for name, version in versions.items() if registered_name(name) == config.name}
+    return parents.model_copy(
+        update={"resolved": {name: one and (one.number, one.created) for name, one in own.items()}}
+    )
+
+
+def _versions(config: Config, training: str) -> dict[str, Version | None]:
+    addresses = [name for name in config.lora.parents if name.startswith("models:")]
+    has_own = any(registered_name(address) == config.name for address in addresses)
+    earlier = _still_fit(config.name, remembered_parents(config.name, training)) if has_own else {}
+    return {address: earlier[address] if address in earlier else _current(address, config) for address in addresses}
+
+
+def _still_fit(name: str, resolved: Resolved) -> dict[str, Version | None]:
+    standings, fit = Registry(name).read(), {}
+    by_identity = {(version.number, version.created): version for version in standings.versions.values()}
+    for address, identity in resolved.items():
+        version = by_identity.get(identity) if identity else None
+        is_withdrawn = version and version != standings.champion and standings.was_rolled_back(version.model)
+        if identity and (is_withdrawn or not version):
+            log.warning(
+                "This training began from version %d, which is deleted or rolled back, so it begins anew.", identity[0]
+            )
+        else:
+            fit[address] = version
+    return fit
+
+
+def _current(address: str, config: Config) -> Version | None:
+    """None for a champion that does not exist yet."""
+    name = registered_name(address)
+    may_be_missing = address.endswith(f"@{CHAMPION}") and (name == config.name or address not in config.lora.stack_on)
+    return Registry(name).read().champion if name and may_be_missing else find_version(address)
+
+
+def _parent(name: str, versions: dict[str, Version | None], base: Base) -> Parent | None:
+    version = versions.get(name)
+    if name in versions and not version:
+        log.warning("%s had no champion yet when this training began, so it starts fresh.", registered_name(name))
+        return None
+    try:
+        saved = saved_adapter_of(version) if version else saved_adapter(name)
+    except InputError as error:
+        raise InputError(f"lora.continue_from and lora.stack_on take adapters. {error}") from None
+    if saved.base and saved.base != base.folder:
+        log.warning("m4 may have trained the base of %s too. To keep that, name %s as model.base.", name, saved.base)
+    title = f"{version.title} of {version.name}" if version else name
+    return Parent.at(standard_adapter(saved, base), title)
