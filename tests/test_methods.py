@@ -90,7 +90,7 @@ def test_methods_give_the_same_weights_on_other_ranks_and_stages(plan, train, se
     common = {"train__save_every": 2, "model__new_tokens": "really", **settings}
     run = train(plan(**common))
     on_one_rank = weights_of(run.folder.adapter)
-    for step, ranks, zero in [(2, 2, 3), (4, 1, 2)]:
+    for step, ranks, zero in [(2, 2, 3), (0, 1, 1), (4, 2, 2)]:
         forget_after(run, step)
         assert state_of(train(plan(train__ranks=ranks, train__zero=zero, **common))).zero == zero
         assert_same_weights(weights_of(run.folder.adapter), on_one_rank, tolerance=5e-5)

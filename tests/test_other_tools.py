@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
+from regraft.data.store import TokenStore
 from regraft.runs.merging import ensure_merged
 
 from reference import (
@@ -20,7 +21,7 @@ from reference import (
     weights_of,
     with_adapter,
 )
-from tiny import byte_tokenizer, parity_rows, save_base
+from tiny import byte_tokenizer, chat, parity_rows, save_base, sentencepiece_tokenizer
 
 TOKENS = len(byte_tokenizer())
 
@@ -32,12 +33,12 @@ class Trap:
         return os.mkdir, ("unpickled",)
 
 
-def train_with_trl(model, tokenizer, out, lora, steps=10):
+def train_with_trl(model, tokenizer, out, lora, steps=10, **more):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
     settings = {"max_steps": steps, "save_steps": 1, "save_total_limit": 3, "learning_rate": 0.01, "report_to": "none"}
-    arguments = SFTConfig(out, use_cpu=True, bf16=False, per_device_train_batch_size=4, **settings)
+    arguments = SFTConfig(out, use_cpu=True, bf16=False, per_device_train_batch_size=4, **settings, **more)
     rows = Dataset.from_list(parity_rows(16))
     trainer = SFTTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer, peft_config=lora)
     trainer.train()
@@ -105,6 +106,18 @@ def test_tables_that_trl_resized_and_padded_keep_their_rows(assert_taken_as_it_i
     merged.lm_head.weight = torch.nn.Parameter(merged.lm_head.weight[: len(tokenizer)])
     merged.config.vocab_size = len(tokenizer)
     assert_taken_as_it_is("trl", merged, tokenizer, base)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_chat_template_that_trl_cloned_comes_with_its_tokens(assert_taken_as_it_is, plan, tmp_path, tied):
+    base = save_base(tmp_path / "base", tokenizer=sentencepiece_tokenizer(), tie_word_embeddings=tied)
+    byte_tokenizer().save_pretrained("chatty")
+    lora, tokenizer = peft.LoraConfig(r=4, target_modules=["q_proj"]), AutoTokenizer.from_pretrained(base)
+    trainer = train_with_trl(str(base), tokenizer, "trl", lora, steps=2, chat_template_path="chatty")
+    tokenizer = trainer.processing_class
+    assert_taken_as_it_is("trl", trainer.model, tokenizer, base)
+    data = plan([chat("Hi", "yes")], model__base=base, lora__continue_from="trl").data
+    assert TokenStore(data.folder)[0].input_ids[-1] == tokenizer.convert_tokens_to_ids("<|im_end|>")
 
 
 def test_a_trainers_whole_model_is_scored_and_has_nothing_to_merge(regraft, score, base):

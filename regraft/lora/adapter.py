@@ -58,7 +58,7 @@ class Adapter:
         if spoilt := next((name for name, tensor in left.items() if not tensor.isfinite().all()), None):
             raise InputError(f"{title} has values that are not finite in {spoilt}. Use an earlier checkpoint.")
         updates, magnitudes = _take_updates(left, settings, title), _take(left, _MAGNITUDE_SUFFIX)
-        rows = {table: _by_id(table, values, settings, title) for table, values in _take(left, ROWS_SUFFIX).items()}
+        rows = {table: rows_by_id(table, values, settings, title) for table, values in _take(left, ROWS_SUFFIX).items()}
         adapter = cls(title, settings, updates, magnitudes, rows, whole=left)
         if stray := next((name for name in left if not adapter._is_in_a_whole_module(name)), None):
             raise InputError(f"regraft can only merge and evaluate {title}, because it holds {stray}. Merge it.")
@@ -145,7 +145,7 @@ def _require_sound(update: Update, module: str, settings: Settings, title: str) 
         )
 
 
-def _by_id(table: str, values: Tensor, settings: Settings, title: str) -> Rows:
+def rows_by_id(table: str, values: Tensor, settings: Settings, title: str) -> Rows:
     ids = settings.get("trainable_token_indices") or []
     if isinstance(ids, dict):  # A tied head goes unnamed, and has the input table's ids.
         ids = next((own for name, own in ids.items() if is_named(table, name)), None) or next(iter(ids.values()))

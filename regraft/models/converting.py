@@ -1,6 +1,7 @@
 """Makes one plain PEFT folder, for a language model, of an adapter that another tool saved in its own way."""
 
 import json
+import re
 import shutil
 
 import torch
@@ -8,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from regraft.errors import InputError
-from regraft.lora.adapter import ROWS_SUFFIX
+from regraft.lora.adapter import ROWS_SUFFIX, rows_by_id
 from regraft.lora.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, is_named, read_settings, tensor_shapes
 from regraft.lora.pickles import load_pickled_weights
 from regraft.lora.settings import Settings, with_targets
@@ -22,6 +23,9 @@ from regraft.models.tokenizer import load_tokenizer, tokenizer_files
 
 Tensors = dict[str, Tensor]
 
+_UNDER_ROWS = ".token_adapter.base_layer.weight"
+_SPARE_COPY = re.compile(r"\.(original_module|modules_to_save|token_adapter\.(base_layer|trainable_tokens_original))\b")
+
 
 @torch.no_grad()
 def convert_adapter(job: ConversionJob) -> None:
@@ -31,6 +35,7 @@ def convert_adapter(job: ConversionJob) -> None:
     tensors, settings = _read_tensors(saved), read_settings(saved.folder) | base.pin.peft_settings
     if settings.get("task_type") == "FEATURE_EXTRACTION":
         tensors, settings = _under_the_head(tensors, settings, model)
+    tensors, settings = _without_wrappers(tensors, settings)
     if saved.table:
         tensors.setdefault(f"{_input_table(model)}.weight", _read_table(saved))
     copies = _fit_tables(tensors, model, job)
@@ -71,6 +76,20 @@ def _under_the_head(tensors: Tensors, settings: Settings, model: Model) -> tuple
     return tensors, with_targets(settings, modules) | {"task_type": "CAUSAL_LM", "auto_mapping": None}
 
 
+def _without_wrappers(tensors: Tensors, settings: Settings) -> tuple[Tensors, Settings]:
+    """Of a resized table PEFT saves all that its wrappers hold. This leaves the one table that the model used."""
+    kept = {name: tensor for name, tensor in tensors.items() if not _SPARE_COPY.search(name)}
+    for name, tensor in tensors.items():
+        if ".modules_to_save." in name:
+            kept.setdefault(name.replace(".modules_to_save.", "."), tensor)
+        elif name.endswith(_UNDER_ROWS) and (table := name.removesuffix(_UNDER_ROWS)) + ROWS_SUFFIX in tensors:
+            rows = rows_by_id(table, kept.pop(table + ROWS_SUFFIX), settings, "The adapter")
+            trained = torch.stack(list(rows.values()))
+            kept[f"{table}.weight"] = tensor.to(trained.dtype).index_put((torch.tensor(list(rows)),), trained)
+    has_rows = any(name.endswith(ROWS_SUFFIX) for name in kept)
+    return kept, settings if has_rows else settings | {"trainable_token_indices": None}
+
+
 def _fit_tables(tensors: Tensors, model: Model, job: ConversionJob) -> dict[str, Tensor]:
     """Gives stored tables the base's length, since trainers pad and trim them. Returns the base's, by stored name."""
     copies = {}
@@ -88,8 +107,9 @@ def _fit_tables(tensors: Tensors, model: Model, job: ConversionJob) -> dict[str,
 def _keep_only_changed_rows(tensors: Tensors, copies: Tensors, settings: Settings, model: Model) -> Settings:
     """PEFT saves a resized model's tables whole, although they were not trained. Returns the settings to change."""
     tables, whole = table_names(model), settings.get("modules_to_save") or []
-    if any(is_named(table, name) for table in tables for name in whole):
-        return {}
+    if listed := [table for table in tables if any(is_named(table, name) for name in whole)]:
+        others = [table for table in tables if table not in listed and f"{table}.weight" in tensors]
+        return {"modules_to_save": [*whole, *others]}
     for name in [name for name, own in copies.items() if torch.equal(tensors[name], own)]:
         del tensors[name], copies[name]
     left = {name for name in tensors if name.startswith(tuple(f"{table}." for table in tables))}

@@ -59,7 +59,9 @@ class SavedAdapter(Record):
         if not self.is_plain_peft or (self.folder / CARD).is_file():
             return self.is_plain_peft
         shapes = tensor_shapes(self.folder)
-        return not any(len(shapes[name]) == 2 and not re.search("lora_|token_adapter", name) for name in shapes)
+        return not any(
+            len(shapes[name]) == 2 and not re.search("lora_|trainable_tokens_delta", name) for name in shapes
+        )
 
 
 def latest_save(folder: Path) -> Path:

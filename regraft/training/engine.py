@@ -49,6 +49,8 @@ class Engine:
         self._adam = torch.optim.AdamW(groups, plan.lr, plan.betas, plan.eps, plan.weight_decay, fused=True)
         self._engine = initialize(module, self._adam, _for_the_adapter(trainee.setup.deepspeed, len(values)))
         self._is_sharded = trainee.setup.zero > 0
+        if has_two_rates and trainee.setup.zero in (1, 2):
+            _start_moments(self._adam)
         self._adapter.assign(self._whole_vector())
 
     def backward(self, loss: torch.Tensor) -> torch.Tensor:
@@ -103,6 +105,12 @@ class Engine:
     def _joined(self, of_vector: Callable[[nn.Parameter], Any]) -> torch.Tensor:
         parts: list[torch.Tensor] = list(map(of_vector, self._vectors))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _start_moments(adam: torch.optim.AdamW) -> None:
+    """Stages 1 and 2 find Adam's state once, after the first group's first step, when a second group has none yet."""
+    for shard in (shard for group in adam.param_groups for shard in group["params"]):
+        adam.state[shard] = {"step": shard.new_zeros(()), **{moment: torch.zeros_like(shard) for moment in _MOMENTS}}
 
 
 def _for_the_adapter(config: dict[str, Any], size: int) -> dict[str, Any]:
