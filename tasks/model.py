@@ -23,7 +23,7 @@ def prepare_adapter(run: Run, tracker: Tracker) -> None:
     share = counts.trainable / counts.total
     log.info("%s", f"Adapter: {counts.trainable:,} trainable parameters of {counts.total:,} ({share:.2%}).")
     if loss := describe_loss(read_start(run.folder.initial_adapter).kept):
-        log.info("The continued adapter is shrunk. %s", loss)
+        log.warning("The continued adapter is shrunk. %s", loss)
     tracker.log_params(flatten({"parameters": counts.content()}))
 
 

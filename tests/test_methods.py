@@ -129,6 +129,10 @@ def test_each_method_names_another_run_and_the_defaults_name_the_released_one(pl
     assert lora.identity() == lora.stated() == {"rank": 4, "alpha": 8.0, "dropout": 0.0, "targets": "all-linear"}
 
 
+def test_full_fine_tuning_has_a_lower_default_rate(plan):
+    assert [plan(train__lr="auto", **more).plan.lr for more in ({}, METHODS["full"][0])] == [1e-3, 1e-4]
+
+
 def test_layers_and_ranks_are_read_in_every_form(config_file):
     for written in ("0-2,5", "[0-2, 5]", [0, 1, 2, 5]):
         assert load_config(config_file, {"lora.layers": written}).lora.layers == [0, 1, 2, 5]

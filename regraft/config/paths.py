@@ -77,7 +77,7 @@ def _data_files(written: str, value: str, folder: Path) -> str:
 
 def _adapters(written: str, value: str, folder: Path) -> str:
     """What is no folder here is left as a run's name, or an address in the registry."""
-    is_path = not value.startswith("models:") and ("/" in value or (folder / value).is_dir())
+    is_path = not value.startswith(("models:", "${")) and ("/" in value or (folder / value).is_dir())
     return str(folder / written) if is_path and not value.startswith(("/", "~/")) else written
 
 

@@ -75,7 +75,7 @@ def latest_save(folder: Path) -> Path:
     for _, path in sorted(numbered.items(), reverse=True):
         marker = _M4_MARKER if path.name.startswith("opt_step") else _TRAINER_MARKER if has_markers else None
         if (flaw := _flaw(path, marker)) is None:
-            log.info("Using %s, the latest complete checkpoint.", path)
+            log.warning("%s has no final model, so %s is used, the latest that is complete.", folder, path.name)
             return path
         log.warning("Skipping %s: %s.", path, flaw)
     raise InputError(f"{folder} has no final model and no complete checkpoint. Let its training save one.")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.config import Config
-from regraft.config.schema import Precision, Schedule, TrainConfig
+from regraft.config.schema import LoraConfig, Precision, Schedule, TrainConfig
 from regraft.config.types import Auto
 from regraft.data.store import TokenStore
 from regraft.models.base import Shape
@@ -17,6 +17,7 @@ from regraft.records import Record
 _WANTED_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 300, 1, 3
 # "auto" learning rate: the usual LoRA values, 1e-3 for a width of 576 and 2e-4 for 4,096, joined by a power law.
 _NARROW_WIDTH, _NARROW_LR, _LR_EXPONENT = 576, 1e-3, 0.82
+_LR_SHARE_WITHOUT_LORA = 0.1
 
 
 class Plan(Record):
@@ -78,7 +79,7 @@ def make_plan(config: Config, store: TokenStore, shape: Shape) -> Plan:
         "seed": config.seed,
         "precision": stated_precision(train),
         "steps": train.max_steps or max(1, math.ceil(round(epochs * per_epoch, 6))),
-        "lr": _auto_lr(shape.hidden_size or _NARROW_WIDTH) if train.lr == "auto" else train.lr,
+        "lr": _auto_lr(shape.hidden_size or _NARROW_WIDTH, config.lora) if train.lr == "auto" else train.lr,
     }
     return Plan(**train.model_dump(include=set(Plan.model_fields)) | resolved)
 
@@ -96,5 +97,6 @@ def _auto_epochs(steps_per_epoch: int) -> int:
     return min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, math.ceil(_WANTED_STEPS / steps_per_epoch)))
 
 
-def _auto_lr(width: int) -> float:
-    return float(f"{_NARROW_LR * min(1, _NARROW_WIDTH / width) ** _LR_EXPONENT:.2g}")
+def _auto_lr(width: int, lora: LoraConfig) -> float:
+    share = _LR_SHARE_WITHOUT_LORA if lora.whole_modules == "all" else 1
+    return float(f"{share * _NARROW_LR * min(1, _NARROW_WIDTH / width) ** _LR_EXPONENT:.2g}")
