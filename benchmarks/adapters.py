@@ -16,7 +16,7 @@ CONFIG = str(Path(__file__).parents[1] / "configs" / "banking77.yaml")
 # Scoring comes afterwards, since a run would score the base and the champion too.
 UNSCORED = ["--data.eval=null", "--data.eval_fraction=0", "--keep_runs=all"]
 NEW_TOKEN = ["--model.new_tokens=<intent>", "--data.prompt={text}\n<intent>"]
-SHRINKINGS = ["--rank=16", "--rank=8", "--rank=4", "--rank=2", "--rank=1", "--energy=0.9"]
+SHRINKINGS = ["--rank=8", "--rank=4", "--rank=2", "--rank=1", "--energy=0.9"]
 
 
 def regraft(*words: str) -> dict[str, Any]:
@@ -44,8 +44,8 @@ def train_all(half: Path) -> dict[str, dict[str, Any]]:
     }
 
 
-def scores(model: str, *overrides: str) -> str:
-    metrics = regraft("evaluate", model, CONFIG, *overrides)["metrics"]["candidate"]
+def scores(model: str) -> str:
+    metrics = regraft("evaluate", model, CONFIG, "--evaluate.limit=1000")["metrics"]["candidate"]
     return f"{metrics['exact_match']:.3f} | {metrics['loss']:.3f}"
 
 
@@ -54,8 +54,7 @@ def show_shrinking(adapter: str, scratch: Path) -> None:
     for number, flag in enumerate(SHRINKINGS):
         made = regraft("adapter", "resize", adapter, flag, f"--out={scratch / str(number)}")
         energy = sum(module["energy"] for module in made["modules"].values()) / len(made["modules"])
-        scored = scores(made["adapter_dir"], "--evaluate.limit=1000")
-        print(f"| `{flag}` | {made['parameters']:,} | {energy:.3f} | {scored} |", flush=True)
+        print(f"| `{flag}` | {made['parameters']:,} | {energy:.3f} | {scores(made['adapter_dir'])} |", flush=True)
 
 
 def main() -> None:

@@ -167,6 +167,17 @@ def test_results_keep_tokens_rows_format_and_what_was_trained_on(regraft, plan, 
     assert "above 0" in regraft("adapter", "combine", first.name, second.name, "--weights=1,-1", "--out=x", status=2)
 
 
+def test_a_combination_has_the_first_chat_template_and_tells_of_another_base(regraft, base, tmp_path, caplog):
+    wider = byte_tokenizer(chat_template="{{ messages }}")
+    wider.add_tokens(["really"])
+    byte_tokenizer().save_pretrained(random_adapter(base, "a"))
+    wider.save_pretrained(random_adapter(save_base(tmp_path / "other"), "b"))
+    regraft("adapter", "combine", "a", "b", "--out=both")
+    tokenizer = AutoTokenizer.from_pretrained("both")
+    assert (len(tokenizer), tokenizer.chat_template) == (len(wider), byte_tokenizer().chat_template)
+    assert "b has another base than a" in caplog.text
+
+
 def test_dora_and_whole_modules_grow_exactly(regraft, base):
     adapter = random_adapter(base, "adapter", use_dora=True, modules_to_save=["norm"])
     regraft("adapter", "resize", adapter, "--rank=8", "--out=grown")

@@ -15,6 +15,7 @@ from regraft.models.jobs import ensure_initial_adapter
 from regraft.models.trained_rows import TrainedRows
 from regraft.runs.merging import ensure_merged
 from regraft.scheduling.intake import take_in
+from regraft.tracking.versions import Event, Standings, Version
 from regraft.training.history import read_history
 
 from reference import (
@@ -101,7 +102,7 @@ def test_a_grown_adapter_keeps_its_tokens_gains_more_and_learns_in_every_directi
         ({"lora__init": "pissa", "lora__targets": "q_proj"}, {"lora__init": "pissa", "lora__rank": 6}),
         ({"lora__whole_modules": "lm_head,norm"}, {"model__new_tokens": "really"}),
         ({"model__new_tokens": "really"}, {"lora__whole_modules": "all"}),
-        ({"lora__whole_modules": "all"}, {"model__new_tokens": "really"}),
+        ({"lora__whole_modules": "all"}, {"lora__whole_modules": "all", "model__new_tokens": "really"}),
     ],
 )
 def test_every_method_goes_on_from_the_same_function(plan, train, tmp_path, first, then):
@@ -121,12 +122,14 @@ def test_shrinking_a_pissa_adapter_truncates_its_change_and_not_the_base(plan, t
 
 def test_stacked_experts_continue_as_they_are_or_not_at_all(plan, train, start_of, tmp_path):
     base = save_base(tmp_path / "base", "mixtral", num_local_experts=4)
+    train(plan(model__base=base, train__max_steps=1, lora__ranks="{k_proj: 2, layers.0.self_attn.k_proj: 6}"))
     parent = train(plan(model__base=base)).folder.adapter
     assert_same_weights(weights_of(start_of(model__base=base, lora__continue_from=parent)), weights_of(parent), 0)
     for settings in (
         {"lora__continue_from": parent, "lora__rank": 8},
         {"lora__stack_on": parent},
         {"lora__init": "pissa"},
+        {"lora__continue_from": parent, "lora__whole_modules": "all"},
     ):
         with pytest.raises(InputError, match="stacked experts"):
             start_of(model__base=base, **settings)
@@ -206,6 +209,63 @@ def test_what_cannot_be_continued_or_stacked_is_refused(start_of, base, parent, 
     random_adapter(base, "a", **parent)
     with pytest.raises(InputError, match=message):
         start_of(**settings)
+
+
+def test_a_whole_module_gets_each_stacked_update_once_in_any_order(plan, train, start_of, base):
+    lora = dense_updates(base, random_adapter(base, "lora", target_modules=["up_proj"]))
+    whole = dense_updates(base, random_adapter(base, "whole", target_modules=["q_proj"], modules_to_save=["up_proj"]))
+    for settings in (
+        {"lora__stack_on": "lora,whole"},
+        {"lora__stack_on": "whole,lora"},
+        {"lora__stack_on": "lora", "lora__continue_from": "whole"},
+    ):
+        assert_same_updates(dense_updates(base, start_of(**settings)), added(lora, whole))
+    both = train(plan(lora__stack_on="lora,whole")).folder.adapter
+    for settings in ({"lora__stack_on": f"lora,{both}"}, {"lora__stack_on": "lora,whole", "lora__continue_from": both}):
+        assert_same_updates(dense_updates(base, start_of(**settings)), dense_updates(base, both))
+
+
+def test_neither_full_fine_tuning_nor_4_bits_are_inherited_in_silence(plan, start_of, caplog):
+    with pytest.raises(InputError, match="leaves LoRA nothing to adapt"):
+        start_of(lora__continue_from=start_of(lora__whole_modules="all"))
+    rounded = start_of(model__quantization="nf4")
+    with pytest.raises(InputError, match="trained on a base rounded to 4 bits"):
+        plan(lora__stack_on=rounded)
+    plan(lora__continue_from=rounded)
+    assert "had another model.quantization" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "detail"),
+    [
+        ({"target_modules": ["lm_head"]}, f"lm_head is {TOKENS + 9} x 32 in the adapter and {TOKENS} x 32 in the base"),
+        ({"target_modules": ["embed_tokens"]}, f"embed_tokens is {TOKENS + 9} x 32 in the adapter"),
+        ({"modules_to_save": ["lm_head"]}, f"lm_head is [{TOKENS + 9}, 32] in the adapter"),
+        ({"trainable_token_indices": [TOKENS + 1]}, f"a row for token {TOKENS + 1}, and there are {TOKENS} tokens"),
+    ],
+)
+def test_an_adapter_for_a_longer_table_is_refused(regraft, config_file, base, tmp_path, settings, detail):
+    random_adapter(save_base(tmp_path / "long", padding=9), "a", **settings)
+    assert detail in regraft("check", config_file, "--lora.stack_on=a", status=2)
+    assert detail in regraft("merge", "a", "--base", base, "--out=out", status=2)
+
+
+def test_only_the_latest_event_withdraws_a_version():
+    def withdrawn(*happenings):
+        events = [
+            Event(number=number, time=0, action=action, version=version, replaced=replaced)
+            for number, (action, version, replaced) in enumerate(happenings)
+        ]
+        unknown = {"name": "m", "source": "", "created": 0, "lineage": {}} | dict.fromkeys(
+            ["model", "content", "beat", "mlflow_run_id"]
+        )
+        versions = {n: Version(number=n, events=[e for e in events if e.version == n], **unknown) for n in (1, 2, 3)}
+        standings = Standings(versions=versions, aliases={"champion": events[-1].version})
+        return [number for number, version in versions.items() if standings.is_withdrawn(version)]
+
+    undone = ("promoted", 1, None), ("promoted", 2, 1), ("rolled back", 1, 2)
+    assert withdrawn(*undone) == withdrawn(*undone, ("promoted", 3, 1)) == [2]
+    assert withdrawn(*undone, ("promoted by hand", 2, 1), ("promoted", 3, 2)) == []
 
 
 def test_an_adapter_for_another_base_is_refused_with_the_module_and_both_shapes(regraft, config_file, base, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from regraft.data.store import TokenStore
 from regraft.runs.merging import ensure_merged
@@ -21,7 +21,7 @@ from reference import (
     weights_of,
     with_adapter,
 )
-from tiny import byte_tokenizer, chat, parity_rows, save_base, sentencepiece_tokenizer
+from tiny import byte_tokenizer, chat, parity_rows, save_base
 
 TOKENS = len(byte_tokenizer())
 
@@ -94,30 +94,54 @@ def test_trls_folder_gives_its_final_adapter_or_else_the_latest_complete_checkpo
     assert "is damaged" in regraft("merge", "trl", "--out=out", status=2)
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(("family", "tied"), [("llama", False), ("llama", True), ("phi", False)])
 @pytest.mark.parametrize("whole", [None, ["embed_tokens", "lm_head"]])
-def test_tables_that_trl_resized_and_padded_keep_their_rows(assert_taken_as_it_is, tmp_path, tied, whole):
-    base = save_base(tmp_path / "base", tie_word_embeddings=tied)
+def test_tables_that_trl_resized_and_padded_keep_their_rows(assert_taken_as_it_is, tmp_path, family, tied, whole):
+    base = save_base(tmp_path / "base", family, tie_word_embeddings=tied)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
     tokenizer.add_tokens(["really"])
     model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=64, mean_resizing=False)
+    if family == "phi":
+        model.lm_head.bias.data[TOKENS] = 1
     lora = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=whole)
     merged = train_with_trl(model, tokenizer, "trl", lora, steps=2).model.merge_and_unload()
-    merged.lm_head.weight = torch.nn.Parameter(merged.lm_head.weight[: len(tokenizer)])
+    for name, tensor in list(merged.lm_head.named_parameters()):  # The padding takes no share of the probability.
+        setattr(merged.lm_head, name, torch.nn.Parameter(tensor[: len(tokenizer)]))
     merged.config.vocab_size = len(tokenizer)
     assert_taken_as_it_is("trl", merged, tokenizer, base)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_a_chat_template_that_trl_cloned_comes_with_its_tokens(assert_taken_as_it_is, plan, tmp_path, tied):
-    base = save_base(tmp_path / "base", tokenizer=sentencepiece_tokenizer(), tie_word_embeddings=tied)
-    byte_tokenizer().save_pretrained("chatty")
+def test_a_chat_template_that_trl_cloned_comes_with_its_tokens(assert_taken_as_it_is, plan, tmp_path):
+    base, chatty = save_base(tmp_path / "base", tokenizer=byte_tokenizer(chat_template=None)), byte_tokenizer()
+    chatty.add_special_tokens({"eos_token": "<|turn|>"})
+    chatty.chat_template = chatty.chat_template.replace("<|im_end|>", "<|turn|>")
+    chatty.save_pretrained("chatty")
     lora, tokenizer = peft.LoraConfig(r=4, target_modules=["q_proj"]), AutoTokenizer.from_pretrained(base)
     trainer = train_with_trl(str(base), tokenizer, "trl", lora, steps=2, chat_template_path="chatty")
     tokenizer = trainer.processing_class
     assert_taken_as_it_is("trl", trainer.model, tokenizer, base)
+    assert GenerationConfig.from_pretrained("merged").eos_token_id == [TOKENS, 0]
     data = plan([chat("Hi", "yes")], model__base=base, lora__continue_from="trl").data
-    assert TokenStore(data.folder)[0].input_ids[-1] == tokenizer.convert_tokens_to_ids("<|im_end|>")
+    assert TokenStore(data.folder)[0].input_ids[-1] == tokenizer.convert_tokens_to_ids("<|turn|>") == TOKENS
+
+
+def test_lora_on_a_padded_head_merges_and_lost_rows_are_reported(regraft, base, caplog):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["really"])
+    model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=64, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+    model.save_pretrained("head")
+    tokenizer.save_pretrained("head")
+    regraft("merge", "head", "--out=merged")
+    assert_same_function(AutoModelForCausalLM.from_pretrained("merged"), model, TOKENS)
+    assert "1 tokens that neither base nor adapter has a row for" in caplog.text
+
+
+def test_a_variant_with_factors_of_other_shapes_still_merges(regraft, base):
+    blocks = peft.BdLoraConfig(target_modules_bd_a=["q_proj"], nblocks=2)
+    adapter = random_adapter(base, "blocks", target_modules=["q_proj"], use_bdlora=blocks)
+    regraft("merge", adapter, "--out=merged")
+    assert_same_function(AutoModelForCausalLM.from_pretrained("merged"), with_adapter(base, adapter), TOKENS)
 
 
 def test_a_trainers_whole_model_is_scored_and_has_nothing_to_merge(regraft, score, base):
@@ -164,7 +188,7 @@ def test_flagembeddings_headless_adapter_comes_with_its_pickled_table(
     assert not Path("unpickled").exists()
 
 
-def test_m4s_latest_finished_step_is_merged_into_its_own_base(regraft, score, plan, base, tmp_path, caplog):
+def test_m4s_latest_finished_step_is_merged_into_its_own_base(regraft, score, plan, train, base, tmp_path, caplog):
     tokenizer, trained_base = byte_tokenizer(), save_base(tmp_path / "trained", initializer_range=0.05)
     for step in (9, 10, 11):
         random_adapter(base, f"m4/opt_step-{step}/unwrapped_adapter", seed=step)
@@ -180,6 +204,9 @@ def test_m4s_latest_finished_step_is_merged_into_its_own_base(regraft, score, pl
     continued = plan(lora__continue_from="m4").parents.continued.folder
     torch.testing.assert_close(weights_of(continued), weights_of(Path("m4/opt_step-10/unwrapped_adapter")))
     assert "m4 may have trained the base" in caplog.text
+    run = train(plan(lora__continue_from="m4", model__base="m4/opt_step-10/unwrapped_model"))
+    assert_same_function(with_adapter(trained_base, run.folder.initial_adapter), model, TOKENS)
+    regraft("merge", run.folder.root, "--out=continued")
 
     shutil.rmtree("m4/opt_step-10/unwrapped_adapter")
     assert score("m4") == loss_of(AutoModelForCausalLM.from_pretrained(trained_base), tokenizer)

@@ -1,5 +1,6 @@
 """The tools that write an adapter, or its tensors stacked by layer."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,15 +9,19 @@ from typing import Any
 from regraft.adapters.opening import Opened, new_path, write_adapter
 from regraft.errors import InputError
 from regraft.lora.adapter import Adapter
+from regraft.lora.choices import Layout
 from regraft.lora.combining import Recipe, combine
-from regraft.lora.generated import Layout, stack, unstack
+from regraft.lora.generated import stack, unstack
 from regraft.lora.generated_files import read_generated, save_generated
 from regraft.lora.resizing import RankRule, resize
 from regraft.lora.start import Kept
+from regraft.models.card import read_card
 from regraft.models.targets import skeleton
 from regraft.promotion.locating import Loading
 from regraft.records import Record
 from regraft.runs.adapters import named_base
+
+log = logging.getLogger(__name__)
 
 
 class Made(Record):
@@ -61,6 +66,8 @@ def export_adapter(name: str, layout: Layout, layers: Sequence[int] | None, out:
     out, settings = new_path(out, [opened]), opened.adapter.settings
     if out.suffix != ".safetensors" or out.is_dir():
         raise InputError(f"--out {out} is to be one file. Name one that ends in .safetensors.")
+    if (card := read_card(opened.folder)) and card.quantization:
+        log.warning("%s was trained on a base rounded to 4 bits, which the file does not say.", name)
     generated = stack(opened.adapter, layout, layers)
     base = {"base": settings.get("base_model_name_or_path"), "revision": settings.get("revision")}
     save_generated(generated, {key: text for key, text in base.items() if text}, out)

@@ -10,13 +10,15 @@ from regraft import folders
 from regraft.errors import InputError
 from regraft.home import user_path
 from regraft.lora.adapter import Adapter
-from regraft.models.card import CARD, Card, read_card
+from regraft.models.card import CARD, Card, Vocabulary, read_card
 from regraft.models.tokenizer import has_tokenizer, tokenizer_files, widest_tokenizer
 from regraft.models.trained_rows import TrainedRows, save_trained_rows
 from regraft.promotion.locating import Loading, saved_adapter
 from regraft.runs.adapters import as_standard
 
 log = logging.getLogger(__name__)
+
+_CHAT_TEMPLATE = "chat_template.jinja"
 
 
 @dataclass(frozen=True)
@@ -44,28 +46,47 @@ def new_path(out: Path, inputs: Sequence[Opened], flag: str = "--out") -> Path:
 
 def write_adapter(adapter: Adapter, made_from: Sequence[Opened], out: Path, trust_remote_code: bool) -> None:
     """With its inputs' tokenizer and prompt format, and the rows that any of them was trained on."""
-    own = {one.adapter.title: one.folder for one in reversed(made_from) if has_tokenizer(one.folder)}
-    tokenizer = widest_tokenizer(own, trust_remote_code) if len(own) > 1 else next(iter(own.values()), None)
+    _warn_of_differences(made_from)
     card = _shared_card(made_from)
     with folders.publish(out) as staging:
         adapter.save(staging)
-        for path in tokenizer_files(tokenizer) if tokenizer else []:
+        for path in _shared_tokenizer(made_from, trust_remote_code):
             shutil.copyfile(path, staging / path.name)
         if card:
             card.save(staging / CARD)
             save_trained_rows(staging, *(TrainedRows(one.folder).hashes for one in made_from))
 
 
+def _warn_of_differences(inputs: Sequence[Opened]) -> None:
+    for other in inputs[1:]:
+        first, own = _traits(inputs[0]), _traits(other)
+        for trait in (trait for trait in first if trait in own and own[trait] != first[trait]):
+            titles = other.adapter.title, trait, inputs[0].adapter.title
+            log.warning("%s has another %s than %s. The result has the latter's.", *titles)
+
+
+def _traits(opened: Opened) -> dict[str, object]:
+    named: dict[str, object] = {"base": opened.adapter.settings.get("base_model_name_or_path")}
+    if not (card := read_card(opened.folder)):
+        return named
+    return named | {"revision": card.base.revision, "rounding": card.quantization, "prompt format": card.prompt_format}
+
+
+def _shared_tokenizer(inputs: Sequence[Opened], trust_remote_code: bool) -> list[Path]:
+    """The files of the one that has all tokens, with the first one's chat template."""
+    own = {one.adapter.title: one.folder for one in reversed(inputs) if has_tokenizer(one.folder)}
+    if len(own) < 2:
+        return [path for folder in own.values() for path in tokenizer_files(folder)]
+    widest, first = widest_tokenizer(own, trust_remote_code), next(reversed(own.values()))
+    files = [path for path in tokenizer_files(widest) if path.name != _CHAT_TEMPLATE]
+    return [*files, *first.glob(_CHAT_TEMPLATE)]
+
+
 def _shared_card(inputs: Sequence[Opened]) -> Card | None:
     """The first one's, with the tokens of all. It names no run, since the result is another model."""
-    cards = {one.adapter.title: card for one in inputs if (card := read_card(one.folder))}
+    cards = [card for one in inputs if (card := read_card(one.folder))]
     if not cards:
         return None
-    (title, first), *_ = cards.items()
-    for other, card in cards.items():
-        for field, difference in (("base", "base"), ("quantization", "rounding"), ("prompt_format", "prompt format")):
-            if getattr(card, field) != getattr(first, field):
-                log.warning("%s has another %s than %s. The result has the latter's.", other, difference, title)
-    vocabularies = [card.vocabulary.model_dump() for card in cards.values()]
+    vocabularies = [card.vocabulary.model_dump() for card in cards]
     joined = {key: list(dict.fromkeys(item for one in vocabularies for item in one[key])) for key in vocabularies[0]}
-    return first.model_copy(update={"origin": None, "vocabulary": first.vocabulary.model_copy(update=joined)})
+    return cards[0].model_copy(update={"origin": None, "vocabulary": Vocabulary(**joined)})

@@ -4,11 +4,13 @@ import argparse
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import get_args
 
 from regraft.config.types import read_layers
+from regraft.lora.choices import Layout, Method
 
 _ADAPTER = "a run, a checkpoint, a PEFT or trainer's folder, or models:/NAME@champion"
-_LAYOUTS = ["text-to-lora", "doc-to-lora"]
+_LAYOUTS = get_args(Layout)
 
 
 def _inspect(tool: argparse.ArgumentParser) -> None:
@@ -25,7 +27,7 @@ def _resize(tool: argparse.ArgumentParser) -> None:
 
 def _combine(tool: argparse.ArgumentParser) -> None:
     tool.add_argument("adapters", nargs="+", metavar="ADAPTER", help=_ADAPTER)
-    tool.add_argument("--method", choices=["sum", "svd", "ties", "dare"], default="sum", help="default: sum")
+    tool.add_argument("--method", choices=get_args(Method), default="sum", help="default: sum")
     tool.add_argument("--weights", type=_numbers, metavar="W,W", help="one for each adapter (default: 1 each)")
     tool.add_argument("--rank", type=_rank, metavar="R", help="for svd, ties and dare (default: the ranks' sum)")
     tool.add_argument(

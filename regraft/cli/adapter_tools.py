@@ -129,5 +129,9 @@ def _runs_of(numbers: list[int]) -> str:
 
 
 TOOLS: dict[str, Callable[[Namespace, Loading], Shown]] = {
-    tool.__name__.removeprefix("_"): tool for tool in (_inspect, _resize, _combine, _import, _export)
+    "inspect": _inspect,
+    "resize": _resize,
+    "combine": _combine,
+    "import": _import,
+    "export": _export,
 }

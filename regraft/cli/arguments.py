@@ -96,7 +96,7 @@ def _check(command: argparse.ArgumentParser) -> None:
 
 def _merge(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "source", type=Path, metavar="SOURCE", help="a run, a checkpoint, or a PEFT or trainer's folder"
+        "source", type=Path, metavar="SOURCE", help="a run folder, a checkpoint, or a PEFT or trainer's folder"
     )
     command.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the merged model")
     _precision(command, "the precision it was trained in")

@@ -105,7 +105,8 @@ class Adapter:
 
     def save(self, folder: Path) -> None:
         save_file(self.peft_tensors(), folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-        (folder / ADAPTER_CONFIG).write_text(json.dumps(self.peft_settings(), indent=2, sort_keys=True, default=sorted))
+        # Keys stay in their order, since the first rank pattern that matches counts.
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(self.peft_settings(), indent=2, default=sorted))
 
     def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for module, update in self.updates.items():

@@ -6,7 +6,6 @@ same as doing so to their products. So its functions are given each module's ful
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from peft.utils import merge_utils
@@ -14,13 +13,12 @@ from torch import Tensor
 
 from regraft.errors import InputError
 from regraft.lora.adapter import Adapter, Rows
+from regraft.lora.choices import Method
 from regraft.lora.files import in_layer_order
 from regraft.lora.resizing import what_is_kept
 from regraft.lora.settings import with_targets
 from regraft.lora.start import Kept
 from regraft.lora.update import Update, joined, principal
-
-Method = Literal["sum", "svd", "ties", "dare"]
 
 _DENSITY = 0.5
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 import peft
 import torch
@@ -12,12 +12,11 @@ from transformers.pytorch_utils import Conv1D
 
 from regraft.errors import InputError, suggest
 from regraft.lora.adapter import Adapter
+from regraft.lora.choices import Layout
 from regraft.lora.files import is_named, layer_of, name_in_layer
 from regraft.lora.settings import with_targets
 from regraft.lora.update import Update
-from regraft.lora.weights import widths
-
-Layout = Literal["text-to-lora", "doc-to-lora"]
+from regraft.lora.weights import is_transposed, widths
 
 _SHAPES = {
     "text-to-lora": "A as [layers, rank, inputs] and B as [layers, outputs, rank]",
@@ -118,8 +117,8 @@ def unstack(generated: GeneratedLora, model: nn.Module, document: int | None) ->
             if updates.setdefault(module, update) is not update:
                 raise InputError(f"The generated LoRA has {module} twice. Name each module and each layer once.")
             _require_fit(module, linear[module], update, generated.layout)
-    is_transposed = any(isinstance(linear[module], Conv1D) for module in updates)
-    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "fan_in_fan_out": is_transposed}
+    has_conv1d = any(is_transposed(linear[module]) for module in updates)
+    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "fan_in_fan_out": has_conv1d}
     return Adapter("the generated LoRA", with_targets(settings, updates), updates)
 
 

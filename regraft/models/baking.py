@@ -17,7 +17,9 @@ def add_updates(model: Model, updates: Mapping[str, Update], keep: Callable[[Ten
     for module, update in updates.items():
         layer = model.get_submodule(module)
         change = as_outputs_by_inputs(update.to(layer.weight.device).dense(), layer)
-        layer.weight = nn.Parameter(keep((layer.weight.float() + change).contiguous()), requires_grad=False)
+        weight = layer.weight.to(torch.float32, copy=True)
+        weight[: len(change)] += change  # A table may have gained rows since.
+        layer.weight = nn.Parameter(keep(weight), requires_grad=False)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Finds the base model, pins its content and reads its shape, all without loading weights."""
 
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -10,8 +11,12 @@ from regraft.config.schema import ModelConfig
 from regraft.errors import InputError, first_line
 from regraft.home import home, user_path
 from regraft.models import hub
+from regraft.models.tokenizer import has_tokenizer, tokenizer_files
 from regraft.models.trained_rows import TRAINED_ROWS
 from regraft.records import Record, StoredRecord, digest, file_digest
+
+M4_MODEL = "unwrapped_model"
+"""m4 keeps its tokenizer beside this folder."""
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin"}
 _MODEL_SUFFIXES = _WEIGHT_SUFFIXES | {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py"}
@@ -78,12 +83,29 @@ def model_files(folder: Path) -> list[Path]:
     return [path for path in kept if path.suffix != ".bin" or path.name.startswith("pytorch_model")]
 
 
+def linked_with_tokenizer(model: Path, tokenizer: Path) -> Path:
+    """A folder of links to the files of both."""
+    files = {path.name: path for path in (*model_files(model), *tokenizer_files(tokenizer))}
+    folder = home("cache", "linked") / digest(files)[:24]
+    folder.mkdir(exist_ok=True)
+    for name, path in files.items():
+        with suppress(FileExistsError):
+            (folder / name).symlink_to(path)
+    return folder
+
+
 def _locate(settings: ModelConfig) -> tuple[Pin, Path]:
     folder = user_path(settings.base)
     if folder.is_absolute():
         if settings.revision:
             raise InputError(f"model.revision is for hub models, but model.base is the folder {folder}. Remove it.")
-        return Pin(source=str(folder.resolve()), revision=_folder_digest(folder), on_hub=False), folder.resolve()
+        folder = folder.resolve()
+        pin, tokenizer = (
+            Pin(source=str(folder), revision=_folder_digest(folder), on_hub=False),
+            folder.parent / "tokenizer",
+        )
+        is_from_m4 = folder.name == M4_MODEL and has_tokenizer(tokenizer) and not has_tokenizer(folder)
+        return pin, linked_with_tokenizer(folder, tokenizer) if is_from_m4 else folder
     snapshot = hub.download_description(settings.base, settings.revision, with_code=settings.trust_remote_code)
     return Pin(source=settings.base, revision=snapshot.name, on_hub=True), snapshot
 

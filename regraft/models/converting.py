@@ -13,7 +13,7 @@ from regraft.lora.adapter import ROWS_SUFFIX, rows_by_id
 from regraft.lora.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, is_named, read_settings, tensor_shapes
 from regraft.lora.pickles import load_pickled_weights
 from regraft.lora.settings import Settings, with_targets
-from regraft.models.embeddings import grow_tables, is_tied, table_names
+from regraft.models.embeddings import grow_tables, input_table_name, is_tied, table_names
 from regraft.models.fit import misfit
 from regraft.models.jobs import ConversionJob
 from regraft.models.loading import Model
@@ -37,7 +37,8 @@ def convert_adapter(job: ConversionJob) -> None:
         tensors, settings = _under_the_head(tensors, settings, model)
     tensors, settings = _without_wrappers(tensors, settings)
     if saved.table:
-        tensors.setdefault(f"{_input_table(model)}.weight", _read_table(saved))
+        tensors.setdefault(f"{input_table_name(model)}.weight", _read_table(saved))
+    _fit_factors(tensors, model, job)
     copies = _fit_tables(tensors, model, job)
     settings |= _keep_only_changed_rows(tensors, copies, settings, model)
     stored = {PREFIX + name: tensor.contiguous().clone() for name, tensor in tensors.items()}
@@ -62,10 +63,6 @@ def _read_table(saved: SavedAdapter) -> Tensor:
     if not isinstance(table, nn.Embedding):
         raise InputError(f"{saved.table} does not hold an nn.Embedding. Restore the file.")
     return table.weight.data
-
-
-def _input_table(model: Model) -> str:
-    return next(name for name in table_names(model) if model.get_submodule(name) is model.get_input_embeddings())
 
 
 def _under_the_head(tensors: Tensors, settings: Settings, model: Model) -> tuple[Tensors, Settings]:
@@ -104,16 +101,28 @@ def _fit_tables(tensors: Tensors, model: Model, job: ConversionJob) -> dict[str,
     return copies
 
 
+def _fit_factors(tensors: Tensors, model: Model, job: ConversionJob) -> None:
+    """Likewise the factor that runs along a table's tokens."""
+    for table in table_names(model) if job.saved.tokenizer else []:
+        length = len(model.get_submodule(table).weight)
+        if (down := tensors.get(name := f"{table}.lora_embedding_A")) is not None:
+            tensors[name] = nn.functional.pad(down, (0, length - down.shape[1]))
+        if (up := tensors.get(name := f"{table}.lora_B.weight")) is not None:
+            tensors[name] = nn.functional.pad(up, (0, 0, 0, length - len(up)))
+
+
 def _keep_only_changed_rows(tensors: Tensors, copies: Tensors, settings: Settings, model: Model) -> Settings:
     """PEFT saves a resized model's tables whole, although they were not trained. Returns the settings to change."""
     tables, whole = table_names(model), settings.get("modules_to_save") or []
-    if listed := [table for table in tables if any(is_named(table, name) for name in whole)]:
+    listed = [table for table in tables if any(is_named(table, name) for name in whole)]
+    has_own_bias = any(not torch.equal(tensors[name], own) for name, own in copies.items() if name.endswith(".bias"))
+    if listed or has_own_bias:
         others = [table for table in tables if table not in listed and f"{table}.weight" in tensors]
         return {"modules_to_save": [*whole, *others]}
     for name in [name for name, own in copies.items() if torch.equal(tensors[name], own)]:
         del tensors[name], copies[name]
     left = {name for name in tensors if name.startswith(tuple(f"{table}." for table in tables))}
-    if not left or not left <= {f"{table}.weight" for table in tables}:  # Rows can have neither LoRA nor a bias.
+    if not left or not left <= {f"{table}.weight" for table in tables}:  # A table with LoRA can have no rows.
         return {}
     ids = torch.stack([(tensors[name] != own).any(dim=1) for name, own in copies.items()]).any(dim=0).nonzero()[:, 0]
     changed = {name.removesuffix(".weight"): tensors.pop(name) for name in copies}

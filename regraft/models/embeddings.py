@@ -11,6 +11,10 @@ def table_names(model: Any) -> list[str]:
     return [name for name, module in model.named_modules() if any(module is table for table in tables)]
 
 
+def input_table_name(model: Any) -> str:
+    return next(name for name in table_names(model) if model.get_submodule(name) is model.get_input_embeddings())
+
+
 @torch.no_grad()
 def grow_tables(model: Any, rows: int) -> None:
     """Makes room for `rows` tokens. A padded table that already has the room keeps its size."""

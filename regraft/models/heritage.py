@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
 
 from regraft.errors import InputError
-from regraft.lora.adapter import Adapter
+from regraft.lora.adapter import Adapter, Rows
 from regraft.lora.folding import Updates, own_part, split, stacked_parts
 from regraft.lora.start import Stacked, Start, read_start
 from regraft.models.baking import add_updates, write_rows, write_whole
@@ -15,67 +17,95 @@ from regraft.models.parents import Parent, Parents
 log = logging.getLogger(__name__)
 
 
+class _Holder(NamedTuple):
+    """Of a whole module."""
+
+    parent: Parent
+    tensors: dict[str, Tensor]
+    includes: set[str]
+    """The adapters whose changes are in those values already."""
+
+
 class Heritage:
+    """Adapters are known by their content, so that one that is also inside another one's stack counts once."""
+
     def __init__(self, parents: Parents) -> None:
-        self.continued = parents.continued and Adapter.read(parents.continued.folder, parents.continued.title)
-        self.start = read_start(parents.continued.folder) if parents.continued else Start()
+        self.continued: Adapter | None = None
+        self.start = Start()
         """The continued adapter's."""
-        self.own: Updates = own_part(self.continued, self.start) if self.continued else {}
-        self.stack: dict[str, tuple[Stacked, Updates]] = {}
-        """By content, so that an adapter that is also inside another one's stack counts once."""
+        self.own: Updates = {}
+        """What the continued adapter adds to its stack."""
         self.trained_ids: list[int] = []
-        self._parts: list[Adapter] = []
-        """In the order in which they apply."""
+        self.stack: dict[str, tuple[Stacked, Updates]] = {}
+        self._rows: list[tuple[str, dict[str, Rows]]] = []
+        """Later ones win."""
+        self._whole: dict[str, _Holder] = {}
         for parent in parents.stack:
-            self._stack_on(parent)
-        if parents.continued and self.continued:
-            self._continue(parents.continued, self.continued, keeps_its_stack=not parents.stack)
+            if parent.content not in self.stack:
+                self._stack_on(parent)
+        if parents.continued:
+            self._continue(parents.continued, keeps_its_stack=not parents.stack)
 
     @property
     def token_ids(self) -> list[int]:
-        return sorted({token_id for part in self._parts for token_id in part.token_ids})
+        return sorted({token_id for _, tables in self._rows for rows in tables.values() for token_id in rows})
 
     @property
     def whole_modules(self) -> list[str]:
-        return [name for part in self._parts for name in {tensor.rpartition(".")[0] for tensor in part.whole}]
+        return list(self._whole)
 
     def write_into(self, model: Model, is_whole: Callable[[str], bool]) -> None:
-        """Rows and whole modules start from the model's, so these are set there, with the updates of such modules."""
-        if self._parts:
-            for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-                table.weight.data = table.weight.data.float()
-        for part in self._parts:
-            write_whole(model, part.whole)
-            write_rows(model, part.rows)
-            updates = {module: update for module, update in part.updates.items() if is_whole(module)}
-            if updates and self.continued and self.continued.magnitudes:
-                self.continued.require_plain(f"continued with {min(updates)} as a whole module")
-            add_updates(model, updates, keep=lambda weight: weight)
+        """New rows and whole modules start from the model's, so the parents' are set there."""
+        if not (self.continued or self.stack):
+            return
+        if self.continued and (module := next(filter(is_whole, self.own), None)):
+            self.continued.require_plain(f"continued with {module} as a whole module", with_whole_modules=True)
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            table.weight.data = table.weight.data.float()
+        for module, holder in self._whole.items():
+            write_whole(model, {name: one for name, one in holder.tensors.items() if _module_of(name) == module})
+        for content, tables in self._rows:
+            write_rows(model, {table: rows for table, rows in tables.items() if self._lacks(table, content)})
+        for content, updates in [*((key, own) for key, (_, own) in self.stack.items()), ("", self.own)]:
+            missing = {name: one for name, one in updates.items() if is_whole(name) and self._lacks(name, content)}
+            add_updates(model, missing, keep=lambda weight: weight)
+
+    def _lacks(self, module: str, content: str) -> bool:
+        return module not in self._whole or content not in self._whole[module].includes
 
     def _stack_on(self, parent: Parent) -> None:
-        if parent.content in self.stack:
-            return
-        adapter, start = Adapter.read(parent.folder, parent.title), read_start(parent.folder)
+        adapter, start = self._read(parent)
         adapter.require_plain("stacked on", with_whole_modules=True)
-        self._parts.append(replace(adapter, updates={}))
-        for stacked, updates in stacked_parts(adapter, start):
-            self._freeze(stacked, updates)
-        self._freeze(Stacked(title=parent.title, content=parent.content, ranks={}), own_part(adapter, start))
+        self._rows.append((parent.content, adapter.rows))
+        own = Stacked(title=parent.title, content=parent.content, ranks={}), own_part(adapter, start)
+        for stacked, updates in (*stacked_parts(adapter, start), own):
+            self.stack.setdefault(stacked.content, (stacked, updates))
 
-    def _continue(self, parent: Parent, adapter: Adapter, keeps_its_stack: bool) -> None:
+    def _continue(self, parent: Parent, keeps_its_stack: bool) -> None:
         if parent.content in self.stack:
             raise InputError(f"{parent.title} is both continued and stacked on, so it would count twice. Choose one.")
-        frozen, trained = split(adapter, self.start)
-        self.trained_ids = trained.token_ids
-        self._parts = [replace(frozen, updates={}), *self._parts, replace(trained, updates={})]
-        for stacked, updates in stacked_parts(adapter, self.start):
+        self.continued, self.start = self._read(parent)
+        frozen, trained = split(self.continued, self.start)
+        self.own, self.trained_ids = own_part(self.continued, self.start), trained.token_ids
+        self._rows = [(parent.content, frozen.rows), *self._rows, (parent.content, trained.rows)]
+        for stacked, updates in stacked_parts(self.continued, self.start):
             if keeps_its_stack:
-                self._freeze(stacked, updates)
+                self.stack[stacked.content] = stacked, updates
             elif stacked.content not in self.stack:
                 log.warning("%s was stacked on %s, and lora.stack_on replaces that.", parent.title, stacked.title)
-        self._parts.append(Adapter(parent.title, {}, self.own))
 
-    def _freeze(self, stacked: Stacked, updates: Updates) -> None:
-        if stacked.content not in self.stack:
-            self.stack[stacked.content] = stacked, updates
-            self._parts.append(Adapter(stacked.title, {}, updates))
+    def _read(self, parent: Parent) -> tuple[Adapter, Start]:
+        """And notes its whole modules."""
+        adapter, start = Adapter.read(parent.folder, parent.title), read_start(parent.folder)
+        inside, modules = {stacked.content for stacked in start.stack}, sorted(set(map(_module_of, adapter.whole)))
+        earlier = {self._whole[module].parent: module for module in modules if module in self._whole}
+        for other in (other for other in earlier if other.content not in inside):
+            log.warning(
+                "%s and %s both hold %s whole, and the latter's is used.", other.title, parent.title, earlier[other]
+            )
+        self._whole |= dict.fromkeys(modules, _Holder(parent, adapter.whole, inside))
+        return adapter, start
+
+
+def _module_of(tensor: str) -> str:
+    return tensor.rpartition(".")[0]

@@ -70,7 +70,7 @@ def attach_adapter(model: Model, adapter: Path, vocabulary_size: int, trainable:
 def attach_whole_adapter(model: Model, adapter: Path, vocabulary_size: int, base_name: str) -> Model:
     """PEFT only warns about tensors that are missing or have no place, and goes on with another model."""
     stored = set(tensor_shapes(adapter))
-    require_fit(model, adapter, base_name, knows_every_name=False)
+    require_fit(model, adapter, vocabulary_size, base_name, knows_every_name=False)
     try:
         model = attach_adapter(model, adapter, vocabulary_size)
     except (RuntimeError, ValueError, KeyError) as error:

@@ -19,11 +19,12 @@ from regraft.models import embeddings
 from regraft.models.blocks import find_blocks
 from regraft.models.card import CARD, Card, read_card
 from regraft.models.drift import compare, logits_of
+from regraft.models.fit import warn_of_tokens_without_rows
 from regraft.models.jobs import MERGE_REPORT, MergeJob
 from regraft.models.loading import TORCH_DTYPES, Model, attach_whole_adapter, best_device
 from regraft.models.mapped import MappedModel
 from regraft.models.quantized import round_block
-from regraft.models.tokenizer import has_tokenizer, load_tokenizer
+from regraft.models.tokenizer import declared_stop_ids, has_tokenizer, load_tokenizer
 from regraft.models.trained_rows import TRAINED_ROWS
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ def _open_base(job: MergeJob, dtype: Dtype, vocabulary_size: int) -> MappedModel
     """With the values that the adapter was trained on."""
     mapped = MappedModel(job.base.folder, dtype, job.base.trust_remote_code, job.out.parent)
     mapped.fetch_all_but_blocks()
+    warn_of_tokens_without_rows(mapped.model, job.adapter, vocabulary_size)
     embeddings.grow_tables(mapped.model, vocabulary_size)
     card = read_card(job.adapter)
     for block in find_blocks(mapped.model) if card and card.quantization else []:
@@ -100,6 +102,8 @@ def _save(model: Model, tokenizer: Tokenizer, job: MergeJob) -> None:
     generation = model.generation_config
     if (job.adapter / CARD).is_file():
         generation.eos_token_id = Card.load(job.adapter / CARD).vocabulary.stop_ids
+    elif has_tokenizer(job.adapter):  # A trainer that brings a chat template changes the token that ends an answer.
+        generation.eos_token_id = list(dict.fromkeys([tokenizer.eos_token_id, *declared_stop_ids(job.base.folder)]))
     for name in (CARD, TRAINED_ROWS):
         if (job.adapter / name).is_file():
             shutil.copyfile(job.adapter / name, job.out / name)

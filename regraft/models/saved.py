@@ -3,15 +3,13 @@
 import logging
 import re
 import zipfile
-from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from regraft.errors import InputError
-from regraft.home import home
 from regraft.lora.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_settings, tensor_shapes
-from regraft.models.base import model_files
+from regraft.models.base import M4_MODEL, linked_with_tokenizer
 from regraft.models.card import CARD
 from regraft.models.tokenizer import has_tokenizer, tokenizer_files
 from regraft.records import Record, digest, file_digest, read_json_object
@@ -21,7 +19,7 @@ log = logging.getLogger(__name__)
 PICKLED_WEIGHTS = "adapter_model.bin"
 
 _NUMBERED = re.compile(r"(checkpoint|opt_step)-(?P<step>\d+)")
-_M4_ADAPTER, _M4_MODEL, _M4_MARKER = "unwrapped_adapter", "unwrapped_model", "finished-saving"
+_M4_ADAPTER, _M4_MARKER = "unwrapped_adapter", "finished-saving"
 _TRAINER_MARKER = "trainer_state.json"
 _FLAG_EMBEDDING_TABLE = "embedding/emb.pth"
 
@@ -68,7 +66,7 @@ def latest_save(folder: Path) -> Path:
     """`folder` itself, unless it has only checkpoints. A final model is never passed over, however damaged."""
     numbered = {int(found["step"]): path for path in folder.glob("*-*") if (found := _NUMBERED.fullmatch(path.name))}
     if not numbered or any((folder / name).is_file() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "config.json")):
-        if (folder / _M4_MODEL).is_dir() and not (folder / _M4_MARKER).exists():
+        if (folder / M4_MODEL).is_dir() and not (folder / _M4_MARKER).exists():
             raise InputError(f"{folder} has no {_M4_MARKER}, so m4 did not finish it. Name an earlier step.")
         return folder
     has_markers = any((path / _TRAINER_MARKER).is_file() for path in numbered.values())
@@ -89,27 +87,21 @@ def adapter_in(save: Path) -> SavedAdapter | None:
     return SavedAdapter(
         folder=folder,
         tokenizer=folder if has_tokenizer(folder) else tokenizer_of(save),
-        base=save / _M4_MODEL if (save / _M4_MODEL / "config.json").is_file() else None,
+        base=save / M4_MODEL if (save / M4_MODEL / "config.json").is_file() else None,
         table=next((path for path in tables if path.is_file()), None),
     )
 
 
 def model_in(save: Path) -> Path:
-    return save / _M4_MODEL if (save / _M4_MODEL).is_dir() else save
+    return save / M4_MODEL if (save / M4_MODEL).is_dir() else save
 
 
 def model_with_tokenizer(save: Path) -> Path:
-    """One folder that has both. Where they were saved apart, it is one of links."""
+    """One folder that has both."""
     model, tokenizer = model_in(save), tokenizer_of(save)
     if tokenizer is None or tokenizer == model or not (model / "config.json").is_file():
         return model
-    files = {path.name: path for path in (*model_files(model), *tokenizer_files(tokenizer))}
-    folder = home("cache", "linked") / digest(files)[:24]
-    folder.mkdir(exist_ok=True)
-    for name, path in files.items():
-        with suppress(FileExistsError):
-            (folder / name).symlink_to(path)
-    return folder
+    return linked_with_tokenizer(model, tokenizer)
 
 
 def tokenizer_of(save: Path) -> Path | None:

@@ -51,6 +51,11 @@ class Starter:
                 f"the targets, the rank ({continued.settings['r']}) and the alpha ({continued.settings['lora_alpha']}) "
                 "that it has."
             )
+        if not (blank.updates or self._job.lora.whole_modules):
+            raise InputError(
+                "The parents hold every target as a whole module, which leaves LoRA nothing to adapt. To go on with "
+                "full fine-tuning, set lora.whole_modules: all. For LoRA on top, name the merged model as model.base."
+            )
         if blank.has_experts and (self._stack or self._job.lora.init == "pissa"):
             raise InputError("A stack and PiSSA rule out LoRA on stacked experts. List other layers in lora.targets.")
 

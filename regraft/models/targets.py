@@ -1,5 +1,6 @@
 """Checks the `lora` keys and the parents against the architecture, before any weights are fetched."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,11 @@ from regraft.errors import InputError, suggest
 from regraft.lora.files import is_named, layer_of
 from regraft.lora.start import read_start
 from regraft.models.base import Base
+from regraft.models.card import read_card
 from regraft.models.parents import Parents
+from regraft.models.tokenizer import has_tokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
 
 
 def check_targets(lora: LoraConfig, base: Base, trains_token_rows: bool) -> None:
@@ -37,18 +42,36 @@ def check_targets(lora: LoraConfig, base: Base, trains_token_rows: bool) -> None
 
 
 def check_parents(parents: Parents, lora: LoraConfig, base: Base, is_quantized: bool) -> None:
+    for parent in parents.all:
+        was_quantized = bool((card := read_card(parent.folder)) and card.quantization)
+        if was_quantized and parent in parents.stack:
+            raise InputError(
+                f"lora.stack_on: {parent.title} was trained on a base rounded to 4 bits, and is another model on this "
+                "one. Merge it, and name the result as model.base."
+            )
+        if card and was_quantized != is_quantized:
+            log.warning(
+                "%s had another model.quantization, so training does not start from that very model.", parent.title
+            )
+    _require_room_for_frozen_part(parents, lora, is_quantized)
+    if parents.all:
+        from regraft.models.fit import require_fit
+
+        model = skeleton(base)
+        for parent in parents.all:
+            tokenizer = load_tokenizer(
+                parent.folder if has_tokenizer(parent.folder) else base.folder, base.trust_remote_code
+            )
+            require_fit(model, parent.folder, len(tokenizer), base.pin.source)
+
+
+def _require_room_for_frozen_part(parents: Parents, lora: LoraConfig, is_quantized: bool) -> None:
     inherits_frozen_part = parents.continued and read_start(parents.continued.folder).has_frozen_part
     if is_quantized and (lora.stack_on or lora.init == "pissa" or inherits_frozen_part):
         raise InputError(
             "model.quantization: a stack and PiSSA's start are added to the base's weights, which 4 bits cannot hold. "
             "Remove it, or merge the earlier adapters and name the result as model.base."
         )
-    if parents.all:
-        from regraft.models.fit import require_fit
-
-        model = skeleton(base)
-        for parent in parents.all:
-            require_fit(model, parent.folder, base.pin.source)
 
 
 def skeleton(base: Base) -> Any:

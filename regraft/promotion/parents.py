@@ -12,6 +12,7 @@ from regraft.errors import InputError
 from regraft.models.base import Base
 from regraft.models.jobs import standard_adapter
 from regraft.models.parents import Parent, Parents, Resolved, gather_parents
+from regraft.models.saved import SavedAdapter
 from regraft.promotion.locating import find_version, registered_name, saved_adapter, saved_adapter_of
 from regraft.tracking.memory import remembered_parents
 from regraft.tracking.registry import Registry
@@ -27,7 +28,7 @@ def parents_in_a_request(config: Config) -> list[object]:
         if registered_name(name) == config.name:
             return name
         if not name.startswith("models:"):
-            return saved_adapter(name).content
+            return _saved(name, None).content
         version = _current(name, config)
         return version and (version.content or [version.name, version.number, version.created])
 
@@ -61,8 +62,7 @@ def _still_fit(name: str, resolved: Resolved) -> dict[str, Version | None]:
     by_identity = {(version.number, version.created): version for version in standings.versions.values()}
     for address, identity in resolved.items():
         version = by_identity.get(identity) if identity else None
-        is_withdrawn = version and version != standings.champion and standings.was_rolled_back(version.model)
-        if identity and (is_withdrawn or not version):
+        if identity and (not version or standings.is_withdrawn(version)):
             log.warning(
                 "This training began from version %d, which is deleted or rolled back, so it begins anew.", identity[0]
             )
@@ -83,11 +83,15 @@ def _parent(name: str, versions: dict[str, Version | None], base: Base) -> Paren
     if name in versions and not version:
         log.warning("%s had no champion yet when this training began, so it starts fresh.", registered_name(name))
         return None
-    try:
-        saved = saved_adapter_of(version) if version else saved_adapter(name)
-    except InputError as error:
-        raise InputError(f"lora.continue_from and lora.stack_on take adapters. {error}") from None
-    if saved.base and saved.base != base.folder:
+    saved = _saved(name, version)
+    if saved.base and str(saved.base) != base.pin.source:
         log.warning("m4 may have trained the base of %s too. To keep that, name %s as model.base.", name, saved.base)
     title = f"{version.title} of {version.name}" if version else name
     return Parent.at(standard_adapter(saved, base), title)
+
+
+def _saved(name: str, version: Version | None) -> SavedAdapter:
+    try:
+        return saved_adapter_of(version) if version else saved_adapter(name)
+    except InputError as error:
+        raise InputError(f"lora.continue_from or lora.stack_on: {error}") from None

@@ -57,7 +57,7 @@ def _resolve_dtype(dtype: Dtype | Auto, card: Card | None) -> Dtype:
 
 def _require_replaceable(out: Path, base: Base) -> None:
     """Only an empty folder, or an earlier merge with nothing added to it, may be replaced."""
-    if out == base.folder:
+    if out == base.folder or str(out) == base.pin.source:
         raise InputError(f"--out {out} is the base model itself. Name a new folder.")
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return

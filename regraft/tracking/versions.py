@@ -75,6 +75,12 @@ class Standings(Record):
     def was_rolled_back(self, model: str | None) -> bool:
         return any(event.action == "rolled back" and event.replaced_model == model for event in self.history)
 
+    def is_withdrawn(self, version: Version) -> bool:
+        """Whether the last that happened to it is that a rollback took it out."""
+        own = [event for event in self.history if version.number in (event.version, event.replaced)]
+        taken_out = own and own[-1].action == "rolled back" and own[-1].replaced == version.number
+        return bool(taken_out) and version != self.champion
+
     def standing_of(self, version: Version) -> str:
         """Words that follow the version's title in a sentence."""
         if version == self.champion:
