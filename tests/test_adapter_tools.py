@@ -243,6 +243,8 @@ def test_stacked_experts_other_bases_and_damaged_files_are_refused(regraft, base
         assert problem in regraft("adapter", "inspect", "a", status=2)
     os.truncate("a/adapter_model.safetensors", 100)
     assert "is damaged" in regraft("adapter", "inspect", "a", status=2)
+    Path("b/adapter_config.json").write_text(json.dumps(settings_of("b") | {"lora_alpha": "16"}))
+    assert "lora_alpha as '16'" in regraft("adapter", "inspect", "b", status=2)
 
 
 def test_no_tool_writes_into_its_input_or_over_anything(regraft, base, tmp_path):

@@ -18,7 +18,16 @@ _IN_A_LAYER = re.compile(r".*?\.(?P<layer>\d+)\.(?P<name>.+)")
 
 
 def read_settings(adapter: Path) -> dict[str, Any]:
-    return read_json_object(adapter / ADAPTER_CONFIG)
+    settings = read_json_object(adapter / ADAPTER_CONFIG)
+    rank, alpha = settings.get("r", 1), settings.get("lora_alpha", 1)
+    if settings.get("peft_type") == "LORA" and not (
+        isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float)
+    ):
+        raise InputError(
+            f"{adapter / ADAPTER_CONFIG} has r as {rank!r} and lora_alpha as {alpha!r}. "
+            "Write numbers without quotes, and for r a whole one above 0."
+        )
+    return settings
 
 
 def tensor_shapes(adapter: Path) -> dict[str, tuple[int, ...]]:
