@@ -75,7 +75,7 @@ class Adapter:
 
     @property
     def parameters(self) -> int:
-        """As stored, which for tied tables is twice."""
+        """As stored, which for whole tables that are tied is twice."""
         return sum(tensor.numel() for _, tensor in self._named_tensors())
 
     @property

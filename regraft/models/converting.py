@@ -126,7 +126,8 @@ def _keep_only_changed_rows(tensors: Tensors, copies: Tensors, settings: Setting
         return {}
     ids = torch.stack([(tensors[name] != own).any(dim=1) for name, own in copies.items()]).any(dim=0).nonzero()[:, 0]
     changed = {name.removesuffix(".weight"): tensors.pop(name) for name in copies}
+    if is_tied(model):  # PEFT stores the rows once.
+        tables, changed = [input_table_name(model)], {input_table_name(model): next(iter(changed.values()))}
     for table in tables:
-        unstored = next(iter(changed.values())) if is_tied(model) else model.get_submodule(table).weight
-        tensors[table + ROWS_SUFFIX] = changed.get(table, unstored)[ids].float()
+        tensors[table + ROWS_SUFFIX] = changed.get(table, model.get_submodule(table).weight)[ids].float()
     return {"trainable_token_indices": dict.fromkeys(tables, ids.tolist())}
