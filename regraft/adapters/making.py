@@ -13,7 +13,7 @@ from regraft.lora.choices import Layout
 from regraft.lora.combining import Recipe, combine
 from regraft.lora.generated import stack, unstack
 from regraft.lora.generated_files import read_generated, save_generated
-from regraft.lora.resizing import RankRule, resize
+from regraft.lora.resizing import RankRule, resize, what_is_kept
 from regraft.lora.start import Kept
 from regraft.models.card import read_card
 from regraft.models.targets import skeleton
@@ -57,7 +57,7 @@ def import_adapter(file: Path, stated: Mapping[str, Any], document: int | None, 
         raise InputError(f"{file} names no base model. Pass --base.")
     base = named_base(name, None if loading.base else metadata.get("revision"), loading.trust_remote_code)
     adapter = unstack(generated, skeleton(base), document)
-    whole = {module: Kept(rank_before=one.rank, rank=one.rank, energy=1) for module, one in adapter.updates.items()}
+    whole = {module: what_is_kept(one, one.rank) for module, one in adapter.updates.items()}
     return _written(replace(adapter, settings=adapter.settings | base.pin.peft_settings), whole, [], out, loading)
 
 

@@ -33,6 +33,8 @@ def rank_for_energy(update: Update, energy: float) -> int:
 
 
 def what_is_kept(update: Update, rank: int) -> Kept:
+    if rank >= update.rank:
+        return Kept(rank_before=update.rank, rank=rank, energy=1.0)
     energies = update.singular_values().square()
     lost = energies[rank:].sum()
     return Kept(rank_before=update.rank, rank=rank, energy=1 - float(lost / energies.sum()) if lost else 1.0)

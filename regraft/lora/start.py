@@ -48,7 +48,7 @@ class Start(StoredRecord):
         return sum(stacked.ranks.get(module, 0) for stacked in self.stack) + self.pissa_ranks.get(module, 0)
 
     def summary(self) -> dict[str, object]:
-        """For a result and a version's lineage."""
+        """For a result, and for `regraft adapter inspect`."""
         return self.model_dump(include={"continued": True, "kept": True, "stack": {"__all__": {"title", "content"}}})
 
 

@@ -89,10 +89,10 @@ def _without_wrappers(tensors: Tensors, settings: Settings) -> tuple[Tensors, Se
 
 def _fit_tables(tensors: Tensors, model: Model, job: ConversionJob) -> dict[str, Tensor]:
     """Gives stored tables the base's length, since trainers pad and trim them. Returns the base's, by stored name."""
-    copies = {}
+    copies, tables = {}, table_names(model)
     for name, stored in tensors.items():
         table, _, attribute = name.replace(".base_layer.", ".").rpartition(".")
-        if table in table_names(model) and attribute in ("weight", "bias"):
+        if table in tables and attribute in ("weight", "bias"):
             own = copies[name] = getattr(model.get_submodule(table), attribute).to(stored.dtype)
             if stored.shape[1:] != own.shape[1:] or (len(stored) > len(own) and not job.saved.tokenizer):
                 detail = f"{table} is {list(stored.shape)} in the adapter and {list(own.shape)} in the base"

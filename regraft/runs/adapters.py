@@ -30,9 +30,7 @@ def as_standard(saved: SavedAdapter, base_name: str | None, trust_remote_code: b
 
 
 def find_saved_adapter(source: Path) -> SavedAdapter:
-    save = _in_a_run(source) or latest_save(source)
-    if (save / folders.MANIFEST).exists() and save.parent == source and (damage := folders.find_damage(save)):
-        raise InputError(f"{save} is damaged: {damage}. Name another checkpoint.")
+    save = _in_a_run(source) or _latest_intact_save(source)
     saved = adapter_in(save)
     if saved is None and (model_in(save) / "config.json").is_file():
         raise InputError(f"{save} holds a whole model and no adapter. Use it as it is, or name it as model.base.")
@@ -54,6 +52,14 @@ def _in_a_run(source: Path) -> Path | None:
     if checkpoints and adapter == source:
         raise InputError(f"The run in {source} has no final adapter. Run its config again to finish it.{alternative}")
     return adapter if is_ours else None
+
+
+def _latest_intact_save(source: Path) -> Path:
+    """`source` may be a run's own folder of checkpoints."""
+    save = latest_save(source)
+    if (save / folders.MANIFEST).exists() and (damage := folders.find_damage(save)):
+        raise InputError(f"{save} is damaged: {damage}. Name another checkpoint.")
+    return save
 
 
 def find_base(adapter: Path, card: Card | None, base_name: str | None, trust_remote_code: bool) -> Base:

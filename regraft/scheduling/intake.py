@@ -29,10 +29,11 @@ def take_in(config: Config) -> Intake:
     train, held_out = find_data(config.data)
     found = {"data.train": train, "data.eval": held_out, **find_sets(config)}
     rows = {key: rows_digest(files) for key, files in found.items() if files}
+    experiment = _experiment(config, base)
     request = Request(
-        settings=settings_digest(config, base),
+        settings=_settings_digest(config, experiment),
         rows=digest(rows),
-        training=_training_digest(config, base, rows["data.train"]),
+        training=_training_digest(config, experiment, rows["data.train"]),
         sources={key: digest(written) for key, written in _written_sources(config).items()},
         row_counts=count_rows(found),
     )
@@ -59,17 +60,21 @@ def count_rows(found: dict[str, list[DataFile]]) -> dict[str, dict[int, int]]:
 
 def settings_digest(config: Config, base: Pin) -> str:
     """Of all but the rows that can change a run's result. Paths differ between machines, so contents stand in."""
+    return _settings_digest(config, _experiment(config, base))
+
+
+def _settings_digest(config: Config, experiment: list[object]) -> str:
     idle: dict[str, Any] = dict.fromkeys(("storage", "keep_runs", "retrain", "train", "model"), True)
     idle |= {"data": {"train", "eval", "chat_template"}, "evaluate": {"sets": {"__all__": {"path"}}}}
     content = config.model_dump(exclude=idle) | {"lora": config.lora.stated()}
     for section in ("evaluate", "gate"):
         content[section] = _with_portable_metrics(content[section])
-    return digest(content, *_experiment(config, base))
+    return digest(content, *experiment)
 
 
-def _training_digest(config: Config, base: Pin, rows: str) -> str:
+def _training_digest(config: Config, experiment: list[object], rows: str) -> str:
     data = config.data.model_dump(exclude={"train", "chat_template"}) | {"eval": bool(config.data.eval)}
-    return digest(rows, config.seed, config.task, data, config.lora.identity(), *_experiment(config, base))
+    return digest(rows, config.seed, config.task, data, config.lora.identity(), *experiment)
 
 
 def _experiment(config: Config, base: Pin) -> list[object]:
