@@ -14,7 +14,7 @@ from regraft.scheduling.intake import Intake
 from regraft.tasks.deployed import RESUBMISSIONS, take_turn
 from regraft.tasks.inputs import find_nothing_new, find_parents, load_model, prepare_data, read_data, resolve_config
 from regraft.tasks.judging import evaluate, find_champion, promote
-from regraft.tasks.model import find_latest_checkpoint, merge, prepare_adapter, train
+from regraft.tasks.model import find_latest_checkpoint, merge, mine_negatives, prepare_adapter, train
 from regraft.tasks.records import record_result, record_skip
 from regraft.tasks.scopes import flow_scope, run_scope
 from regraft.tracking.memory import Beginning
@@ -59,6 +59,8 @@ def _retrain(config: Config, start: Intake | Beginning, debug_log: DebugLog) -> 
     run = plan_run(config, base, prepare_data(config, base, start, parents), parents)
     with run_scope(run, start, debug_log) as (tracker, mirror):
         prepare_adapter(run, tracker)
+        if run.mining_job:
+            mine_negatives(run)
         train(run, tracker, mirror)
         find_latest_checkpoint(run)
         merge(run)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from regraft.home import home
 from regraft.records import StoredRecord, digest, file_digest
 
 log = logging.getLogger(__name__)
@@ -88,6 +89,14 @@ def ensure(target: Path, key: str, build: Callable[[Path], None]) -> bool:
     with publish(target, key) as staging:
         build(staging)
     return False
+
+
+def cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
+    """The cache's entry of this kind for `key`, built if need be."""
+    folder = home("cache", kind) / key[:24]
+    with locked(folder):
+        ensure(folder, key, build)
+    return folder
 
 
 def used_before(folder: Path) -> bool:

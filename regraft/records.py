@@ -6,10 +6,13 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
 from regraft.errors import InputError
+
+ABSENT_IF_NONE = Field(exclude_if=lambda value: value is None)
+"""For a field that few records have: the files and digests of the others stay as they are without it."""
 
 
 class Record(BaseModel):

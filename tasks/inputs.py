@@ -9,7 +9,8 @@ from regraft import folders
 from regraft.config import Config
 from regraft.config.loading import load_carried_config
 from regraft.data import preparing
-from regraft.data.summary import PreparedData
+from regraft.data.embedding.formats import wants_an_embedder
+from regraft.data.summary import SUMMARY, DataSummary, PreparedData
 from regraft.models.base import Base, describe_base, fetch_weights, record_folder
 from regraft.models.parents import Parents
 from regraft.promotion import parents as locating
@@ -41,11 +42,17 @@ def find_nothing_new(config: Config, start: Intake | Beginning) -> Result | None
 
 @regraft_task
 def load_model(config: Config, start: Intake | Beginning) -> Base:
-    base = describe_base(config.model, start.base)
+    base = describe_base(config.model, start.base, _is_for_an_embedder(config, start))
     log.info("Base: %s at %s.", base.pin.source, base.pin.revision[:12])
     fetch_weights(base)
     note_reuse(folders.used_before(record_folder(base.pin)))
     return base
+
+
+def _is_for_an_embedder(config: Config, start: Intake | Beginning) -> bool:
+    if isinstance(start, Intake):
+        return wants_an_embedder(config, lambda: start.train)
+    return DataSummary.load(data_folder(start) / SUMMARY).prompt_format.task == "embedding"
 
 
 @regraft_task
@@ -59,7 +66,7 @@ def find_parents(config: Config, base: Base, start: Intake | Beginning) -> Paren
 @regraft_task
 def prepare_data(config: Config, base: Base, start: Intake | Beginning, parents: Parents) -> PreparedData:
     if isinstance(start, Intake):
-        data = preparing.prepare_data(config, base, start.train, start.held_out, parents)
+        data = preparing.prepare_data(config, base, start.train, start.held_out, parents, start.corpus)
     else:
         data = preparing.open_prepared(config, data_folder(start))
     counts = data.summary.counts

@@ -1,7 +1,8 @@
-"""The tasks that make the model. Each leaves one folder in the run's."""
+"""The tasks that make the model. Each leaves one folder, in the run's or in the cache."""
 
 import logging
 
+from regraft.evaluation.embedding.jobs import ensure_mined
 from regraft.lora.start import describe_loss, read_start
 from regraft.models.jobs import PARAMETER_COUNTS, ParameterCounts, ensure_initial_adapter
 from regraft.runs.merging import ensure_merged
@@ -25,6 +26,12 @@ def prepare_adapter(run: Run, tracker: Tracker) -> None:
     if loss := describe_loss(read_start(run.folder.initial_adapter).kept):
         log.warning("The continued adapter is shrunk. %s", loss)
     tracker.log_params(flatten({"parameters": counts.content()}))
+
+
+@regraft_task
+def mine_negatives(run: Run) -> None:
+    assert run.mining_job
+    note_reuse(is_final(run.folder.adapter, run.plan.steps) or ensure_mined(run.mining_job))
 
 
 @regraft_task

@@ -114,6 +114,11 @@ def _predict(command: argparse.ArgumentParser) -> None:
     command.add_argument("text", nargs="?", metavar="TEXT", help="the prompt's column, or a JSON object of its columns")
     command.add_argument("--file", metavar="FILE", help="a data file of rows, or a .txt file with one TEXT a line")
     command.add_argument("--max-new-tokens", type=_count, default=256, metavar="N", help="default: 256")
+    command.add_argument("--out", type=Path, metavar="FILE", help="a .parquet file for an embedder's vectors")
+    command.add_argument(
+        "--as", dest="role", choices=["query", "passage"], help="default: TEXT is a query, and a file holds passages"
+    )
+    command.add_argument("--dimensions", type=_count, metavar="N", help="to which an embedder's vectors are cut")
     _precision(command, _OWN_PRECISION)
 
 

@@ -1,10 +1,9 @@
 """What each command does. Imports are local, so that `--help` and a config error need not wait for them."""
 
-import json
 import logging
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
@@ -42,27 +41,26 @@ def run(arguments: Namespace) -> Output | None:
 @using_cache()
 def check(arguments: Namespace) -> Output:
     config = load_config(arguments.configs, arguments.overrides)
-    from regraft.data.store import TokenStore
     from regraft.models.tokenizer import load_tokenizer
+    from regraft.runs.samples import shown_rows
 
     planned = _rehearsed(config)
-    summary, store = planned.data.summary, TokenStore(planned.data.folder)
+    summary = planned.data.summary
     for warning in summary.warnings:
         log.warning("%s", warning)
-    examples = [store[position] for position in range(min(arguments.show, len(store)))]
     document = {
-        "config": config.shareable() | {"task": summary.prompt_format.task},
+        "config": planned.config.shareable() | {"task": summary.prompt_format.task},
         "data": summary.counts.model_dump(),
         "plan": {"run": planned.name, "steps": planned.plan.steps, "lr": planned.plan.lr},
         "warnings": summary.warnings,
-        "examples": list(map(asdict, examples)),
+        "examples": shown_rows(planned, arguments.show),
     }
     if arguments.json:
         return Output(document, [])
     tokenizer = load_tokenizer(
         planned.adapter_job.tokenizer, planned.base.trust_remote_code, summary.vocabulary.new_tokens
     )
-    return Output(document, display.check(document, examples, tokenizer))
+    return Output(document, display.check(document, tokenizer))
 
 
 def _rehearsed(config: Config) -> "Run":
@@ -105,14 +103,9 @@ def predict(arguments: Namespace) -> Output:
         raise InputError("Give either a TEXT to answer or --file. See 'regraft predict --help'.")
     if not arguments.max_new_tokens:
         raise InputError("--max-new-tokens is 0, which leaves no room for an answer. Raise it.")
-    from regraft.evaluation import predicting
-    from regraft.promotion.locating import locate
+    from regraft.cli.predicting import predict_with
 
-    asked = predicting.read_questions(arguments.file) if arguments.file else [predicting.Asked(given=arguments.text)]
-    found = predicting.predict(locate(arguments.model, _loading(arguments)), asked, arguments.max_new_tokens)
-    rows = [prediction.model_dump() for prediction in found]
-    lines = [json.dumps(row, ensure_ascii=False) for row in rows] if arguments.file else [found[0].prediction]
-    return Output({"predictions": rows}, list(map(display.Verbatim, lines)))
+    return Output(*predict_with(arguments, _loading(arguments)))
 
 
 @using_cache()

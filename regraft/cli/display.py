@@ -47,34 +47,49 @@ def result(document: dict[str, Any]) -> list[RenderableType]:
         Text(f"MLflow run {document['mlflow_run_id']}; see it with 'regraft ui'."),
         *scores.tables(document, titles),
         verdict,
+        *([Text(document["notice"], style="bold yellow")] if document.get("notice") else []),
     ]
 
 
 def merge(document: dict[str, Any]) -> list[RenderableType]:
     report = document["merge"]
-    return [
-        Text(f"Merged model: {document['merged_dir']}"),
-        Text(
-            f"Against base + adapter, its {report['dtype']} logits differ by at most {report['max_logit_diff']:.2g}, "
-            f"and {report['top1_agreement']:.1%} of the top tokens agree."
-        ),
-    ]
+    compared = report.get("compared", "logits")
+    tokens = f", and {report['top1_agreement']:.1%} of the top tokens agree" if compared == "logits" else ""
+    difference = f"its {report['dtype']} {compared} differ by at most {report['max_logit_diff']:.2g}"
+    return [Text(f"Merged model: {document['merged_dir']}"), Text(f"Against base + adapter, {difference}{tokens}.")]
 
 
-def check(document: dict[str, Any], examples: list[Example], tokenizer: Tokenizer) -> list[RenderableType]:
-    data, plan = document["data"], document["plan"]
-    shown: list[RenderableType] = []
-    for number, example in enumerate(examples, 1):
-        heading = f"Example {number}: {len(example)} tokens, {example.label_count} {_OPEN}trained{_CLOSE}"
-        shown += [Text(heading, style="bold"), _marked(example, tokenizer), Text()]
+def check(document: dict[str, Any], tokenizer: Tokenizer) -> list[RenderableType]:
+    data, plan, embeds = document["data"], document["plan"], document["config"]["task"] == "embedding"
+    show = _query_with_passages if embeds else _trained_example
+    shown = [line for number, one in enumerate(document["examples"], 1) for line in show(number, one, tokenizer)]
+    trained = "in queries and their first positives" if embeds else f"of which {data['label_tokens']:,} are trained"
     return [
         *shown,
         Text(
             f"Task {document['config']['task']}: {data['train_rows']:,} rows to train on, {data['eval_rows']:,} to "
             f"evaluate on, {data['dropped_rows']:,} dropped, {data['truncated_rows']:,} truncated."
         ),
-        Text(f"{data['train_tokens']:,} training tokens, of which {data['label_tokens']:,} are trained."),
+        Text(f"{data['train_tokens']:,} training tokens, {trained}."),
         Text(f"The run {plan['run']} takes {plan['steps']:,} steps at a peak learning rate of {plan['lr']:g}."),
+    ]
+
+
+def _trained_example(number: int, fields: dict[str, Any], tokenizer: Tokenizer) -> list[Text]:
+    example = Example(**fields)
+    heading = f"Example {number}: {len(example)} tokens, {example.label_count} {_OPEN}trained{_CLOSE}"
+    return [Text(heading, style="bold"), _marked(example, tokenizer), Text()]
+
+
+def _query_with_passages(number: int, fields: dict[str, Any], tokenizer: Tokenizer) -> list[Text]:
+    texts = zip(("query", "positive", "negative"), [fields["input_ids"], *fields["passages"]], strict=False)
+    lines = (
+        Text.assemble((f"{kind}: ", "bold"), str(tokenizer.decode(ids)).translate(_VISIBLE)) for kind, ids in texts
+    )
+    return [
+        Text(f"Example {number}, with {len(fields['passages']) - 1} negatives of its own", style="bold"),
+        *lines,
+        Text(),
     ]
 
 

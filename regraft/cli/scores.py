@@ -23,7 +23,9 @@ def evaluation(document: dict[str, Any]) -> list[RenderableType]:
 def tables(document: dict[str, Any], titles: Mapping[str, str]) -> Iterator[RenderableType]:
     """One for the held-out rows, and one for each set."""
     for heading, by_role in [("metric", document["metrics"]), *document["metrics"]["sets"].items()]:
-        columns = {title: by_role[role] for role, title in titles.items() if by_role[role] is not None}
+        columns = {
+            title: by_role[role] for role, title in {"bm25": "BM25", **titles}.items() if by_role.get(role) is not None
+        }
         yield _table(heading, columns) if by_role["candidate"] else Text("There were no rows to evaluate on.")
 
 

@@ -24,6 +24,7 @@ BUILT_IN_METRICS = (
     *("loss", "perplexity", "loss_per_byte"),
     *("exact_match", "token_f1", "rouge_l", "bleu", "chrf", "final_number", "json_valid", "tool_call"),
     *("macro_f1", "choice_accuracy"),
+    *("ndcg_at_10", "mrr_at_10", "recall_at_100", "spearman"),
 )
 OWN_TEMPLATE, DATA_TEMPLATE = "trained", "data"
 """Among `evaluate.templates`, the names of the prompt that a model was trained with, and of `data.prompt`."""

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from regraft.config import keys
+from regraft.config.embedding import SolvedExample
 from regraft.config.judging import Guard
 from regraft.config.keys import Key
 from regraft.config.layers import file_settings, mapping_settings, override_settings
@@ -25,6 +26,7 @@ _WRONG_KEYS = ("missing", "extra_forbidden")
 _LIST_ITEMS: dict[Key, tuple[str, list[type[Section]]]] = {
     ("data", "train"): ("source", [Source, WeightedQuery]),
     ("gate", "guards"): ("guard", [Guard]),
+    ("embedding", "examples"): ("solved example", [SolvedExample]),
 }
 
 
@@ -138,7 +140,9 @@ def _remedy(errors: list[ErrorDetails], setting: Setting) -> str:
         return "YAML reads braces as a mapping: put the value in quotes."
     # A union fails once for each alternative. Those that the value had the right shape for say the most.
     specific = [error for error in errors if not error["type"].endswith("_type")] or errors
-    if kind != "guard" and not (specific := [error for error in specific if error["type"] not in _WRONG_KEYS]):
+    if kind in ("query", "source") and not (
+        specific := [error for error in specific if error["type"] not in _WRONG_KEYS]
+    ):
         return "Write a query as {sql: ..., url: ...}, and files as a path or, for training, as {path: ...}."
     demands = dict.fromkeys(_demand(error) for error in specific)
     return f"It should {' or '.join(demands)}."

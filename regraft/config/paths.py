@@ -91,6 +91,7 @@ _ANCHORS: dict[Key, Anchor] = {
     ("storage",): _data_files,
     ("data", "train"): _data_files,
     ("data", "eval"): _data_files,
+    ("data", "corpus"): _data_files,
     (*A_SET, "path"): _data_files,
     ("data", "chat_template"): _path_if(lambda value, _: value != "default" and "{" not in value),
     ("model", "base"): _path_if(lambda value, folder: value.startswith(".") or (folder / value).is_dir()),

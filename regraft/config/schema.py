@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
+from regraft.config.embedding import EmbeddingConfig
 from regraft.config.judging import EvaluateConfig, GateConfig
 from regraft.config.types import (
     NAME_PATTERN,
@@ -28,6 +29,7 @@ from regraft.errors import suggest
 from regraft.redaction import redact, redact_tokens
 
 PROMPT_KEYS = {"system", "prompt", "completion", "text", "chat_template", "chat_template_args", "templates"}
+PROMPT_KEYS |= {"query_prompt", "passage_prompt", "instruction", "examples"}
 _METHOD_KEYS = {"layers", "ranks", "whole_modules", "rslora", "dora", "init", "lr_ratio"}
 
 
@@ -62,6 +64,7 @@ class ModelConfig(Section):
 class DataConfig(Section):
     train: Sources | None = None
     eval: Paths | None = None
+    corpus: Paths | None = None
     eval_fraction: Fraction = 0.1
     group_by: Text | None = None
     split_by_date: Text | None = None
@@ -80,6 +83,10 @@ class DataConfig(Section):
         if self.eval and self.split_by_date:
             raise ValueError("data.eval and data.split_by_date both choose the evaluation rows. Remove one")
         return self
+
+    def settings(self) -> dict[str, Any]:
+        """For digests: without the sources, for which their contents stand in."""
+        return self.model_dump(exclude={"train", "eval", "corpus"})
 
 
 class LoraConfig(Section):
@@ -165,6 +172,7 @@ class Config(Section):
     keep_runs: Count | Literal["all"] = 3
     model: ModelConfig
     data: DataConfig
+    embedding: EmbeddingConfig = EmbeddingConfig()
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     merge: MergeConfig = MergeConfig()
@@ -181,6 +189,25 @@ class Config(Section):
             remedy = suggest(name, sets).rstrip(".") if sets else "Add it there"
             raise ValueError(f"gate.guards: evaluate.sets has no '{name}'. {remedy}")
         return self
+
+    @model_validator(mode="after")
+    def _embedding_keys_fit_the_task(self) -> Self:
+        if self.task not in (None, "embedding") and self.embedding_keys:
+            raise ValueError(f"{self.embedding_keys[0]} has no effect on the task '{self.task}'. Remove it")
+        return self
+
+    @property
+    def embedding_keys(self) -> list[str]:
+        """The keys that are set, of those that only an embedder has a use for."""
+        return [
+            *(f"embedding.{key}" for key in self.embedding.stated()),
+            *(["data.corpus"] if self.data.corpus else []),
+        ]
+
+    def gating_on(self, metric: str) -> Self:
+        """With this as `gate.metric`, unless one is set."""
+        gate = self.gate if "metric" in self.gate.model_fields_set else self.gate.model_copy(update={"metric": metric})
+        return self.model_copy(update={"gate": gate})
 
     def shareable(self) -> dict[str, Any]:
         """The config as it may be shown or stored: text from the environment is left as its `${NAME}` reference."""
@@ -199,4 +226,4 @@ class Config(Section):
 
 
 def _with_prompts(content: dict[str, Any]) -> list[dict[str, Any]]:
-    return [content["data"], content["evaluate"], *content["evaluate"]["sets"].values()]
+    return [content["data"], content["embedding"], content["evaluate"], *content["evaluate"]["sets"].values()]

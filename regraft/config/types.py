@@ -24,7 +24,7 @@ def read_layers(value: Any) -> list[int]:
 
 
 Auto = Literal["auto"]
-Task = Literal["text", "completion", "chat"]
+Task = Literal["text", "completion", "chat", "embedding"]
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]

@@ -11,3 +11,16 @@ def group_by_length(lengths: Sequence[int], budget: int) -> list[list[int]]:
             groups.append([])
         groups[-1].append(position)
     return groups
+
+
+def fill_by_length(lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Positions grouped to be laid end to end, the longest first."""
+    groups: list[list[int]] = []
+    room = 0
+    for position in sorted(range(len(lengths)), key=lambda position: -lengths[position]):
+        if lengths[position] > room:
+            groups.append([])
+            room = budget
+        groups[-1].append(position)
+        room -= lengths[position]
+    return groups

@@ -14,7 +14,7 @@ from regraft.data.sources import DataFile
 from regraft.data.split import Grouper, rows_of, sided_rows
 from regraft.data.store import StoreWriter, TokenStore
 from regraft.data.summary import SUMMARY, DataCounts, DataSummary
-from regraft.data.tally import Tally
+from regraft.data.tally import NOTHING_HELD_OUT, OVERLAP, Tally
 from regraft.errors import InputError
 from regraft.models.base import Base
 from regraft.models.parents import Parents
@@ -68,7 +68,7 @@ class DataBuilder:
         for held, prompt in zip(read_eval_rows(out / EVAL_ROWS), self._held_out_prompts, strict=True):
             if trained.has_any([prompt]):
                 count += 1
-                self._tally.note(held.origin, "of the evaluation data with a prompt that is also trained on")
+                self._tally.note(held.origin, OVERLAP)
         return count
 
     def _summarise(self, store: TokenStore, out: Path) -> DataSummary:
@@ -99,7 +99,7 @@ class DataBuilder:
         if self._max_length < self._data.max_length:
             yield f"data.max_length is lowered to {self._max_length}, the most that the base takes."
         if not counts.eval_rows:
-            yield "No rows are held out: the model will not be evaluated or promoted. Set data.eval or data.group_by."
+            yield NOTHING_HELD_OUT
 
     def _nothing_left(self, side: str) -> InputError:
         reasons = " ".join(self._tally.sentences())

@@ -10,7 +10,6 @@ import regraft
 from regraft import folders
 from regraft.data.sources import DataFile, require_unchanged
 from regraft.data.split import rows_of
-from regraft.home import home
 from regraft.records import digest
 
 RowIds = NDArray[np.uint64]
@@ -37,8 +36,6 @@ def _row_ids(file: DataFile) -> RowIds:
         require_unchanged([file])
 
     key = digest(regraft.__version__, file.digest, file.suffix)
-    folder = home("cache", "rows") / key[:24]
-    with folders.locked(folder):
-        folders.ensure(folder, key, build)
+    folder = folders.cached("rows", key, build)
     ids: RowIds = np.load(folder / _IDS)
     return ids

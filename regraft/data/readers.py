@@ -21,6 +21,9 @@ from regraft.errors import InputError, first_line
 _SHORTEST_PASSAGE, _LONGEST_PASSAGE = 2_000, 16_000
 _UNDECODABLE = re.compile("[\udc80-\udcff\x00]")
 
+JOINED = "joined"
+"""In place of a suffix, for rows that regraft has put together from several files. Each keeps its place in one."""
+
 csv.field_size_limit(2**31 - 1)
 
 
@@ -31,7 +34,7 @@ def format_suffix(name: str) -> str | None:
 
 
 def read_rows(path: Path, suffix: str, label: str) -> Iterator[Row]:
-    return _explained(_READERS[suffix.removesuffix(".gz")], path, suffix, label)
+    return _explained(_read_joined if suffix == JOINED else _READERS[suffix.removesuffix(".gz")], path, suffix, label)
 
 
 def read_lines(path: Path, suffix: str, label: str) -> Iterator[Row]:
@@ -124,6 +127,11 @@ def _read_json(file: _File) -> Iterator[Row]:
             if not isinstance(value, dict):
                 raise InputError(f'{file.at(line)}: a row must be a JSON object, such as {{"text": "..."}}.')
             yield Row(value, file.at(line))
+
+
+def _read_joined(file: _File) -> Iterator[Row]:
+    with file.text() as lines:
+        yield from (Row(fields, f"{file.label} {place}") for place, fields in map(json.loads, lines))
 
 
 def _read_parquet(file: _File) -> Iterator[Row]:

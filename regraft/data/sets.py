@@ -8,21 +8,22 @@ from regraft import folders
 from regraft.config import Config
 from regraft.config.judging import SetConfig
 from regraft.config.schema import DataConfig
+from regraft.data.embedding import sets as embedding_sets
 from regraft.data.eval_rows import EVAL_ROWS, EvalRow, RowSet, digest_of, read_eval_rows
 from regraft.data.formatting import choose_format
 from regraft.data.layouts import Layout, infer_task
 from regraft.data.rows import Row, RowError
 from regraft.data.sources import DataFile, find_data, find_files, require_unchanged
 from regraft.data.split import Grouper, rows_of, sided_rows
-from regraft.home import home
+from regraft.errors import InputError
 from regraft.models.card import PromptFormat
 from regraft.records import digest
 
 
-def prepare_sets(config: Config, usual: PromptFormat) -> dict[str, RowSet]:
-    """`usual` is the format of the held-out rows."""
+def prepare_sets(config: Config, held_out: RowSet) -> dict[str, RowSet]:
+    prepare = embedding_sets.prepare_set if held_out.prompt_format.embedding else _prepare_set
     return {
-        name: _prepare_set(f"evaluate.sets.{name}", settings, usual) for name, settings in config.evaluate.sets.items()
+        name: prepare(f"evaluate.sets.{name}", settings, held_out) for name, settings in config.evaluate.sets.items()
     }
 
 
@@ -42,11 +43,14 @@ def prepare_held_out(config: Config, models_own: PromptFormat | None) -> RowSet:
             grouper.for_evaluation(row) for row, _, is_held in sided_rows(data, grouper, train, held_out) if is_held
         )
 
-    settings = data.model_dump(exclude={"train", "eval"}), bool(held_out)
+    settings = data.settings(), bool(held_out)
     return _stored(rows, train + held_out, prompt_format, settings)
 
 
-def _prepare_set(section: str, settings: SetConfig, usual: PromptFormat) -> RowSet:
+def _prepare_set(section: str, settings: SetConfig, held_out: RowSet) -> RowSet:
+    if settings.task == "embedding":
+        raise InputError(f"{section}.task is 'embedding', but the model is a language model. Remove the set.")
+    usual = held_out.prompt_format
     files = find_files(settings.path, "eval", section)
     prompt_format = _format_of(settings, usual, next(rows_of(files[0])), section)
     grouper = Grouper(Layout(prompt_format, section), settings.group_by, section)
@@ -91,8 +95,6 @@ def _stored(
         require_unchanged(files)
 
     key = digest(regraft.__version__, [(file.label, file.digest) for file in files], prompt_format, settings)
-    folder = home("cache", "sets") / key[:24]
-    with folders.locked(folder):
-        folders.ensure(folder, key, build)
+    folder = folders.cached("sets", key, build)
     path = folder / EVAL_ROWS
     return RowSet(path=path, digest=digest_of(read_eval_rows(path)), prompt_format=prompt_format)

@@ -8,10 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
+import regraft
+from regraft import folders
 from regraft.config.schema import DataConfig
 from regraft.config.types import Paths, Query, Source, Sources
+from regraft.data.embedding import beir
 from regraft.data.queries import run_query
-from regraft.data.readers import SUFFIXES, format_suffix
+from regraft.data.readers import JOINED, SUFFIXES, format_suffix, read_rows
 from regraft.errors import InputError, RegraftError, TransientError, first_line
 from regraft.home import home
 from regraft.records import digest, file_digest
@@ -20,12 +23,13 @@ from regraft.storage.remote import open_filesystem
 
 log = logging.getLogger(__name__)
 
-Side = Literal["train", "eval"]
+Side = Literal["train", "eval", "corpus"]
 
 _NOT_DATA = re.compile(r"(^|/)(\.|_temporary/)|(^|/)(readme|licen[cs]e|dataset_infos?|_success)(\.[^/]*)?$", re.I)
 _TEST_NAME = re.compile(r"(test|testset|eval|validation|valid|val|dev|devset)(?![a-z])", re.I)
 _BROKEN_LOGIN = re.compile(r"https?://[^/@:\[]+:(?!\d+/)[^/?#@]*[/?#].*@")
 _SPLIT_NAMES = {"train": ["train|training"], "eval": ["validation|valid|val|dev", "test|eval"]}
+_NO_SHARED_NEGATIVES = re.compile(r"no_in_batch_neg(/[^/]*|(\.\w+)+)$")
 _CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
 
 
@@ -43,6 +47,19 @@ class DataFile:
     digest: str
     entry: int = 0
     """The place of its source in the config's list."""
+    corpus: "DataFile | None" = None
+    """Of a BEIR folder."""
+    test_split: "DataFile | None" = None
+    """Likewise."""
+
+    @property
+    def is_plain_text(self) -> bool:
+        return self.suffix.startswith((".txt", ".md"))
+
+    @property
+    def shares_negatives(self) -> bool:
+        """By FlagEmbedding's rule, which reads the name of the file and of its folder."""
+        return not _NO_SHARED_NEGATIVES.search(self.label)
 
 
 def find_data(data: DataConfig) -> tuple[list[DataFile], list[DataFile]]:
@@ -54,7 +71,11 @@ def find_data(data: DataConfig) -> tuple[list[DataFile], list[DataFile]]:
     for file in train:
         if not file.is_named and _TEST_NAME.match(PurePosixPath(file.label).name):
             log.warning("%s looks like test data but is trained on. If it is, name it in data.eval.", file.label)
-    return train, held_out
+    return train, held_out or [file.test_split for file in train if file.test_split]
+
+
+def find_corpus(data: DataConfig) -> list[DataFile]:
+    return find_files(data.corpus, "corpus")
 
 
 def find_files(sources: Sources | Paths | None, side: Side, key: str = "") -> list[DataFile]:
@@ -81,12 +102,56 @@ def _expand(source: Source | Query, side: Side, key: str) -> list[DataFile]:
         raise InputError(f"{where} is not a valid URL. Percent-encode any '/', '?' or '#' in its password.")
     filesystem, path = open_filesystem(source.path, where)
     try:
+        if joined := _as_beir(filesystem, path.rstrip("/"), side, source, key):
+            return [joined]
         names = _list(filesystem, path, source.path, side, where)
         return [_fetch(filesystem, name, name == path, source, key) for name in names]
     except RegraftError:
         raise
     except Exception as error:  # Each filesystem has its own kinds. Their text can hold the URL, hence `from None`.
         raise _explain(error, where) from None
+
+
+def _as_beir(filesystem: Any, path: str, side: Side, source: Source, key: str) -> DataFile | None:
+    """For such a folder, or one of its tables of judgements."""
+    parent, _, _ = path.rpartition("/")
+    names_a_split = parent.endswith(f"/{beir.QRELS}")
+    root = parent.rpartition("/")[0] if names_a_split else path
+    is_a_file = source.path.startswith(("http://", "https://")) or (format_suffix(path) and not names_a_split)
+    if is_a_file or not filesystem.isdir(f"{root}/{beir.QRELS}"):
+        return None
+    if not (folder := beir.BeirFolder.among(filesystem.find(root, maxdepth=2), root)):
+        return None
+
+    def fetch(name: str) -> DataFile:
+        return _fetch(filesystem, name, True, source, key)
+
+    corpus = fetch(folder.corpus)
+    if side == "corpus":
+        return corpus
+    if not (qrels := path if names_a_split else folder.qrels_for(side)):
+        wanted = f"{beir.QRELS}/{beir.SPLITS[side][0]}.tsv"
+        raise InputError(f"{key}: {source.path} has no {wanted}. Name one of the tables in {beir.QRELS}/ instead.")
+    queries, test = fetch(folder.queries), side == "train" and not names_a_split and folder.qrels_for("eval")
+    test_split = _joined(fetch(test), queries, corpus) if test else None
+    return replace(_joined(fetch(qrels), queries, corpus), test_split=test_split)
+
+
+def _joined(qrels: DataFile, queries: DataFile, corpus: DataFile) -> DataFile:
+    files = [qrels, queries, corpus]
+
+    def build(out: Path) -> None:
+        judgements, questions, documents = (read_rows(file.path, file.suffix, file.label) for file in files)
+        left_out = beir.join_tables(judgements, questions, documents, out / "rows")
+        (out / "left_out").write_text("\n".join(left_out))
+        require_unchanged(files)
+
+    folder = folders.cached("beir", digest(regraft.__version__, [(file.digest, file.suffix) for file in files]), build)
+    if left_out := (folder / "left_out").read_text().splitlines():
+        log.warning(
+            "%d queries have no positive and are left out (first: %s %s).", len(left_out), qrels.label, left_out[0]
+        )
+    return replace(qrels, path=folder / "rows", suffix=JOINED, digest=file_digest(folder / "rows"), corpus=corpus)
 
 
 def _export(query: Query, key: str) -> DataFile:
@@ -116,7 +181,7 @@ def _list(filesystem: Any, path: str, url: str, side: Side, where: str) -> list[
         return [path]
     if filesystem.isdir(path):
         names = _data_files(filesystem.find(path), path.rstrip("/"), url)
-        names = _pick_split(names, path, side, where) if url.startswith("hf://") else names
+        names = _pick_split(names, path, side, where) if url.startswith("hf://") and side != "corpus" else names
     elif glob.has_magic(path):
         names = _data_files([name for name in filesystem.glob(path) if filesystem.isfile(name)], _fixed_part(path), url)
     else:

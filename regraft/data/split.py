@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
+from typing import Any, Protocol
 
 from regraft.config.schema import DataConfig
 from regraft.data.eval_rows import EvalRow
-from regraft.data.layouts import Layout
-from regraft.data.readers import read_rows
-from regraft.data.rows import Row, RowError, short_hash
+from regraft.data.readers import read_lines, read_rows
+from regraft.data.rows import Fields, Row, RowError, short_hash
 from regraft.data.sources import DataFile
 from regraft.data.templates import as_text, look_up
 from regraft.errors import InputError
@@ -17,8 +17,13 @@ from regraft.errors import InputError
 _FEWEST_GROUPS = 5
 
 
+class Reading(Protocol):
+    def read(self, fields: Fields, /) -> Any:
+        """What the row holds. Its `inputs` are what the model is given."""
+
+
 class Grouper:
-    def __init__(self, layout: Layout, group_by: str | None, section: str = "data") -> None:
+    def __init__(self, layout: Reading, group_by: str | None, section: str = "data") -> None:
         self._layout, self._group_by, self._key = layout, group_by, f"{section}.group_by"
 
     def group(self, row: Row) -> int:
@@ -39,11 +44,22 @@ def sided_rows(
     data: DataConfig, grouper: Grouper, train: list[DataFile], held_out: list[DataFile]
 ) -> Iterator[tuple[Row, float, bool]]:
     """Each row with its weight, and whether it is held out."""
+    return ((row, file.weight, is_held_out) for file, row, is_held_out in sided_files(data, grouper, train, held_out))
+
+
+def sided_files(
+    data: DataConfig, grouper: Grouper, train: list[DataFile], held_out: list[DataFile]
+) -> Iterator[tuple[DataFile, Row, bool]]:
     is_held_out = _holdout_test(data, grouper, train) if data.eval_fraction and not held_out else lambda row: False
     for file in train:
-        yield from ((row, file.weight, is_held_out(row)) for row in rows_of(file))
+        yield from ((file, row, is_held_out(row)) for row in rows_of(file))
     for file in held_out:
-        yield from ((row, 1.0, True) for row in rows_of(file))
+        yield from ((file, row, True) for row in rows_of(file))
+
+
+def lines_or_rows(file: DataFile) -> Iterator[Row]:
+    """In a plain text file, each line is a row."""
+    return read_lines(file.path, file.suffix, file.label) if file.is_plain_text else rows_of(file)
 
 
 def rows_of(file: DataFile) -> Iterator[Row]:

@@ -63,6 +63,10 @@ class TokenStore:
         """Positions in an order that depends on the set of rows, not on the files' order."""
         return np.lexsort([self.index[name] for name in reversed(_IDENTITY)])
 
+    def pools(self) -> list[NDArray[np.intp]]:
+        """A batch is drawn from one."""
+        return [self.canonical_order()]
+
     def row_ids(self) -> NDArray[np.uint64]:
         return np.sort(self.index["row"][self.index["part"] == 0])
 

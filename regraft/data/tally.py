@@ -5,6 +5,9 @@ from collections import Counter
 from regraft.data.examples import Encoded
 from regraft.data.rows import Row
 
+OVERLAP = "of the evaluation data with a prompt that is also trained on"
+NOTHING_HELD_OUT = "No rows are held out: the model will not be evaluated or promoted. Set data.eval or data.group_by."
+
 
 class Tally:
     def __init__(self) -> None:

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from regraft.config import Config
 from regraft.config.schema import Dtype
 from regraft.config.types import Auto
+from regraft.data.embedding.formats import format_of_folder
 from regraft.data.eval_rows import RowSet, read_eval_rows
 from regraft.data.layouts import Layout
 from regraft.data.rows import RowError
@@ -11,10 +13,13 @@ from regraft.data.templates import Template
 from regraft.errors import InputError
 from regraft.models.base import Pin
 from regraft.models.card import Card, PromptFormat
+from regraft.models.embedding_format import EmbeddingFormat
+from regraft.models.sentence_files import has_sentence_files
 from regraft.models.tokenizer import has_chat_template, has_tokenizer
 from regraft.records import Record
 
 _WELL_KNOWN_ANSWERS = (["completion"], ["output"])
+_OTHER_KIND = "Give each kind of model a config and a name of its own."
 
 
 class Contestant(Record):
@@ -32,6 +37,21 @@ class Contestant(Record):
     trust_remote_code: bool
     is_in_service: bool = False
     """Such a model is served through its own chat template, whichever one the config trains."""
+    writes_text: bool = True
+    """False for an encoder."""
+
+    @property
+    def only_embeds(self) -> bool:
+        return not self.writes_text or bool(self.card and self.card.prompt_format.embedding)
+
+    @property
+    def is_embedder(self) -> bool:
+        return self.only_embeds or (self.card is None and has_sentence_files(self.folder))
+
+    def own_embedding_format(self, config: Config | None = None) -> EmbeddingFormat:
+        """The one that it was trained with, or else what its files say, under what `config` does."""
+        trained = self.card and self.card.prompt_format.embedding
+        return trained or format_of_folder(config, self.folder, self.tokenizer_folder, self.trust_remote_code)
 
     @property
     def new_tokens(self) -> list[str]:
@@ -47,6 +67,10 @@ class Contestant(Record):
         return None if own is None or "text" in (own.task, rows.prompt_format.task) else own
 
     def format_for(self, rows: RowSet) -> PromptFormat:
+        if rows.prompt_format.embedding:
+            return self._format_for_embedding(rows)
+        if self.only_embeds:
+            raise InputError(f"These rows are a language model's, but {self.title} is an embedder. {_OTHER_KIND}")
         own, asked = self.own_format(rows), rows.prompt_format
         if own is None:
             keeps_own = self.is_in_service and has_chat_template(self.tokenizer_folder)
@@ -69,6 +93,12 @@ class Contestant(Record):
                 "columns in the evaluation rows. To replace a champion without a comparison, use 'regraft promote'."
             )
         return own
+
+    def _format_for_embedding(self, rows: RowSet) -> PromptFormat:
+        if self.is_in_service and not self.is_embedder:
+            raise InputError(f"These rows are an embedder's, but {self.title} is a language model. {_OTHER_KIND}")
+        has_own = self.is_in_service or (self.card and self.card.prompt_format.embedding)
+        return PromptFormat(task="embedding", embedding=self.own_embedding_format()) if has_own else rows.prompt_format
 
 
 def _first_unreadable(prompt_format: PromptFormat, rows: RowSet) -> tuple[str, str] | None:

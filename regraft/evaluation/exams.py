@@ -7,6 +7,7 @@ from typing import Any
 from regraft.config import Config
 from regraft.config.judging import SetConfig, metric_name
 from regraft.config.types import Auto
+from regraft.data.embedding.held_out import holds_scored_pairs
 from regraft.data.encoding import Encoder
 from regraft.data.eval_rows import RowSet, read_eval_rows
 from regraft.data.examples import Question
@@ -16,6 +17,7 @@ from regraft.data.templates import Template
 from regraft.errors import InputError
 from regraft.evaluation.answers import find_final_number
 from regraft.evaluation.custom import source_digest
+from regraft.evaluation.embedding.metrics import OF_EMBEDDERS, OF_RANKINGS
 from regraft.evaluation.labels import LABEL_METRICS, closed_set
 from regraft.evaluation.metrics import BUILT_IN, find_metric
 from regraft.evaluation.tool_calls import read_calls
@@ -52,6 +54,7 @@ class Exam(Record):
 
 def plan_exams(config: Config, held_out: RowSet, sets: Mapping[str, RowSet]) -> list[Exam]:
     """The held-out rows come first. Whatever the gate looks at is scored, whether it is listed or not."""
+    config = with_gate_for(config, held_out)
     settings = config.evaluate
     main = Exam(
         name=None,
@@ -62,9 +65,20 @@ def plan_exams(config: Config, held_out: RowSet, sets: Mapping[str, RowSet]) -> 
     )
     exams = [main, *(_named_exam(config, name, settings.sets[name], rows) for name, rows in sets.items())]
     for exam in exams:
-        _check_metrics(exam)
+        (_check_embedding_metrics if held_out.prompt_format.embedding else _check_metrics)(exam)
     _check_templates(main)
     return exams
+
+
+def with_gate_for(config: Config, held_out: RowSet) -> Config:
+    """An embedder's loss falls when its scores merely spread out, so by default its gate looks at the order."""
+    return config.gating_on(_usual_metrics(held_out)[0]) if held_out.prompt_format.embedding else config
+
+
+def _usual_metrics(rows: RowSet) -> list[str]:
+    if rows.prompt_format.embedding:
+        return ["spearman"] if holds_scored_pairs(rows.path) else list(OF_RANKINGS)
+    return ["perplexity" if rows.prompt_format.task == "text" else "exact_match"]
 
 
 def with_prompt(prompt_format: PromptFormat, prompt: str) -> PromptFormat:
@@ -73,7 +87,11 @@ def with_prompt(prompt_format: PromptFormat, prompt: str) -> PromptFormat:
 
 def _named_exam(config: Config, name: str, own: SetConfig, rows: RowSet) -> Exam:
     """Rows of another kind than the training data share only the limit with the held-out rows."""
-    shared = {"limit"} if rows.imposes_format else {"limit", "metrics", "labels", "max_new_tokens"}
+    shared = (
+        {"limit"}
+        if rows.imposes_format or rows.prompt_format.embedding
+        else {"limit", "metrics", "labels", "max_new_tokens"}
+    )
     settings: dict[str, Any] = {"labels": [], "max_new_tokens": "auto"} | config.evaluate.model_dump(include=shared)
     settings |= own.model_dump(include={"limit", "metrics", "labels", "max_new_tokens"}, exclude_none=True)
     metrics = _metrics(config, name, settings.pop("metrics", None), rows)
@@ -81,11 +99,12 @@ def _named_exam(config: Config, name: str, own: SetConfig, rows: RowSet) -> Exam
 
 
 def _metrics(config: Config, set_name: str | None, listed: list[str] | None, rows: RowSet) -> list[str]:
-    default = ["perplexity" if rows.prompt_format.task == "text" else "exact_match"]
+    default = _usual_metrics(rows)
+    always = [] if default == ["spearman"] else ["loss"]
     gated = [] if set_name else [config.gate.metric]
     guarded = [guard.metric for guard in config.gate.guards if guard.set == set_name]
     by_name: dict[str, str] = {}
-    for metric in ["loss", *(default if listed is None else listed), *gated, *guarded]:
+    for metric in [*always, *(default if listed is None else listed), *gated, *guarded]:
         if by_name.setdefault(metric_name(metric), metric) != metric:
             raise InputError(f"The metrics {metric} and {by_name[metric_name(metric)]} have one name. Rename one.")
     return list(by_name.values())
@@ -93,11 +112,25 @@ def _metrics(config: Config, set_name: str | None, listed: list[str] | None, row
 
 def _check_metrics(exam: Exam) -> None:
     for name in exam.metrics:
+        if name in OF_EMBEDDERS:
+            raise InputError(f"{exam.section}: {name} is for embedders. Set task: embedding, or use another metric.")
         if find_metric(name).needs != "loss" and exam.rows.prompt_format.task == "text":
             raise InputError(
                 f"{exam.section}: {metric_name(name)} needs prompts with answers, but the task is 'text'. "
                 "Use loss or perplexity, in the metrics and in the gate."
             )
+
+
+def _check_embedding_metrics(exam: Exam) -> None:
+    usual = _usual_metrics(exam.rows)
+    kind, fitting = ("scored pairs", usual) if usual == ["spearman"] else ("an embedder's queries", [*usual, "loss"])
+    if misfit := next((name for name in exam.metrics if name not in fitting), None):
+        raise InputError(
+            f"{exam.section}: {metric_name(misfit)} cannot be measured on {kind}. "
+            f"In the metrics and in the gate, choose from: {', '.join(fitting)}."
+        )
+    if exam.templates or exam.labels:
+        raise InputError("evaluate.templates and evaluate.labels have no effect on an embedder. Remove them.")
 
 
 def _check_templates(exam: Exam) -> None:

@@ -84,9 +84,9 @@ def ensure_sat(sittings: Sequence[Sitting]) -> None:
     missing = {sitting.key: sitting for sitting in sittings if folders.find_damage(sitting.folder)}
     if not missing:
         return
-    shares = count_processes(sitting.contestant for sitting in missing.values())
+    environments = shares_for([sitting.contestant for sitting in missing.values()])
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, progress("Evaluation") as show:
-        job = ScoringJob(sittings=[*missing.values()], shares=shares, scratch=Path(scratch))
+        job = ScoringJob(sittings=[*missing.values()], shares=len(environments), scratch=Path(scratch))
 
         def on_event(event: dict[str, Any]) -> None:
             show(*event.values())
@@ -94,7 +94,6 @@ def ensure_sat(sittings: Sequence[Sitting]) -> None:
                 if _keep_if_whole(job, sitting):
                     del missing[key]
 
-        environments = [{SHARE: str(share), **share_of_cores(shares)} for share in range(shares)]
         run_job("Evaluation", "regraft.evaluation.scoring:sit_all", job, on_event, environments)
 
 
@@ -109,6 +108,12 @@ def _keep_if_whole(job: ScoringJob, sitting: Sitting) -> bool:
     return True
 
 
-def run_with_progress(title: str, target: str, job: Record) -> None:
+def shares_for(contestants: Sequence[Contestant]) -> list[dict[str, str]]:
+    """The environment of each process that is to run them."""
+    shares = count_processes(contestants)
+    return [{SHARE: str(share), **share_of_cores(shares)} for share in range(shares)]
+
+
+def run_with_progress(title: str, target: str, job: Record, environments: Sequence[dict[str, str]] = ({},)) -> None:
     with progress(title) as show:
-        run_job(title, target, job, lambda event: show(*event.values()))
+        run_job(title, target, job, lambda event: show(*event.values()), environments)

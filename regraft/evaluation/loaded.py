@@ -1,5 +1,6 @@
 """A contestant in memory. Only child processes import this."""
 
+import os
 from functools import cached_property
 from typing import Literal
 
@@ -8,8 +9,9 @@ import torch
 from regraft.config.schema import Dtype
 from regraft.data.encoding import Encoder
 from regraft.evaluation.contestant import Contestant
-from regraft.evaluation.placement import fits_one_gpu
+from regraft.evaluation.placement import SHARE, fits_one_gpu
 from regraft.home import home
+from regraft.lora.files import read_settings
 from regraft.models.card import PromptFormat
 from regraft.models.loading import (
     TORCH_DTYPES,
@@ -27,9 +29,20 @@ from regraft.models.quantized import quantize_onto
 from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
 
 
+def take_share() -> int:
+    """Which of the processes this is. It takes the GPU of that number."""
+    share = int(os.environ[SHARE])
+    if torch.cuda.is_available():
+        torch.cuda.set_device(share)
+    return share
+
+
 class LoadedModel:
-    def __init__(self, contestant: Contestant) -> None:
+    def __init__(self, contestant: Contestant, headless: bool = False) -> None:
         self.contestant = contestant
+        # A language model's adapter has its place only under the head, also when the model is to embed.
+        has_head = contestant.adapter and read_settings(contestant.adapter).get("task_type") == "CAUSAL_LM"
+        self._headless = headless and not has_head
         self.dtype: Dtype = best_precision() if contestant.dtype == "auto" else contestant.dtype
         self.tokenizer = load_tokenizer(contestant.tokenizer_folder, contestant.trust_remote_code)
 
@@ -42,12 +55,16 @@ class LoadedModel:
     def _load(self) -> Model:
         contestant, device = self.contestant, best_device()
         if contestant.adapter and contestant.card and contestant.card.quantization:
-            mapped = MappedModel(contestant.folder, self.dtype, contestant.trust_remote_code, home("cache"))
+            mapped = MappedModel(
+                contestant.folder, self.dtype, contestant.trust_remote_code, home("cache"), self._headless
+            )
             model = self._with_adapter(mapped.model)
             quantize_onto(device, mapped, TORCH_DTYPES[self.dtype])
             return model
         placement: torch.device | Literal["auto"] = device if fits_one_gpu(contestant) else "auto"
-        return self._with_adapter(load_model(contestant.folder, self.dtype, contestant.trust_remote_code, placement))
+        return self._with_adapter(
+            load_model(contestant.folder, self.dtype, contestant.trust_remote_code, placement, self._headless)
+        )
 
     def _with_adapter(self, model: Model) -> Model:
         """With the LoRA layers in it, and without PEFT's own generation settings."""

@@ -7,6 +7,7 @@ import numpy as np
 from regraft.evaluation import answers, labels
 from regraft.evaluation.corpus import CorpusMetric
 from regraft.evaluation.custom import custom_metric
+from regraft.evaluation.embedding.metrics import OF_EMBEDDERS
 from regraft.evaluation.statistics import Metric, Numbers, Rows, mean_metric, ratio
 from regraft.evaluation.tool_calls import tool_call
 
@@ -53,4 +54,5 @@ BUILT_IN: dict[str, Metric] = {
     "choice_accuracy": mean_metric(
         "choice_accuracy", lambda row: answers.exact_match(row.choice, row.reference), needs="choices"
     ),
+    **OF_EMBEDDERS,
 }

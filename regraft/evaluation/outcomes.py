@@ -2,12 +2,20 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Annotated
 
 from regraft.data.rows import Fields
-from regraft.records import Record, StoredRecord
+from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
 
 USERS_TEXT = {"row", "prompt", "reference", "thinking", "prediction", "choice"}
 """The fields of an outcome that may quote the data."""
+
+
+class Ranking(Record):
+    hits: list[tuple[int, int]]
+    """The rank, from 1, and the grade of each relevant passage among the first hundred."""
+    grades: list[int]
+    """Of all the relevant ones, the highest first."""
 
 
 class Outcome(Record):
@@ -32,6 +40,8 @@ class Outcome(Record):
     """Whether the prediction ran out of new tokens before it ended."""
     choice: str = ""
     """The likeliest label."""
+    ranking: Annotated[Ranking | None, ABSENT_IF_NONE] = None
+    similarity_and_score: Annotated[tuple[float, float] | None, ABSENT_IF_NONE] = None
     scores: dict[str, float] = {}
 
 

@@ -3,17 +3,21 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import regraft
 from regraft import folders
 from regraft.config.judging import DATA_TEMPLATE, OWN_TEMPLATE, metric_name
+from regraft.data.embedding.held_out import holds_scored_pairs
+from regraft.data.eval_rows import RowSet
 from regraft.evaluation.contestant import Contestant
+from regraft.evaluation.embedding.jobs import CorpusVectors, bm25_baseline
 from regraft.evaluation.exams import Exam, with_prompt
 from regraft.evaluation.jobs import Sitting, ensure_sat, plan_sitting
 from regraft.evaluation.labels import LabelReport, report_labels
 from regraft.evaluation.metrics import find_metric
 from regraft.evaluation.outcomes import USERS_TEXT, Outcome, Outcomes, read_outcomes, write_outcomes
-from regraft.records import Record, StoredRecord, digest
+from regraft.records import ABSENT_IF_NONE, Record, StoredRecord, digest
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +45,8 @@ class Scores(StoredRecord):
     metrics: dict[str, dict[str, float]]
     rows: dict[str, int]
     details: dict[str, Details] = {}
+    bm25: Annotated[dict[str, float] | None, ABSENT_IF_NONE] = None
+    """The lexical baseline's metrics, on an embedder's queries."""
 
     def without_text(self) -> "Scores":
         return self.model_copy(update={"details": {role: item.without_text() for role, item in self.details.items()}})
@@ -76,7 +82,11 @@ def ensure_evaluated(contestants: Mapping[str, Contestant], exams: Sequence[Exam
 
     def build(out: Path) -> None:
         plans = {role: [_sittings(model, exam) for exam in exams] for role, model in contestants.items()}
-        ensure_sat([sitting for by_exam in plans.values() for sittings in by_exam for sitting in sittings.values()])
+        sittings = [sitting for by_exam in plans.values() for own in by_exam for sitting in own.values()]
+        for sitting in sittings:
+            if _is_a_search(sitting.rows) and folders.find_damage(sitting.folder):
+                CorpusVectors.for_sitting(sitting).ensure()
+        ensure_sat(sittings)
         for number, exam in enumerate(exams):
             folder = EvalFolder(root=out).of_set(exam.name)
             _write_exam(exam, {role: by_exam[number] for role, by_exam in plans.items()}, folder)
@@ -115,7 +125,17 @@ def _write_exam(exam: Exam, sittings: Mapping[str, dict[str, Sitting]], folder: 
             write_outcomes(folder / (f"{role}.jsonl" if name == selected else f"{role}.{name}.jsonl"), scored)
         values[role], counts[role] = by_template[selected], len(rows[selected])
         details[role] = _details(exam, own[selected], selected, by_template)
-    Scores(metrics=values, rows=counts, details=details).save(folder / SCORES)
+    Scores(metrics=values, rows=counts, details=details, bm25=_baseline(exam)).save(folder / SCORES)
+
+
+def _is_a_search(rows: RowSet) -> bool:
+    return bool(rows.prompt_format.embedding and rows.path.stat().st_size) and not holds_scored_pairs(rows.path)
+
+
+def _baseline(exam: Exam) -> dict[str, float] | None:
+    if not _is_a_search(exam.rows):
+        return None
+    return {name: value for name, value in bm25_baseline(exam.rows, exam.limit).items() if name in exam.metrics}
 
 
 def _with_scores(rows: list[Outcome], metrics: list[str]) -> list[Outcome]:

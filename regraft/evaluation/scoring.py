@@ -2,7 +2,6 @@
 
 import gc
 import math
-import os
 from collections.abc import Generator, Iterator
 from itertools import groupby
 from typing import Any
@@ -14,14 +13,14 @@ from regraft.data.examples import Example
 from regraft.errors import RegraftError
 from regraft.evaluation.answers import split_thinking
 from regraft.evaluation.choices import choose
+from regraft.evaluation.embedding.scoring import score_embedder
 from regraft.evaluation.generation import generate
 from regraft.evaluation.jobs import Advance, ScoringJob, Sitting
 from regraft.evaluation.labels import closed_set
-from regraft.evaluation.loaded import LoadedModel
+from regraft.evaluation.loaded import LoadedModel, take_share
 from regraft.evaluation.memory import FORWARD_TOKENS, within_memory
 from regraft.evaluation.outcomes import Outcome, Outcomes
 from regraft.evaluation.path_check import choose_path
-from regraft.evaluation.placement import SHARE
 from regraft.models.trained_rows import TrainedRows
 from regraft.records import digest
 
@@ -32,15 +31,14 @@ Work = Generator[Advance, None, None]
 
 
 def sit_all(job: ScoringJob) -> Iterator[Advance]:
-    share = int(os.environ[SHARE])
-    if torch.cuda.is_available():
-        torch.cuda.set_device(share)
+    share, embeds = take_share(), bool(job.sittings[0].prompt_format.embedding)
     for contestant, sittings in groupby(job.sittings, key=lambda sitting: sitting.contestant):
-        loaded = LoadedModel(contestant)
+        loaded = LoadedModel(contestant, headless=embeds)
         gc.collect()  # Spread over several GPUs, the model before is in a cycle with its hooks.
         torch.cuda.empty_cache()
         for sitting in sittings:
-            outcomes = yield from _Scorer(loaded, sitting, share, job.shares).score()
+            task = loaded, sitting, share, job.shares
+            outcomes = yield from score_embedder(*task) if embeds else _Scorer(*task).score()
             outcomes.save(job.part(sitting, share))
             yield Advance(done=1, total=1, note=f"scored {contestant.title}")
 

@@ -4,20 +4,25 @@ from pathlib import Path
 
 from regraft import folders
 from regraft.config import Config
+from regraft.data.embedding import sets as embedding_sets
+from regraft.data.embedding.formats import wants_an_embedder
+from regraft.data.eval_rows import RowSet
 from regraft.data.sets import prepare_held_out, prepare_sets
+from regraft.data.sources import find_data, find_files
 from regraft.errors import InputError
 from regraft.evaluation.contestant import Contestant
 from regraft.evaluation.exams import check_references, plan_exams
 from regraft.evaluation.scores import ensure_evaluated, evaluation_key
 from regraft.home import home
+from regraft.models.card import PromptFormat
 
 
 def evaluate_model(contestant: Contestant, config: Config) -> Path:
     """Returns the folder with the scores and every row's outcome."""
-    held_out = prepare_held_out(config, contestant.card.prompt_format if contestant.card else None)
+    held_out = _held_out(contestant, config)
     if not held_out.path.stat().st_size:
         raise InputError("The split holds out no rows to evaluate on. Set data.eval, or raise data.eval_fraction.")
-    exams = plan_exams(config, held_out, prepare_sets(config, held_out.prompt_format))
+    exams = plan_exams(config, held_out, prepare_sets(config, held_out))
     for exam in exams:
         check_references(exam, contestant.tokenizer_folder, contestant.trust_remote_code)
     contestants = {"candidate": contestant}
@@ -25,3 +30,14 @@ def evaluate_model(contestant: Contestant, config: Config) -> Path:
     with folders.locked(target):
         ensure_evaluated(contestants, exams, target)
     return target
+
+
+def _held_out(contestant: Contestant, config: Config) -> RowSet:
+    data = config.data
+    if wants_an_embedder(config, lambda: find_files(data.eval, "eval") or find_data(data)[0]) or (
+        contestant.only_embeds and not config.task
+    ):
+        prompt_format = PromptFormat(task="embedding", embedding=contestant.own_embedding_format(config))
+        return embedding_sets.prepare_held_out(config, prompt_format)
+    own = contestant.card.prompt_format if contestant.card and not contestant.only_embeds else None
+    return prepare_held_out(config, own)

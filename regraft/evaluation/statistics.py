@@ -11,6 +11,7 @@ from regraft.evaluation.outcomes import Outcome
 
 Numbers = NDArray[np.float64]
 Rows = Sequence[Outcome]
+Needs = Literal["loss", "answers", "choices", "rankings", "similarities"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Metric:
     """One line of numbers for each row, whose `scores` are filled in."""
     total: Callable[[Numbers], Numbers]
     """The metric from summed statistics, along the last axis."""
-    needs: Literal["loss", "answers", "choices"]
+    needs: Needs
     higher_is_better: bool = True
     span: float = 0.0
     """The distance from the worst score to the best, or 0 if that is unknown."""
@@ -36,7 +37,7 @@ def ratio(sums: Numbers) -> Numbers:
 def mean_metric(
     name: str,
     score: Callable[[Outcome], float],
-    needs: Literal["answers", "choices"] = "answers",
+    needs: Needs = "answers",
     higher_is_better: bool = True,
     span: float = 1.0,
 ) -> Metric:

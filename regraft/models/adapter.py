@@ -7,6 +7,7 @@ from regraft.lora.start import START, Start
 from regraft.models import embeddings
 from regraft.models.blank import WholeModules, add_blank_adapter
 from regraft.models.card import CARD
+from regraft.models.framing import frame
 from regraft.models.heritage import Heritage
 from regraft.models.jobs import PARAMETER_COUNTS, AdapterJob, ParameterCounts
 from regraft.models.loading import Model
@@ -21,7 +22,9 @@ def create_adapter(job: AdapterJob) -> None:
     tokenizer = load_tokenizer(job.tokenizer, base.trust_remote_code, job.card.vocabulary.new_tokens)
     if job.card.prompt_format.chat_template:
         tokenizer.chat_template = job.card.prompt_format.chat_template
-    model = MappedModel(base.folder, None, base.trust_remote_code, job.out.parent).model
+    if embedding := job.card.prompt_format.embedding:
+        frame(tokenizer, embedding)
+    model = MappedModel.of(base, None, job.out.parent).model
     embeddings.grow_tables(model, len(tokenizer))
     adapter, start = _started(job, model, heritage, _old_spellings(job, tokenizer.get_vocab()))
     replace(adapter, settings=adapter.settings | base.pin.peft_settings).save(job.out)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -20,7 +21,7 @@ M4_MODEL = "unwrapped_model"
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin"}
 _MODEL_SUFFIXES = _WEIGHT_SUFFIXES | {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py"}
-_RECORD = "shape.json"
+_RECORD, _LAYOUT = "shape.json", 2
 
 
 class Pin(Record):
@@ -42,6 +43,8 @@ class Shape(StoredRecord):
     model_type: str
     hidden_size: int | None
     max_positions: int | None
+    is_causal_lm: bool = True
+    """Whether its architecture can write text. The files may still lack the head."""
 
 
 class Base(Record):
@@ -49,18 +52,33 @@ class Base(Record):
     shape: Shape
     folder: Path
     trust_remote_code: bool
+    headless: bool = False
+    """Whether it is loaded without a head, as an embedder."""
 
 
-def describe_base(settings: ModelConfig, pinned: Pin | None = None) -> Base:
-    """With `pinned`, a hub model is taken at that commit, although its branch may have moved on."""
+def describe_base(settings: ModelConfig, pinned: Pin | None = None, headless: bool | None = False) -> Base:
+    """With `pinned`, a hub model is taken at that commit, although its branch may have moved on.
+
+    With `headless` as None, a model is headless if it can be nothing else.
+    """
     if pinned and pinned.on_hub:
         settings = settings.model_copy(update={"revision": pinned.revision})
     pin, folder = _locate(settings)
     trusted = settings.trust_remote_code
     entry = record_folder(pin)
     with folders.locked(entry):
-        folders.ensure(entry, digest(trusted), lambda out: _read_shape(folder, pin, trusted).save(out / _RECORD))
-    return Base(pin=pin, shape=Shape.load(entry / _RECORD), folder=folder, trust_remote_code=trusted)
+        folders.ensure(
+            entry, digest(trusted, _LAYOUT), lambda out: read_shape(folder, pin.source, trusted).save(out / _RECORD)
+        )
+    shape = Shape.load(entry / _RECORD)
+    if headless is False and not shape.is_causal_lm:
+        raise InputError(
+            f"model.base: {pin.source} ({shape.model_type}) is not a causal language model. "
+            "Choose one, or set task: embedding."
+        )
+    return Base(
+        pin=pin, shape=shape, folder=folder, trust_remote_code=trusted, headless=headless or not shape.is_causal_lm
+    )
 
 
 def pin_base(settings: ModelConfig) -> Pin:
@@ -126,27 +144,34 @@ def _remembered_digest(path: Path, size: int, changed_at: int) -> str:
     return file_digest(path)
 
 
-def _read_shape(folder: Path, pin: Pin, trust_remote_code: bool) -> Shape:
+def read_shape(folder: Path, name: str, trust_remote_code: bool) -> Shape:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # A damaged config can raise anything.
         if "trust_remote_code" in str(error):
             raise InputError(
-                f"model.base: {pin.source} runs code of its own. Read it, then set model.trust_remote_code: true."
+                f"model.base: {name} runs code of its own. Read it, then set model.trust_remote_code: true."
             ) from None
-        raise InputError(f"model.base: transformers cannot read {pin.source}: {first_line(error)}.") from None
-    has_own_class = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    is_masked = any(name.endswith("ForMaskedLM") for name in config.architectures or [])
-    if (
-        is_masked
-        or config.is_encoder_decoder
-        or not (has_own_class or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
-    ):
-        raise InputError(f"model.base: {pin.source} ({config.model_type}) is not a causal language model. Choose one.")
+        raise InputError(f"model.base: transformers cannot read {name}: {first_line(error)}.") from None
+    if config.is_encoder_decoder:
+        raise InputError(
+            f"model.base: {name} ({config.model_type}) is not a causal language model, nor an encoder. Choose one."
+        )
     text = config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None)
     return Shape(
         model_type=config.model_type,
         hidden_size=getattr(text, "hidden_size", None),
         max_positions=positions if positions and positions > 0 else None,
+        is_causal_lm=_is_causal_lm(config, trust_remote_code),
     )
+
+
+def _is_causal_lm(config: Any, trust_remote_code: bool) -> bool:
+    """BERT's kin have a class for it too, which attends both ways unless they are made decoders."""
+    is_masked = any(name.endswith("ForMaskedLM") for name in config.architectures or [])
+    is_written_as_one = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or [])
+    if is_masked or (type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_written_as_one):
+        return False
+    has_own_class = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    return has_own_class or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

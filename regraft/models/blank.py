@@ -13,8 +13,8 @@ from regraft.errors import InputError, first_line
 from regraft.lora.adapter import Adapter
 from regraft.lora.files import is_named, layer_of
 from regraft.lora.settings import NO_TARGETS
-from regraft.models.embeddings import table_names
-from regraft.models.loading import Model
+from regraft.models.embeddings import table_names, tables_of, task_type
+from regraft.models.loading import POOLER, Model
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ def add_blank_adapter(model: Model, lora: LoraConfig, whole: WholeModules, token
 def _peft_config(model: Model, lora: LoraConfig, whole: WholeModules, token_ids: list[int]) -> peft.LoraConfig:
     targets, tables = _targets(model, lora, whole), table_names(model)
     settings: dict[str, Any] = {
-        "task_type": "CAUSAL_LM",
+        "task_type": task_type(model),
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         "lora_dropout": lora.dropout,
         "use_rslora": lora.rslora,
         "use_dora": lora.dora,
         "target_modules": targets,
-        "exclude_modules": (_read_by_kernels(model) or None) if targets == "all-linear" else None,
+        "exclude_modules": (_never_called(model) or None) if targets == "all-linear" else None,
         "rank_pattern": dict(sorted(lora.ranks.items(), key=lambda item: -len(item[0]))),  # The first match counts.
         "modules_to_save": list(whole.names) or None,
         "ensure_weight_tying": all(map(whole.hold, tables)) and _tables_agree(model),
@@ -74,7 +74,7 @@ def _peft_config(model: Model, lora: LoraConfig, whole: WholeModules, token_ids:
 def _targets(model: Model, lora: LoraConfig, whole: WholeModules) -> str | list[str]:
     """As configured where possible, since PEFT finds stacked experts only by their short names."""
     if lora.targets == "all-linear":
-        left_out = {*table_names(model), *_read_by_kernels(model)}
+        left_out = {*table_names(model), *_never_called(model)}
         names = [n for n, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D) and n not in left_out]
     else:
         names = [name for name, _ in model.named_modules() if any(is_named(name, one) for one in lora.targets)]
@@ -86,11 +86,12 @@ def _targets(model: Model, lora: LoraConfig, whole: WholeModules) -> str | list[
 
 def _tables_agree(model: Model) -> bool:
     """A parent may have parted them."""
-    weights = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    return bool(getattr(model.config, "tie_word_embeddings", False)) and torch.equal(*weights)
+    weights = [table.weight for table in tables_of(model)]
+    return bool(getattr(model.config, "tie_word_embeddings", False)) and len(weights) == 2 and torch.equal(*weights)
 
 
-def _read_by_kernels(model: Model) -> list[str]:
-    """Mamba reads these weights without calling their layers, so LoRA on them would do nothing."""
+def _never_called(model: Model) -> list[str]:
+    """LoRA would do nothing on these: Mamba reads their weights without calling them, and no vector needs a pooler."""
     mixers = [name for name, module in model.named_modules() if type(module).__name__.endswith("Mixer")]
-    return [f"{name}.{layer}" for name in mixers for layer in ("out_proj", "dt_proj")]
+    poolers = [name for name, _ in model.named_modules() if name.startswith(f"{POOLER}.")]
+    return [*(f"{name}.{layer}" for name in mixers for layer in ("out_proj", "dt_proj")), *poolers]

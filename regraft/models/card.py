@@ -1,13 +1,14 @@
 """What travels with an adapter and a merged model, so that each can be used without its run."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from regraft.config.schema import Precision, Quantization
 from regraft.config.types import Task
 from regraft.errors import InputError
 from regraft.models.base import Pin
-from regraft.records import Record, StoredRecord
+from regraft.models.embedding_format import EmbeddingFormat
+from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
 
 CARD = "regraft.json"
 
@@ -24,6 +25,7 @@ class PromptFormat(Record):
     """Jinja source, where the tokenizer's own template is not the one in use."""
     chat_template_args: dict[str, Any] = {}
     allow_special_tokens: bool = False
+    embedding: Annotated[EmbeddingFormat | None, ABSENT_IF_NONE] = None
 
 
 class Vocabulary(Record):
@@ -51,8 +53,8 @@ class Origin(Record):
 
 
 class Card(StoredRecord):
-    format_version: int = 2
-    """2 added `quantization`, without which an adapter would be merged into the wrong weights."""
+    format_version: int = 3
+    """2 added `quantization`, without which an adapter would be merged into the wrong weights, and 3 embedders."""
     base: Pin
     prompt_format: PromptFormat
     vocabulary: Vocabulary
@@ -65,6 +67,11 @@ class Card(StoredRecord):
     def at_step(self, step: int, last_step: int) -> "Card":
         unfinished = {"unfinished_at_step": None if step == last_step else step}
         return self.model_copy(update={"origin": self.origin and self.origin.model_copy(update=unfinished)})
+
+
+def embedding_format_of(folder: Path) -> EmbeddingFormat | None:
+    card = read_card(folder)
+    return card.prompt_format.embedding if card else None
 
 
 def read_card(folder: Path) -> Card | None:

@@ -1,4 +1,4 @@
-"""Makes one plain PEFT folder, for a language model, of an adapter that another tool saved in its own way."""
+"""Makes one plain PEFT folder of an adapter that another tool saved in its own way."""
 
 import json
 import re
@@ -30,10 +30,10 @@ _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save|token_adapter\.(ba
 @torch.no_grad()
 def convert_adapter(job: ConversionJob) -> None:
     saved, base = job.saved, job.base
-    model = MappedModel(base.folder, None, base.trust_remote_code, job.out.parent).model
+    model = MappedModel.of(base, None, job.out.parent).model
     grow_tables(model, len(load_tokenizer(saved.tokenizer or base.folder, base.trust_remote_code)))
     tensors, settings = _read_tensors(saved), read_settings(saved.folder) | base.pin.peft_settings
-    if settings.get("task_type") == "FEATURE_EXTRACTION":
+    if settings.get("task_type") == "FEATURE_EXTRACTION" and not base.headless:
         tensors, settings = _under_the_head(tensors, settings, model)
     tensors, settings = _without_wrappers(tensors, settings)
     if saved.table:

@@ -19,10 +19,14 @@ _TIMES_THE_BASE_NOISE = 3
 
 @torch.no_grad()
 def logits_of(model: Model, rows: list[list[int]]) -> torch.Tensor:
-    """The logits at every position of every row, as one fp32 matrix. One pass, since weights may come from disk."""
+    """The logits, or an embedder's last states, at every position of every row, as one fp32 matrix.
+
+    It takes one pass, since weights may come from disk.
+    """
     padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-    # No token sees the padding after it, so there is no need for a mask.
-    logits = model(input_ids=padded.to(model.device), use_cache=False).logits
+    # Only an encoder's tokens see the padding after them. It is the same on both sides, so it needs no mask.
+    output = model(input_ids=padded.to(model.device), use_cache=False)
+    logits = output.logits if "logits" in output else output.last_hidden_state
     return torch.cat([own[: len(row)].float().cpu() for own, row in zip(logits, rows, strict=True)])
 
 

@@ -6,8 +6,18 @@ import torch
 from torch import nn
 
 
+def tables_of(model: Any) -> list[Any]:
+    """An embedder has no head."""
+    return [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
+
+
+def task_type(model: Any) -> str:
+    """PEFT's name for what the model is."""
+    return "FEATURE_EXTRACTION" if model.get_output_embeddings() is None else "CAUSAL_LM"
+
+
 def table_names(model: Any) -> list[str]:
-    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = tables_of(model)
     return [name for name, module in model.named_modules() if any(module is table for table in tables)]
 
 
@@ -22,9 +32,8 @@ def grow_tables(model: Any, rows: int) -> None:
     if rows <= old_rows:
         return
     model.resize_token_embeddings(rows, mean_resizing=False)
-    head = model.get_output_embeddings()
     # Means in place of random values: an adapter does not store a head's bias, so every load must give the same one.
-    for tensor in (model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
+    for tensor in (getattr(table, name, None) for table in tables_of(model) for name in ("weight", "bias")):
         if tensor is not None:
             tensor[old_rows:] = tensor[:old_rows].mean(dim=0, dtype=torch.float32)
 
@@ -32,7 +41,7 @@ def grow_tables(model: Any, rows: int) -> None:
 @torch.no_grad()
 def start_rows(model: Any, pieces: dict[int, list[int]]) -> None:
     """Starts each new token as the mean of the tokens that used to spell it, so that it begins near its meaning."""
-    for table in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
+    for table in (table.weight for table in tables_of(model)):
         for token_id, piece_ids in pieces.items():
             table[token_id] = (table[piece_ids] if piece_ids else table).mean(dim=0, dtype=torch.float32)
 
@@ -49,7 +58,8 @@ def separate_tables(model: Any) -> None:
 
 
 def is_tied(model: Any) -> bool:
-    return bool(model.get_input_embeddings().weight.data_ptr() == model.get_output_embeddings().weight.data_ptr())
+    table, *heads = tables_of(model)
+    return any(head.weight.data_ptr() == table.weight.data_ptr() for head in heads)
 
 
 def tie_if_equal(model: Any) -> None:

@@ -11,6 +11,7 @@ from regraft.lora.adapter import Adapter, Rows
 from regraft.lora.folding import Updates, own_part, split, stacked_parts
 from regraft.lora.start import Stacked, Start, read_start
 from regraft.models.baking import add_updates, write_rows, write_whole
+from regraft.models.embeddings import tables_of
 from regraft.models.loading import Model
 from regraft.models.parents import Parent, Parents
 
@@ -60,7 +61,7 @@ class Heritage:
             return
         if self.continued and (module := next(filter(is_whole, self.own), None)):
             self.continued.require_plain(f"continued with {module} as a whole module", with_whole_modules=True)
-        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for table in tables_of(model):
             table.weight.data = table.weight.data.float()
         for module, holder in self._whole.items():
             write_whole(model, {name: one for name, one in holder.tensors.items() if _module_of(name) == module})

@@ -10,6 +10,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from regraft.errors import InputError, TransientError, first_line
+from regraft.models.sentence_files import pooling_file
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,10 @@ def download_description(repo: str, revision: str | None, with_code: bool) -> Pa
         folder = Path(cached).parent
         log.warning("The hub cannot be reached, so the cached revision %s of %s is used.", folder.name[:12], repo)
         return folder
-    return _download(repo, revision, _SMALL_FILES + ["*.py"] * with_code)
+    folder = _download(repo, revision, _SMALL_FILES + ["*.py"] * with_code)
+    if pooling := pooling_file(folder):
+        _download(repo, folder.name, [pooling], ignored=[])
+    return folder
 
 
 def download_weights(repo: str, snapshot: Path) -> None:
@@ -46,11 +50,11 @@ def download_weights(repo: str, snapshot: Path) -> None:
     raise InputError(f"{repo} has no weights that transformers loads. Set model.base to a model that has.")
 
 
-def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(repo: str, revision: str | None, patterns: list[str], ignored: list[str] = _OTHER_RUNTIMES) -> Path:
     # The client draws bars even for cached files and never closes them, which garbles the lines that follow.
     with _explained(repo), disable_progress_bars():
         folder = huggingface_hub.snapshot_download(
-            repo, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_RUNTIMES
+            repo, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
         )
     return Path(folder)
 

@@ -1,10 +1,10 @@
 """The flow's side of creating, converting and merging an adapter. The work itself happens in child processes."""
 
 from pathlib import Path
+from typing import Literal
 
 from regraft import folders
 from regraft.config.schema import Dtype, LoraConfig
-from regraft.home import home
 from regraft.models.base import Base, fetch_weights
 from regraft.models.card import Card
 from regraft.models.parents import NO_PARENTS, Parents
@@ -52,6 +52,8 @@ class MergeJob(Record):
 
 class MergeReport(StoredRecord):
     dtype: Dtype
+    compared: Literal["logits", "states"] = "logits"
+    """An embedder has no logits, and its last layer's states stand in for them."""
     max_logit_diff: float
     top1_agreement: float
     drift: float
@@ -83,11 +85,8 @@ def standard_adapter(saved: SavedAdapter, base: Base) -> Path:
         job = ConversionJob(saved=saved, base=base, out=out)
         run_job("Reading the adapter", "regraft.models.converting:convert_adapter", job)
 
-    key = digest(saved.content, base.pin)
-    folder = home("cache", "adapters") / key[:24]
-    with folders.locked(folder):
-        folders.ensure(folder, key, build)
-    return folder
+    key = digest(saved.content, base.pin, base.headless)
+    return folders.cached("adapters", key, build)
 
 
 def merge_into(out: Path, base: Base, adapter: Path, dtype: Dtype, rows: list[list[int]]) -> None:

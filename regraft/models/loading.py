@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from regraft.config.schema import Dtype
 from regraft.errors import InputError, first_line
@@ -17,6 +17,8 @@ from regraft.models.fit import misfit, require_fit
 # Any architecture, bare or wrapped by PEFT. Both forward attributes dynamically, which no static type describes.
 Model: TypeAlias = Any
 
+POOLER = "pooler"
+"""BERT's layer for classification."""
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -39,13 +41,14 @@ def load_model(
     dtype: Dtype | None,
     trust_remote_code: bool = False,
     device: torch.device | Literal["auto"] | None = None,
+    headless: bool = False,
 ) -> Model:
     """A model in evaluation mode. A `dtype` of None keeps the precision of the files.
 
     The device "auto" fills the GPUs in turn, and then main memory.
     """
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = (AutoModel if headless else AutoModelForCausalLM).from_pretrained(
             folder,
             dtype=TORCH_DTYPES[dtype] if dtype else "auto",
             device_map=device,
@@ -55,10 +58,13 @@ def load_model(
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot load the weights in {folder}: {first_line(error)}. Fetch them again.") from None
     model, report = loaded
-    if report["missing_keys"]:  # transformers would fill them with random values
-        raise InputError(
-            f"{folder} has no weights for {min(report['missing_keys'])}. Use a complete causal language model."
-        )
+    # transformers fills what is missing with random values. Many encoders lack only a layer that no pooling reads.
+    unread = {name for name in report["missing_keys"] if headless and name.startswith(f"{POOLER}.")}
+    if missing := set(report["missing_keys"]) - unread:
+        kind = "model" if headless else "causal language model"
+        raise InputError(f"{folder} has no weights for {min(missing)}. Use a complete {kind}.")
+    for name in unread:
+        model.get_parameter(name).data.zero_()
     return model.eval()
 
 

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from unittest import mock
 
 import torch
@@ -18,23 +18,30 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from regraft.config.schema import Dtype
+from regraft.models.base import Base
 from regraft.models.blocks import Forward, find_blocks, replaced_forwards
 from regraft.models.loading import TORCH_DTYPES, Model, load_model
 from regraft.models.weight_files import stored_dtype
 
 
 class MappedModel:
-    def __init__(self, folder: Path, dtype: Dtype | None, trust_remote_code: bool, scratch: Path) -> None:
+    def __init__(
+        self, folder: Path, dtype: Dtype | None, trust_remote_code: bool, scratch: Path, headless: bool = False
+    ) -> None:
         """A `dtype` of None is the one that the model's config names."""
         self._scratch, stored = scratch, dtype and (stored_dtype(folder) or "fp32")
         one_at_a_time = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
         with one_at_a_time, register_module_parameter_registration_hook(self._spill_if_copied):
-            self.model: Model = load_model(folder, stored, trust_remote_code)
+            self.model: Model = load_model(folder, stored, trust_remote_code, headless=headless)
         self._dtype = TORCH_DTYPES[dtype] if dtype else self.model.dtype
         # Some architectures keep a few weights in fp32 in any case.
         self._always_fp32 = {weight for weight in self.model.parameters() if weight.dtype != self.model.dtype}
         if stored != dtype:
             _rebuild_constants(self.model, self._dtype)
+
+    @classmethod
+    def of(cls, base: Base, dtype: Dtype | None, scratch: Path) -> Self:
+        return cls(base.folder, dtype, base.trust_remote_code, scratch, base.headless)
 
     def fetch(self, parameters: Iterable[nn.Parameter], device: torch.device | None = None) -> None:
         """Brings parameters into memory, in the precision that was asked for."""

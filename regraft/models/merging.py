@@ -17,13 +17,15 @@ from regraft.config.schema import Dtype
 from regraft.lora.files import read_settings
 from regraft.models import embeddings
 from regraft.models.blocks import find_blocks
-from regraft.models.card import CARD, Card, read_card
+from regraft.models.card import CARD, Card, embedding_format_of, read_card
 from regraft.models.drift import compare, logits_of
 from regraft.models.fit import warn_of_tokens_without_rows
+from regraft.models.framing import save_format
 from regraft.models.jobs import MERGE_REPORT, MergeJob
 from regraft.models.loading import TORCH_DTYPES, Model, attach_whole_adapter, best_device
 from regraft.models.mapped import MappedModel
 from regraft.models.quantized import round_block
+from regraft.models.sentence_files import read_sentence_files, write_sentence_files
 from regraft.models.tokenizer import declared_stop_ids, has_tokenizer, load_tokenizer
 from regraft.models.trained_rows import TRAINED_ROWS
 
@@ -43,10 +45,11 @@ def merge_and_verify(job: MergeJob) -> None:
     tokenizer = load_tokenizer(job.adapter if has_tokenizer(job.adapter) else job.base.folder, trusted)
     rows = _probe_rows(job, tokenizer)
     base_logits, expected = _merge(job, tokenizer, rows)
-    actual = _streamed_logits(job, MappedModel(job.out, job.dtype, trusted, job.out.parent), rows)
+    actual = _streamed_logits(job, MappedModel(job.out, job.dtype, trusted, job.out.parent, job.base.headless), rows)
     is_exact = job.dtype == "fp32"
     rounded_base = base_logits if is_exact else _streamed_logits(job, _open_base(job, job.dtype, len(tokenizer)), rows)
-    compare(expected, actual, base_logits, rounded_base, job.dtype).save(job.out / MERGE_REPORT)
+    report = compare(expected, actual, base_logits, rounded_base, job.dtype)
+    report.model_copy(update={"compared": "states" if job.base.headless else "logits"}).save(job.out / MERGE_REPORT)
 
 
 def _merge(job: MergeJob, tokenizer: Tokenizer, rows: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -71,7 +74,7 @@ def _merge(job: MergeJob, tokenizer: Tokenizer, rows: list[list[int]]) -> tuple[
 
 def _open_base(job: MergeJob, dtype: Dtype, vocabulary_size: int) -> MappedModel:
     """With the values that the adapter was trained on."""
-    mapped = MappedModel(job.base.folder, dtype, job.base.trust_remote_code, job.out.parent)
+    mapped = MappedModel.of(job.base, dtype, job.out.parent)
     mapped.fetch_all_but_blocks()
     warn_of_tokens_without_rows(mapped.model, job.adapter, vocabulary_size)
     embeddings.grow_tables(mapped.model, vocabulary_size)
@@ -99,23 +102,42 @@ def _merge_block(mapped: MappedModel, block: torch.nn.Module, dtype: torch.dtype
 
 
 def _save(model: Model, tokenizer: Tokenizer, job: MergeJob) -> None:
+    for name in (CARD, TRAINED_ROWS):
+        if (job.adapter / name).is_file():
+            shutil.copyfile(job.adapter / name, job.out / name)
+    (_save_embedder if job.base.headless else _save_language_model)(model, tokenizer, job)
+
+
+def _save_embedder(model: Model, tokenizer: Tokenizer, job: MergeJob) -> None:
+    _save_weights(model, job.out)
+    width = model.config.get_text_config().hidden_size
+    if embedding := embedding_format_of(job.adapter):
+        save_format(embedding, tokenizer, width, job.out, job.base.trust_remote_code)
+        return
+    tokenizer.save_pretrained(job.out)
+    if bases_own := read_sentence_files(job.base.folder):
+        write_sentence_files(bases_own, width, uses_template=False, out=job.out)
+
+
+def _save_language_model(model: Model, tokenizer: Tokenizer, job: MergeJob) -> None:
     generation = model.generation_config
     if (job.adapter / CARD).is_file():
         generation.eos_token_id = Card.load(job.adapter / CARD).vocabulary.stop_ids
     elif has_tokenizer(job.adapter):  # A trainer that brings a chat template changes the token that ends an answer.
         generation.eos_token_id = list(dict.fromkeys([tokenizer.eos_token_id, *declared_stop_ids(job.base.folder)]))
-    for name in (CARD, TRAINED_ROWS):
-        if (job.adapter / name).is_file():
-            shutil.copyfile(job.adapter / name, job.out / name)
     # Many published models set sampling values without do_sample. transformers loads that, but refuses to save it.
     model.generation_config = type(generation)()
-    # Told that the weights are on disk, transformers splits stacked experts for one shard at a time.
-    model.hf_device_map = {"": "disk"}
-    with warnings.catch_warnings(action="ignore"):
-        model.save_pretrained(job.out, max_shard_size=_SHARD_BYTES)
+    _save_weights(model, job.out)
     generation._from_model_config = False
     generation.to_json_file(job.out / "generation_config.json")
     tokenizer.save_pretrained(job.out)
+
+
+def _save_weights(model: Model, out: Path) -> None:
+    # Told that the weights are on disk, transformers splits stacked experts for one shard at a time.
+    model.hf_device_map = {"": "disk"}
+    with warnings.catch_warnings(action="ignore"):
+        model.save_pretrained(out, max_shard_size=_SHARD_BYTES)
 
 
 def _probe_rows(job: MergeJob, tokenizer: Tokenizer) -> list[list[int]]:

@@ -46,10 +46,12 @@ class SavedAdapter(Record):
 
     @property
     def is_plain_peft(self) -> bool:
-        """Whether its folder alone makes an adapter for a language model."""
+        """Whether its folder alone makes an adapter for a language model, or for an embedder that regraft trained."""
         is_scattered = self.base or self.table or self.tokenizer not in (None, self.folder)
         is_headless = read_settings(self.folder).get("task_type") == "FEATURE_EXTRACTION"
-        return self.weights.name == ADAPTER_WEIGHTS and not (is_scattered or is_headless)
+        return self.weights.name == ADAPTER_WEIGHTS and not (
+            is_scattered or (is_headless and not (self.folder / CARD).is_file())
+        )
 
     @property
     def is_standard(self) -> bool:

@@ -81,7 +81,8 @@ def skeleton(base: Base) -> Any:
     trust = {"trust_remote_code": base.trust_remote_code}
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(base.folder, **trust)
-        return transformers.AutoModelForCausalLM.from_config(config, **trust)
+        kind: Any = transformers.AutoModel if base.headless else transformers.AutoModelForCausalLM
+        return kind.from_config(config, **trust)
 
 
 def _require_known(key: str, wanted: Iterable[str], modules: list[str], owner: str) -> None:

@@ -28,7 +28,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False, new_tokens: Se
     # Without tokenizer files, transformers builds one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{folder} has no tokenizer files. Save the model's tokenizer into it.")
-    if tokenizer.eos_token_id is None:
+    if tokenizer.eos_token_id is None and tokenizer.sep_token_id is None:
         raise InputError(f"The tokenizer in {folder} has no eos_token. Set one in its tokenizer_config.json.")
     added = tokenizer.get_added_vocab()
     # Ordinary tokens, not special ones: they are part of the user's text and must survive decoding.

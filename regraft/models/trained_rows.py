@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from regraft.errors import InputError
 
@@ -27,5 +27,8 @@ class TrainedRows:
             raise InputError(f"{path} is damaged. Restore the file.") from None
 
     def has_any(self, hashes: Sequence[int]) -> bool:
-        wanted = np.array(hashes, "<u8")
-        return bool((self.hashes.searchsorted(wanted, "left") < self.hashes.searchsorted(wanted, "right")).any())
+        return bool(is_among(np.array(hashes, "<u8"), self.hashes).any())
+
+
+def is_among(wanted: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    return ordered.searchsorted(wanted, "left") < ordered.searchsorted(wanted, "right")

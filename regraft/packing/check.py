@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from regraft.data.embedding.texts import Tokens
 from regraft.data.examples import EMPTY, Example
 from regraft.errors import first_line, is_out_of_memory
-from regraft.models.loading import Model
-from regraft.packing.forward import Pack, UnpackableError, taking_packs
-from regraft.packing.layouts import Layout
+from regraft.models.loading import Model, without_peft
+from regraft.packing.forward import Pack, taking_packs
+from regraft.packing.layouts import Layout, UnpackableError
 from regraft.packing.tree import Row, grow_tree
 
 # bf16's rounding hides much, which is why the faults that are known have exact tests of their own.
@@ -47,9 +48,9 @@ def changes_logits(model: Model, example: Example) -> bool:
     return bool((logits != _LARGE_LOGIT).any())
 
 
-def objection_to_packing(model: Model, examples: Sequence[Example]) -> str | None:
+def objection_to_packing(model: Model, examples: Sequence[Example | Tokens], both_ways: bool = False) -> str | None:
     """Why this model needs the plain path for rows up to the longest of these, or None."""
-    return explained(lambda: _probe(model, examples))
+    return explained(lambda: _probe(model, examples, both_ways))
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,9 @@ class _Watched(Layout):
         return self.inner.attend(query, key, value, scale, window)
 
 
-def _probe(model: Model, examples: Sequence[Example]) -> str | None:
+def _probe(model: Model, examples: Sequence[Example | Tokens], both_ways: bool) -> str | None:
     tree = grow_tree([example.input_ids[-8:] for example in examples[-2:]], share=False)
-    pack = Pack.of(tree, model).to(model.device)
+    pack = Pack.of(tree, model, both_ways).to(model.device)
     watched = _Watched(pack.layout)
     if _rows_leak(model, replace(pack, layout=watched), second_start=tree.branches[0][1]) or not watched.windows:
         return "packed rows would see each other in this model"
@@ -84,6 +85,6 @@ def _rows_leak(model: Model, pack: Pack, second_start: int) -> bool:
         return embedded[-1].clone()
 
     with taking_packs(model), model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-        logits = model(**pack.inputs).logits[0, second_start:]
-        (gradient,) = torch.autograd.grad(logits.float().square().sum(), embedded[0])
+        outputs = without_peft(model)(**pack.inputs)[0][0, second_start:]  # logits, or an embedder's states
+        (gradient,) = torch.autograd.grad(outputs.float().square().sum(), embedded[0])
     return bool(gradient[0, :second_start].any())

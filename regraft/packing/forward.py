@@ -12,15 +12,12 @@ from transformers import AttentionInterface
 
 from regraft.data.examples import UNTRAINED, Example
 from regraft.models.loading import Model, without_peft
-from regraft.packing.layouts import Layout, OnDevice, lay_out
+from regraft.packing.both_ways import BothWays
+from regraft.packing.layouts import Layout, OnDevice, UnpackableError, lay_out
 from regraft.packing.tree import Row, Tree, grow_tree
 
 _NAME = "regraft_packed"
 _UNSUPPORTED = {"softcap": "caps its attention scores", "s_aux": "has attention sinks", "position_bias": "has a bias"}
-
-
-class UnpackableError(Exception):
-    """Its message completes "the model …"."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +27,10 @@ class Pack(OnDevice):
     layout: Layout
 
     @classmethod
-    def of(cls, tree: Tree, model: Model) -> "Pack":
-        tensors = torch.from_numpy(tree.input_ids)[None], torch.from_numpy(tree.positions)[None]
-        return cls(*tensors, lay_out(tree, model.device, model.dtype))
+    def of(cls, tree: Tree, model: Model, both_ways: bool = False) -> "Pack":
+        positions = tree.positions + (_first_position(model) if both_ways else 0)
+        tensors = torch.from_numpy(tree.input_ids)[None], torch.from_numpy(positions)[None]
+        return cls(*tensors, (BothWays.of if both_ways else lay_out)(tree, model.device, model.dtype))
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -55,6 +53,13 @@ class LabelledPack(OnDevice):
         labelled = targets != UNTRAINED
         tensors = torch.from_numpy(np.concatenate(tree.paths)[labelled]), torch.from_numpy(targets[labelled])
         return cls(Pack.of(tree, model), *tensors).to(model.device)
+
+
+def _first_position(model: Model) -> int:
+    """RoBERTa and its kin count on from the padding token's id."""
+    table = getattr(getattr(without_peft(model), "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else int(padding) + 1
 
 
 def context_of(example: Example) -> Row:

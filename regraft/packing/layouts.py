@@ -23,6 +23,10 @@ _LONGEST_TILED = 512
 _VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 
 
+class UnpackableError(Exception):
+    """Its message completes "the model …"."""
+
+
 @dataclass(frozen=True)
 class OnDevice:
     def to(self, device: torch.device, non_blocking: bool = True) -> Self:

@@ -45,6 +45,14 @@ def grow_tree(rows: Sequence[Row], share: bool = True) -> Tree:
     return Tree(np.array(input_ids), np.array(positions), [paths[number] for number in range(len(rows))], branches)
 
 
+def side_by_side(rows: Sequence[Row]) -> Tree:
+    """In the order given, and with nothing shared."""
+    lengths = list(map(len, rows))
+    paths = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    return Tree(np.concatenate(rows), positions, paths, list(zip(paths, lengths, strict=True)))
+
+
 def split_into_packs(
     rows: Sequence[Row], budget: int, share: bool = True, least_costs: Sequence[int] = ()
 ) -> list[list[int]]:

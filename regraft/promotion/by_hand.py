@@ -14,12 +14,16 @@ import yaml
 from regraft import folders
 from regraft.config import Config
 from regraft.config.types import valid_name
+from regraft.data.embedding.formats import states_an_embedder
 from regraft.data.formatting import stated_format
 from regraft.errors import InputError
 from regraft.evaluation.contestant import Contestant
 from regraft.home import home
-from regraft.models.base import Pin, model_files
-from regraft.models.card import CARD, Card, Vocabulary, read_card
+from regraft.models.base import Pin, model_files, read_shape
+from regraft.models.card import CARD, Card, PromptFormat, Vocabulary, read_card
+from regraft.models.embedding_format import EmbeddingFormat
+from regraft.models.framing import save_format
+from regraft.models.sentence_files import copy_pooling
 from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
 from regraft.promotion.lineage import Lineage, upload_entry
 from regraft.promotion.locating import Loading, find_version, locate
@@ -52,7 +56,7 @@ class Request:
 
 def promote_by_hand(request: Request) -> Change:
     version = find_version(request.model) if request.model.startswith("models:") else None
-    if version and request.name in (None, version.name) and (version.model or not stated_format(request.config)):
+    if version and request.name in (None, version.name) and (version.model or not _states_a_format(request.config)):
         return _appoint(Registry(version.name), version.number)
     contestant = locate(request.model, request.loading)
     origin = contestant.card.origin if contestant.card else None
@@ -60,6 +64,10 @@ def promote_by_hand(request: Request) -> Change:
     with _publishable(contestant, request) as folder:
         known = registry.read().with_content(folders.content_digest(folder))
         return _appoint(registry, known.number if known else _upload(folder, contestant, request, registry.name))
+
+
+def _states_a_format(config: Config) -> bool:
+    return states_an_embedder(config) or bool(stated_format(config))
 
 
 def roll_back(name: str) -> Change:
@@ -99,7 +107,7 @@ def _require_name(name: object) -> str:
 @contextmanager
 def _publishable(contestant: Contestant, request: Request) -> Iterator[Path]:
     """The whole model in a folder with a manifest."""
-    stated = None if contestant.card else stated_format(request.config)
+    stated = None if contestant.card else _format_to_record(contestant, request.config)
     folder, loading = contestant.folder, request.loading
     if contestant.pin is None and not stated:
         yield folder
@@ -112,11 +120,26 @@ def _publishable(contestant: Contestant, request: Request) -> Iterator[Path]:
         with folders.publish(Path(scratch, "model")) as out:
             for path in model_files(folder):
                 (shutil.move if contestant.adapter else shutil.copyfile)(path, out / path.name)
+            copy_pooling(folder, out)
+            if stated and stated.embedding:
+                _save_embedding_format(stated.embedding, out, loading)
             if stated:
                 pin = contestant.pin or Pin(source=redact(request.model), revision=contestant.content, on_hub=False)
                 vocabulary = Vocabulary(new_tokens=[], trained_ids=[], stop_ids=declared_stop_ids(out))
                 Card(base=pin, prompt_format=stated, vocabulary=vocabulary).save(out / CARD)
         yield Path(scratch, "model")
+
+
+def _format_to_record(contestant: Contestant, config: Config) -> PromptFormat | None:
+    if contestant.is_embedder or states_an_embedder(config):
+        return PromptFormat(task="embedding", embedding=contestant.own_embedding_format(config))
+    return stated_format(config)
+
+
+def _save_embedding_format(embedding: EmbeddingFormat, model: Path, loading: Loading) -> None:
+    trusted = loading.trust_remote_code
+    width = read_shape(model, str(model), trusted).hidden_size or 0
+    save_format(embedding, load_tokenizer(model, trusted), width, model, trusted)
 
 
 def _upload(folder: Path, contestant: Contestant, request: Request, name: str) -> Entry:

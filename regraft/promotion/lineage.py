@@ -11,6 +11,7 @@ from regraft.gate.verdict import Verdict
 from regraft.lora.start import Ancestor, Start, read_start
 from regraft.models.base import Pin
 from regraft.models.card import Origin, read_card
+from regraft.models.embedding_format import REBUILD_THE_INDEX
 from regraft.records import StoredRecord
 from regraft.tracking.registry import Entry
 from regraft.tracking.transfer import ModelFiles, upload_model
@@ -56,7 +57,7 @@ def _model_card(model: Path, lineage: Lineage) -> str:
     template = jinja2.Template(source, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
     card = read_card(model)
     # Indented JSON is one code block in Markdown, whatever the user's templates hold.
-    shown = (
-        card.prompt_format.model_dump_json(indent=2, exclude_defaults=True, exclude={"chat_template"}) if card else ""
-    )
-    return str(template.render(dict(lineage), prompt_format=shown))
+    left_out: Any = {"chat_template": True, "embedding": {"examples"}}
+    shown = card.prompt_format.model_dump_json(indent=2, exclude_defaults=True, exclude=left_out) if card else ""
+    notice = REBUILD_THE_INDEX if card and card.prompt_format.embedding else None
+    return str(template.render(dict(lineage), prompt_format=shown, embedders_notice=notice))

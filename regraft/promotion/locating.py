@@ -118,12 +118,13 @@ def of_published(folder: Path, title: str, loading: Loading) -> Contestant:
 
 def _of_other_model(source: str, title: str, loading: Loading) -> Contestant:
     try:
-        base = describe_base(ModelConfig(base=source, trust_remote_code=loading.trust_remote_code))
+        base = describe_base(ModelConfig(base=source, trust_remote_code=loading.trust_remote_code), headless=None)
         fetch_weights(base)
     except InputError as error:  # Its messages are written for a config.
         message = str(error).removeprefix("model.base: ")
         raise InputError(message.replace("set model.trust_remote_code: true", "pass --trust-remote-code")) from None
-    return _contestant(base.folder, title, base.pin.revision, loading).model_copy(update={"pin": base.pin})
+    known = {"pin": base.pin, "writes_text": base.shape.is_causal_lm}
+    return _contestant(base.folder, title, base.pin.revision, loading).model_copy(update=known)
 
 
 def _contestant(folder: Path, title: str, content: str, loading: Loading) -> Contestant:
@@ -151,6 +152,7 @@ def _of_adapter(adapter: Path, title: str, loading: Loading) -> Contestant:
         folder=base.folder,
         adapter=adapter,
         pin=base.pin,
+        writes_text=base.shape.is_causal_lm,
         content=digest(base.pin.revision, {path.name: file_digest(path) for path in files}),
         card=card,
         dtype=card.precision if card and card.precision and loading.dtype == "auto" else loading.dtype,

@@ -45,8 +45,8 @@ def find_changes(folder: EvalFolder, rival: str, metrics: list[str]) -> Changes:
     better, worse = [change for change in changes if change.gain > 0], [change for change in changes if change.gain < 0]
     return Changes(
         metric=pairs.metric_name,
-        is_right_or_wrong={*scores[0], *scores[1]} <= {0, 1},
-        answer_field={"answers": "prediction", "choices": "choice"}.get(pairs.metric.needs),
+        is_right_or_wrong={*scores[0], *scores[1]} <= {0, 1} and pairs.metric.needs != "rankings",
+        answer_field={"answers": "prediction", "choices": "choice", "rankings": "prediction"}.get(pairs.metric.needs),
         better=_largest(better),
         worse=_largest(worse),
         better_count=len(better),

@@ -12,11 +12,15 @@ def render_summary(name: str, result: Result, decision: Decision, link: str | No
     run = f"`{result.mlflow_run_id}`"
     where = f"[MLflow run]({link}), with the full report" if link else f"MLflow run {run}; see it with `regraft ui`"
     scores = [] if result.skipped else ["\n".join(_score_table(result, decision))]
-    return "\n\n".join([f"# {_plain(name)}: {decision.headline}", _plain(decision.reason), *scores, f"{where}."])
+    notice = [f"**{_plain(result.notice)}**"] if result.notice else []
+    return "\n\n".join(
+        [f"# {_plain(name)}: {decision.headline}", _plain(decision.reason), *notice, *scores, f"{where}."]
+    )
 
 
 def _score_table(result: Result, decision: Decision) -> Iterator[str]:
-    columns = {title: result.metrics[role] for role, title in decision.column_titles.items() if result.metrics[role]}
+    titles = {"bm25": "BM25", **decision.column_titles}
+    columns = {title: result.metrics[role] for role, title in titles.items() if result.metrics.get(role)}
     if columns:
         yield f"| Metric | {' | '.join(columns)} |"
         yield "|---|" + "--:|" * len(columns)

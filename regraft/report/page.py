@@ -18,7 +18,7 @@ def render_report(run: Run, result: Result, with_text: bool = True) -> str:
     decision, folder = result.gate, EvalFolder(root=run.folder.eval)
     assert decision
     scores = {exam.name: folder.scores(exam.name) for exam in run.exams}
-    losses = {role: values["loss"] for role, values in scores[None].metrics.items() if values}
+    losses = {role: values["loss"] for role, values in scores[None].metrics.items() if values and not run.base.headless}
     rival = "champion" if decision.compared_with else "base"
     metrics = [metric for exam in run.exams for metric in [*exam.metrics, "loss_per_byte"]]
     return _template().render(
@@ -34,6 +34,7 @@ def render_report(run: Run, result: Result, with_text: bool = True) -> str:
         width=charts.WIDTH,
         changes=find_changes(folder, rival, [run.config.gate.metric, *run.exams[0].metrics]),
         with_text=with_text,
+        embeds=run.base.headless,
     )
 
 

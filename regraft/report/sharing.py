@@ -45,6 +45,7 @@ def _figures(folder: EvalFolder, result: Result) -> Iterator[tuple[str, float]]:
 
 
 def _scores(prefix: str, scores: Scores) -> Iterator[tuple[str, float]]:
+    yield from ((f"{prefix}bm25/{name}", value) for name, value in (scores.bm25 or {}).items())
     for role, values in scores.metrics.items():
         details = scores.details[role]
         yield from ((f"{prefix}{role}/{name}", value) for name, value in values.items())

@@ -67,7 +67,8 @@ def find_base(adapter: Path, card: Card | None, base_name: str | None, trust_rem
     name = base_name or peft_config.get("base_model_name_or_path")
     if not name:
         raise InputError(f"{adapter / ADAPTER_CONFIG} names no base model. Pass --base.")
-    base = named_base(name, None if base_name else peft_config.get("revision"), trust_remote_code)
+    headless = bool(card.prompt_format.embedding) if card else None
+    base = named_base(name, None if base_name else peft_config.get("revision"), trust_remote_code, headless)
     if card and base.pin.revision != card.base.revision:
         if not base_name:
             raise InputError(f"{name} has changed since this adapter was trained on it. Restore it, or pass --base.")
@@ -75,7 +76,7 @@ def find_base(adapter: Path, card: Card | None, base_name: str | None, trust_rem
     return base
 
 
-def named_base(name: str, revision: str | None, trust_remote_code: bool) -> Base:
+def named_base(name: str, revision: str | None, trust_remote_code: bool, headless: bool | None = False) -> Base:
     """A hub id or a folder, from a command line or an adapter's files."""
     is_folder = Path(name).is_dir()
     settings = ModelConfig(
@@ -84,6 +85,6 @@ def named_base(name: str, revision: str | None, trust_remote_code: bool) -> Base
         trust_remote_code=trust_remote_code,
     )
     try:
-        return describe_base(settings)
+        return describe_base(settings, headless=headless)
     except InputError as error:
         raise InputError(f"{error} (For this command, use --base and --trust-remote-code.)") from None

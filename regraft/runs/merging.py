@@ -14,6 +14,7 @@ from regraft.models.machine import best_precision
 from regraft.records import StoredRecord, digest
 from regraft.runs.adapters import find_adapter, find_base
 from regraft.runs.run import Run, RunFolder
+from regraft.runs.samples import first_rows
 
 # The comparison holds four fp32 logit matrices of this many positions.
 _PROBE_ROWS, _PROBE_LENGTH = 6, 192
@@ -27,12 +28,18 @@ class ProbeRows(StoredRecord):
 
 def ensure_merged(run: Run) -> bool:
     """Returns whether the merged files were there already."""
-    folder, store = run.folder, TokenStore(run.data.folder)
-    rows = [store[position].input_ids[-_PROBE_LENGTH:] for position in store.canonical_order()[:_PROBE_ROWS]]
+    folder, rows = run.folder, [row[-_PROBE_LENGTH:] for row in _some_rows(run)]
     ProbeRows(input_ids=rows).save(folder.probe_rows)
     dtype = _resolve_dtype(run.config.merge.dtype, Card.load(folder.adapter / CARD))
     key = digest(folders.content_digest(folder.adapter), run.base.pin.revision, dtype)
     return folders.ensure(folder.merged, key, lambda out: merge_into(out, run.base, folder.adapter, dtype, rows))
+
+
+def _some_rows(run: Run) -> list[list[int]]:
+    if run.base.headless:
+        return [text.input_ids for row in first_rows(run, _PROBE_ROWS // 2) for text in (row.query, row.passages[0])]
+    store = TokenStore(run.data.folder)
+    return [store[position].input_ids for position in store.canonical_order()[:_PROBE_ROWS]]
 
 
 def merge_source(

@@ -1,16 +1,17 @@
 """`result.json`: what a finished run reports."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import computed_field
 
 from regraft.data.summary import DataCounts
-from regraft.evaluation.scores import Details, EvalFolder
+from regraft.evaluation.scores import Details, EvalFolder, Scores
 from regraft.gate.verdict import Verdict
 from regraft.lora.start import read_start
+from regraft.models.embedding_format import REBUILD_THE_INDEX
 from regraft.models.jobs import MERGE_REPORT, PARAMETER_COUNTS, MergeReport, ParameterCounts
-from regraft.records import Record, StoredRecord
+from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
 from regraft.runs.run import Run
 from regraft.training.checkpoints import STATE, TrainingState
 
@@ -62,9 +63,12 @@ class Evaluation(Record):
                 {role: item.model_dump(mode="json", exclude={"vocabulary"}) for role, item in details.items()}
             )
 
+        def metrics(scores: Scores) -> dict[str, Any]:
+            return by_role(scores.metrics) | ({"bm25": scores.bm25} if scores.bm25 else {})
+
         main, sets = folder.scores(), folder.set_scores()
         return cls(
-            metrics=by_role(main.metrics) | {"sets": {name: by_role(one.metrics) for name, one in sets.items()}},
+            metrics=metrics(main) | {"sets": {name: metrics(one) for name, one in sets.items()}},
             details=shown(main.details) | {"sets": {name: shown(one.details) for name, one in sets.items()}},
         )
 
@@ -86,6 +90,8 @@ class Result(StoredRecord):
     metrics: dict[str, Any]
     details: dict[str, Any] = {}
     gate: Decision | None = None
+    notice: Annotated[str | None, ABSENT_IF_NONE] = None
+    """What a person must do because of the decision."""
 
 
 def collect_result(run: Run, decision: Decision, mlflow_run_id: str, cached: list[str], request: str = "") -> Result:
@@ -112,4 +118,5 @@ def collect_result(run: Run, decision: Decision, mlflow_run_id: str, cached: lis
         metrics=evaluation.metrics,
         details=evaluation.details,
         gate=decision,
+        notice=REBUILD_THE_INDEX if run.base.headless and decision.version else None,
     )

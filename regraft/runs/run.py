@@ -4,15 +4,23 @@ from collections.abc import Callable
 from pathlib import Path
 
 from regraft.config import Config
+from regraft.data.embedding.formats import wants_an_embedder
+from regraft.data.embedding.groups import GroupStore
+from regraft.data.embedding.passages import TRAINED
 from regraft.data.preparing import prepare_data
 from regraft.data.sources import DataFile, find_data
 from regraft.data.store import TokenStore
 from regraft.data.summary import PreparedData
-from regraft.evaluation.exams import Exam, check_references, plan_exams
+from regraft.errors import InputError
+from regraft.evaluation.contestant import Contestant
+from regraft.evaluation.embedding.jobs import CorpusVectors, MiningJob
+from regraft.evaluation.exams import Exam, check_references, plan_exams, with_gate_for
 from regraft.home import home
 from regraft.models.base import Base, describe_base
 from regraft.models.card import Card, Origin
+from regraft.models.embedding_format import EmbeddingFormat
 from regraft.models.jobs import AdapterJob
+from regraft.models.machine import best_precision
 from regraft.models.parents import NO_PARENTS, Parents
 from regraft.models.targets import check_parents, check_targets
 from regraft.processes.jobs import run_job
@@ -88,7 +96,13 @@ class Run(Record):
         summary = self.data.summary
         trained_on = summary.counts.digest, summary.tokens_digest, summary.prompt_format, summary.vocabulary
         experiment = self.config.lora.identity(), self.plan, *self.config.model.rounding, *self.parents.identity
-        return digest(self.base.pin.revision, trained_on, *experiment)[:12]
+        return digest(self.base.pin.revision, trained_on, *experiment, *self._contrast)[:12]
+
+    @property
+    def _contrast(self) -> tuple[object, ...]:
+        """The `embedding` keys that are not in the prompt format. It is empty for a language model."""
+        in_format = set(EmbeddingFormat.model_fields)
+        return (self.config.embedding.model_dump(exclude=in_format),) if self.base.headless else ()
 
     @property
     def name(self) -> str:
@@ -127,6 +141,24 @@ class Run(Record):
         )
 
     @property
+    def mining_job(self) -> MiningJob | None:
+        settings, summary, base = self.config.embedding, self.data.summary, self.base
+        if not (settings.mine_negatives and (embedding := summary.prompt_format.embedding)):
+            return None
+        miner = Contestant(
+            title="the base",
+            folder=base.folder,
+            content=base.pin.revision,
+            card=None,
+            # The precision in which evaluation will load it, so that the two share the corpus's vectors.
+            dtype=best_precision() if self.plan.precision == "auto" else self.plan.precision,
+            trust_remote_code=base.trust_remote_code,
+        )
+        vectors = CorpusVectors(contestant=miner, embedding=embedding, folder=self.data.folder, name=TRAINED)
+        count, margin = settings.mine_negatives, settings.mining_margin
+        return MiningJob(vectors=vectors, count=count, margin=margin, rows_digest=summary.tokens_digest)
+
+    @property
     def train_job(self) -> TrainJob:
         return TrainJob(
             base=self.base,
@@ -137,18 +169,35 @@ class Run(Record):
             checkpoints=self.folder.checkpoints,
             history=self.folder.history,
             lr_ratio=self.config.lora.lr_ratio,
+            embedding=self.config.embedding,
+            negatives=mining.file if (mining := self.mining_job) else None,
         )
 
 
 def plan_run(config: Config, base: Base, data: PreparedData, parents: Parents = NO_PARENTS) -> Run:
     check_targets(config.lora, base, trains_token_rows=bool(data.summary.vocabulary.trained_ids))
     check_parents(parents, config.lora, base, is_quantized=bool(config.model.quantization))
-    plan = make_plan(config, TokenStore(data.folder), base.shape)
+    config = with_gate_for(config, data.held_out)
+    store = GroupStore(data.folder) if base.headless else TokenStore(data.folder)
+    if isinstance(store, GroupStore):
+        _require_negatives(config, store)
+    plan = make_plan(config, store, base.shape)
     exams = plan_exams(config, data.held_out, data.sets)
     for exam in exams:
         check_references(exam, parents.tokenizer or base.folder, base.trust_remote_code)
     setup = make_setup(config, plan)
     return Run(config=config, base=base, data=data, plan=plan, setup=setup, exams=exams, parents=parents)
+
+
+def _require_negatives(config: Config, store: GroupStore) -> None:
+    settings = config.embedding
+    has_own = settings.group_size > 1 and (settings.mine_negatives or store.index["negatives"].any())
+    can_share = settings.in_batch_negatives and store.index["shares"].any() and len(store.passages) > 1
+    if not (has_own or (can_share and min(config.train.batch_size, len(store)) > 1)):
+        raise InputError(
+            "No query would have a negative, so nothing could be learnt. Give the rows negatives, set "
+            "embedding.mine_negatives, or use in-batch negatives with a train.batch_size above 1."
+        )
 
 
 def rehearse(
@@ -160,9 +209,10 @@ def rehearse(
     assert find_parents or not config.lora.parents
     if config.storage:
         Remote.open(config.storage, "storage")
-    base = describe_base(config.model)
+    train, held_out = files or find_data(config.data)
+    base = describe_base(config.model, headless=wants_an_embedder(config, lambda: train))
     parents = find_parents(base) if find_parents else NO_PARENTS
-    run = plan_run(config, base, prepare_data(config, base, *(files or find_data(config.data)), parents), parents)
+    run = plan_run(config, base, prepare_data(config, base, train, held_out, parents), parents)
     if config.train.deepspeed:
         run_job("Checking train.deepspeed", "regraft.training.startup:check_config", run.setup)
     return run

@@ -7,7 +7,9 @@ from regraft.config import Config
 from regraft.config.judging import BUILT_IN_METRICS, metric_name
 from regraft.data.census import distinct_rows, rows_digest
 from regraft.data.chat_template import read_chat_template
-from regraft.data.sources import DataFile, find_data, find_files
+from regraft.data.embedding.formats import states_an_embedder
+from regraft.data.embedding.held_out import corpus_files
+from regraft.data.sources import DataFile, find_corpus, find_data, find_files
 from regraft.evaluation.custom import source_digest
 from regraft.models.base import Pin, pin_base
 from regraft.promotion.parents import find_parents, parents_in_a_request
@@ -22,22 +24,35 @@ class Intake(Record):
     base: Pin
     train: list[DataFile]
     held_out: list[DataFile]
+    corpus: list[DataFile] = []
 
 
 def take_in(config: Config) -> Intake:
     base = pin_base(config.model)
     train, held_out = find_data(config.data)
+    corpus = find_corpus(config.data)
     found = {"data.train": train, "data.eval": held_out, **find_sets(config)}
+    found |= _corpora(corpus, found)
     rows = {key: rows_digest(files) for key, files in found.items() if files}
+    if apart := [file for file in train if not file.shares_negatives]:
+        rows["data.train"] = digest(rows["data.train"], rows_digest(apart))
+    mined_from = [rows.get("data.corpus")] if config.embedding.mine_negatives else []
     experiment = _experiment(config, base)
     request = Request(
         settings=_settings_digest(config, experiment),
         rows=digest(rows),
-        training=_training_digest(config, experiment, rows["data.train"]),
-        sources={key: digest(written) for key, written in _written_sources(config).items()},
+        training=_training_digest(config, experiment, rows["data.train"], *mined_from),
+        sources={key: digest(written) for key, written in _written_sources(config).items() if key in found},
         row_counts=count_rows(found),
     )
-    return Intake(request=request, base=base, train=train, held_out=held_out)
+    return Intake(request=request, base=base, train=train, held_out=held_out, corpus=corpus)
+
+
+def _corpora(own: list[DataFile], found: dict[str, list[DataFile]]) -> dict[str, list[DataFile]]:
+    """A changed document calls for a new evaluation, although no row has changed."""
+    of_sets = {f"{key}.corpus": corpus_files([], files) for key, files in found.items() if key.startswith("evaluate.")}
+    corpora = {"data.corpus": corpus_files(own, found["data.train"] + found["data.eval"]), **of_sets}
+    return {key: files for key, files in corpora.items() if files}
 
 
 def rehearse_intake(config: Config, intake: Intake) -> Run:
@@ -64,17 +79,19 @@ def settings_digest(config: Config, base: Pin) -> str:
 
 
 def _settings_digest(config: Config, experiment: list[object]) -> str:
-    idle: dict[str, Any] = dict.fromkeys(("storage", "keep_runs", "retrain", "train", "model"), True)
-    idle |= {"data": {"train", "eval", "chat_template"}, "evaluate": {"sets": {"__all__": {"path"}}}}
+    idle: dict[str, Any] = dict.fromkeys(("storage", "keep_runs", "retrain", "train", "model", "embedding"), True)
+    idle |= {"data": {"train", "eval", "corpus", "chat_template"}, "evaluate": {"sets": {"__all__": {"path"}}}}
     content = config.model_dump(exclude=idle) | {"lora": config.lora.stated()}
     for section in ("evaluate", "gate"):
         content[section] = _with_portable_metrics(content[section])
+    if states_an_embedder(config):  # whose gate has another default
+        content["gate"]["is_stated"] = "metric" in config.gate.model_fields_set
     return digest(content, *experiment)
 
 
-def _training_digest(config: Config, experiment: list[object], rows: str) -> str:
-    data = config.data.model_dump(exclude={"train", "chat_template"}) | {"eval": bool(config.data.eval)}
-    return digest(rows, config.seed, config.task, data, config.lora.identity(), *experiment)
+def _training_digest(config: Config, experiment: list[object], *rows: str | None) -> str:
+    data = config.data.model_dump(exclude={"train", "corpus", "chat_template"}) | {"eval": bool(config.data.eval)}
+    return digest(*rows, config.seed, config.task, data, config.lora.identity(), *experiment)
 
 
 def _experiment(config: Config, base: Pin) -> list[object]:
@@ -86,6 +103,7 @@ def _experiment(config: Config, base: Pin) -> list[object]:
         read_chat_template(config.data.chat_template),
         *config.model.rounding,
         *parents_in_a_request(config),
+        *filter(None, [config.embedding.stated()]),
     ]
 
 
@@ -102,4 +120,6 @@ def _written_sources(config: Config) -> dict[str, Any]:
     """With references unresolved, so that `exports/${DAY}.csv` is the same source every night."""
     written = config.shareable()
     sets = {f"evaluate.sets.{name}": settings["path"] for name, settings in written["evaluate"]["sets"].items()}
-    return {"data.train": written["data"]["train"], "data.eval": written["data"]["eval"], **sets}
+    data = written["data"]
+    corpus = data["corpus"] or [data["train"], data["eval"]]
+    return {"data.train": data["train"], "data.eval": data["eval"], "data.corpus": corpus, **sets}

@@ -116,4 +116,4 @@ def _result_of(past: Answered) -> Result | None:
 
 def _skipped(result: Result, reason: str) -> Result:
     gate = result.gate and result.gate.model_copy(update={"outcome": "unchanged", "promoted": False, "reason": reason})
-    return result.model_copy(update={"gate": gate, "skipped": True})
+    return result.model_copy(update={"gate": gate, "skipped": True, "notice": None})

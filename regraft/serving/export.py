@@ -10,6 +10,7 @@ from regraft.errors import InputError
 from regraft.home import home, user_path
 from regraft.models.base import model_files
 from regraft.models.card import CARD, read_card
+from regraft.models.sentence_files import copy_pooling
 from regraft.models.tokenizer import load_tokenizer
 from regraft.promotion.locating import (
     Loading,
@@ -101,7 +102,8 @@ def _write(source: Path, out: Path, trust_remote_code: bool) -> None:
     for path in model_files(source):
         if path.name not in _NOT_FOR_SERVERS:
             shutil.copyfile(path, out / path.name)
-    if not (card := read_card(source)):
+    copy_pooling(source, out)
+    if not (card := read_card(source)) or card.prompt_format.embedding:
         return
     tokenizer = load_tokenizer(source, trust_remote_code)
     if template := serving_template(card.prompt_format, tokenizer):

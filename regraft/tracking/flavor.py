@@ -1,4 +1,4 @@
-"""The small files that make a folder of weights a model of MLflow's transformers flavor.
+"""The small files that make a folder of weights a model that MLflow serves: by transformers, or as an embedder.
 
 `mlflow.transformers.save_model` writes the same, but first copies the weights, and refuses a tokenizer with code of
 its own.
@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 from mlflow import pyfunc
 from mlflow.models import Model, ModelSignature
-from mlflow.types import llm
+from mlflow.types import ParamSchema, ParamSpec, llm
 
 from regraft.data.serving_template import serving_template, text_around_column
 from regraft.models.card import Card, PromptFormat, read_card
@@ -28,17 +28,36 @@ _GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": 256}
 
 def write_flavor(model: Path, out: Path, trust_remote_code: bool) -> None:
     card = read_card(model)
-    (out / TOKENIZER).mkdir(parents=True)
-    for path in {path for pattern in _TOKENIZER_FILES for path in model.glob(pattern) if path.is_file()}:
-        shutil.copyfile(path, out / TOKENIZER / path.name)
-    if card and card.prompt_format.task == "chat":
-        template = serving_template(card.prompt_format, load_tokenizer(model, trust_remote_code))
-        (out / TOKENIZER / "chat_template.jinja").write_text(str(template), encoding="utf-8")
-    versions = {name: metadata.version(name).partition("+")[0] for name in ("mlflow", "transformers", "torch")}
+    embeds = bool(card and card.prompt_format.embedding)
+    packages = ["mlflow", "transformers", "torch", *["sentence-transformers"] * embeds]
+    versions = {name: metadata.version(name).partition("+")[0] for name in packages}
+    out.mkdir(parents=True, exist_ok=True)
     (out / "requirements.txt").write_text("".join(f"{name}=={version}\n" for name, version in versions.items()))
     environment = {"python": platform.python_version(), "dependencies": ["-r requirements.txt"]}
     (out / "python_env.yaml").write_text(yaml.safe_dump(environment | {"build_dependencies": ["pip"]}))
-    _describe(model, card, versions["transformers"]).save(str(out / MLMODEL))
+    if not embeds:
+        _copy_tokenizer(model, card, out / TOKENIZER, trust_remote_code)
+    (_describe_embedder() if embeds else _describe(model, card, versions["transformers"])).save(str(out / MLMODEL))
+
+
+def _copy_tokenizer(model: Path, card: Card | None, out: Path, trust_remote_code: bool) -> None:
+    out.mkdir(parents=True)
+    for path in {path for pattern in _TOKENIZER_FILES for path in model.glob(pattern) if path.is_file()}:
+        shutil.copyfile(path, out / path.name)
+    if card and card.prompt_format.task == "chat":
+        template = serving_template(card.prompt_format, load_tokenizer(model, trust_remote_code))
+        (out / "chat_template.jinja").write_text(str(template), encoding="utf-8")
+
+
+def _describe_embedder() -> Model:
+    """A request's texts are passages, unless it has "prompt_name": "query"."""
+    task, role = {"task": "llm/v1/embeddings"}, ParamSchema([ParamSpec("prompt_name", "string", "document")])
+    signature = ModelSignature(llm.EMBEDDING_MODEL_INPUT_SCHEMA, llm.EMBEDDING_MODEL_OUTPUT_SCHEMA, role)
+    described = Model(signature=signature, metadata=task)
+    pyfunc.add_to_model(
+        described, "mlflow.sentence_transformers", WEIGHTS, python_env="python_env.yaml", model_config=task
+    )
+    return described
 
 
 def _describe(model: Path, card: Card | None, transformers_version: str) -> Model:

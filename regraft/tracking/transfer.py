@@ -11,7 +11,6 @@ import mlflow.artifacts
 
 from regraft import folders
 from regraft.errors import InputError, TransientError
-from regraft.home import home
 from regraft.lora.files import ADAPTER_CONFIG
 from regraft.models.base import model_files
 from regraft.records import digest
@@ -61,19 +60,13 @@ def upload_model(files: ModelFiles, mlflow_run_id: str, documents: Mapping[str, 
 def download_version(version: Version) -> Path:
     """A folder that transformers loads, or a PEFT adapter. It is cached."""
     key = version.content or digest(tracking_uri(), version.name, version.number, version.source, version.created)
-    folder = home("cache", "versions") / key[:24]
-    with folders.locked(folder):
-        folders.ensure(folder, key, lambda out: _download(version, out))
-    return folder
+    return folders.cached("versions", key, lambda out: _download(version, out))
 
 
 def download_adapter(version: Version) -> Path:
     """Without the merged weights. It is cached."""
     key = digest(version.source, version.content, version.created)
-    folder = home("cache", "adapters") / key[:24]
-    with folders.locked(folder):
-        folders.ensure(folder, key, lambda out: _download_adapter(version, out))
-    return folder
+    return folders.cached("adapters", key, lambda out: _download_adapter(version, out))
 
 
 def _download_adapter(version: Version, out: Path) -> None:

@@ -1,12 +1,12 @@
 """Measures how much memory a token costs, from what autograd keeps for the backward pass."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import cycle, islice
 
 import torch
 from torch import Tensor, nn
 
-from regraft.data.examples import EMPTY, Example
-from regraft.data.plain_loss import row_losses
 from regraft.models.blocks import find_blocks
 from regraft.models.loading import max_positions
 from regraft.training.sizing import Appetite
@@ -17,19 +17,20 @@ _PROBE_TOKENS = 32
 _BYTES_PER_LOGIT = 12
 
 
-def measure_appetite(trainee: Trainee, example: Example) -> Appetite:
-    """From two lengths, so that what does not grow with the length drops out."""
+def measure_appetite(trainee: Trainee, input_ids: list[int], run: Callable[[list[int]], object]) -> Appetite:
+    """From two lengths, so that what does not grow with the length drops out. `run` puts a row through the model."""
     longer = min(_PROBE_TOKENS, max_positions(trainee.model) or _PROBE_TOKENS)
-    rows = (list(islice(cycle(example.input_ids), length)) for length in (longer, longer // 2))
-    more, fewer = (_bytes_kept(trainee, EMPTY.followed_by(row[:-1], row[-1:])) for row in rows)
+    rows = (list(islice(cycle(input_ids), length)) for length in (longer, longer // 2))
+    more, fewer = (_bytes_kept(trainee, partial(run, row)) for row in rows)
+    has_head = trainee.model.get_output_embeddings() is not None
     return Appetite(
         activations=max(1, more - fewer) / (longer - longer // 2),
-        logits=_BYTES_PER_LOGIT * trainee.model.config.get_text_config().vocab_size,
+        logits=_BYTES_PER_LOGIT * trainee.model.config.get_text_config().vocab_size * has_head,
         blocks=len(find_blocks(trainee.model)),
     )
 
 
-def _bytes_kept(trainee: Trainee, example: Example) -> int:
+def _bytes_kept(trainee: Trainee, run: Callable[[], object]) -> int:
     kept: dict[int, torch.UntypedStorage] = {}
 
     def note(tensor: Tensor) -> None:
@@ -37,6 +38,6 @@ def _bytes_kept(trainee: Trainee, example: Example) -> int:
             kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-        row_losses(trainee.model, [example])
+        run()
     trainee.release()
     return sum(storage.nbytes() for storage in kept.values())

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from regraft.config.embedding import EmbeddingConfig
 from regraft.data.store import TokenStore
+from regraft.data.summary import SUMMARY, DataSummary
 from regraft.errors import OutOfMemoryError
 from regraft.home import home
 from regraft.models.base import Base
@@ -39,6 +41,9 @@ class TrainJob(Record):
     lr_ratio: float = 1.0
     """LoRA+: B's learning rate, as a multiple of all else's."""
     resume_from: Path | None = None
+    embedding: EmbeddingConfig = EmbeddingConfig()
+    negatives: Path | None = None
+    """The file of those that were mined."""
 
 
 def ensure_trained(job: TrainJob, on_step: Callable[[Step], None] = lambda step: None) -> bool:
@@ -57,8 +62,14 @@ def ensure_trained(job: TrainJob, on_step: Callable[[Step], None] = lambda step:
 
 
 def _leaner_job(job: TrainJob, used: Tuning | None) -> TrainJob:
-    longest = int(TokenStore(job.data).index["length"].max())
-    if (remedy := leaner(job.setup, used, longest, job.plan.batch_size)) is None:
+    if job.base.headless:
+        longest, rows = (
+            DataSummary.load(job.data / SUMMARY).max_length,
+            job.plan.batch_size * (job.embedding.group_size + 1),
+        )
+    else:
+        longest, rows = int(TokenStore(job.data).index["length"].max()), job.plan.batch_size
+    if (remedy := leaner(job.setup, used, longest, rows)) is None:
         raise OutOfMemoryError(
             f"Training ran out of memory even with activation checkpointing, on rows of up to {longest:,} tokens. "
             "Lower data.max_length, set model.quantization: nf4, or use train.zero: 3 with more GPUs or offload_param."

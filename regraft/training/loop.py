@@ -2,32 +2,35 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from regraft.data.store import TokenStore
 from regraft.errors import RegraftError
 from regraft.training.engine import Engine
 from regraft.training.history import Step
 from regraft.training.objective import Objective, Term
-from regraft.training.plan import BatchOrder, Plan
+from regraft.training.plan import Plan
 from regraft.training.world import World
 
 Prepared = TypeVar("Prepared")
 
 
 def train_steps(
-    engine: Engine, objective: Objective, store: TokenStore, plan: Plan, world: World, steps_done: int
+    engine: Engine,
+    objective: Objective[Any],
+    batch_of: Callable[[int], Sequence[Sized]],
+    plan: Plan,
+    world: World,
+    steps_done: int,
 ) -> Iterator[Step]:
     """Yields after each update. A step depends only on its number and the engine's state, so resuming is exact."""
-    order = BatchOrder(store, plan.seed, plan.batch_size)
 
     def prepare(step: int) -> tuple[int, int, list[Term]]:
-        batch = [store[position] for position in order.positions(step)]
+        batch = batch_of(step)
         return step, sum(map(len, batch)), objective.terms(batch)
 
     started = time.perf_counter()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -11,12 +11,13 @@ from regraft.data.examples import EMPTY, Example
 from regraft.packing.paths import ModelPath
 
 Term = Callable[[], torch.Tensor]
+Row_contra = TypeVar("Row_contra", contravariant=True)
 
 _FILLER = EMPTY.followed_by([0], [0])
 
 
-class Objective(Protocol):
-    def terms(self, batch: Sequence[Example]) -> list[Term]:
+class Objective(Protocol[Row_contra]):
+    def terms(self, batch: Sequence[Row_contra]) -> list[Term]:
         """This rank's micro-batches. Over all ranks, what they return adds up to the step's loss.
 
         It is called ahead of the step and in another thread, so it must not run the model.

@@ -2,40 +2,51 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
-from regraft.data.examples import Example
 from regraft.packing.check import TOLERANCES
-from regraft.packing.paths import ModelPath, PlainPath
+from regraft.packing.embedding_paths import EmbeddingPath
+from regraft.packing.paths import ModelPath
 from regraft.training.trainee import Trainee
+
+AnyPath = ModelPath | EmbeddingPath
 
 
 class Reference:
     """The loss and the gradient of some rows, computed one by one on the plain path."""
 
-    def __init__(self, trainee: Trainee, examples: Sequence[Example]) -> None:
+    def __init__(self, trainee: Trainee, plain: AnyPath, examples: Sequence[Any]) -> None:
         self._trainee, self._examples = trainee, examples
-        self._loss, self._gradient = self._compute(PlainPath(trainee.model), [[example] for example in examples])
+        self._loss, self._gradient = self._compute(plain, [[example] for example in examples])
 
-    def objection_to(self, path: ModelPath) -> str | None:
+    def objection_to(self, path: AnyPath) -> str | None:
         loss, gradient = self._compute(path, [self._examples])
         tolerance = TOLERANCES[self._trainee.model.dtype]
-        loss_gap = abs(loss - self._loss) / max(self._loss, 1.0)
+        loss_gap = abs(loss - self._loss) / max(abs(self._loss), 1.0)
         gradient_gap = ((gradient - self._gradient).norm() / self._gradient.norm()).item()
         if loss_gap <= tolerance and gradient_gap <= tolerance:
             return None
         return f"on packed rows its loss is off by {loss_gap:.2%}, and the gradient by {gradient_gap:.2%}"
 
-    def _compute(self, path: ModelPath, micro_batches: list[Sequence[Example]]) -> tuple[float, torch.Tensor]:
+    def _compute(self, path: AnyPath, micro_batches: list[Sequence[Any]]) -> tuple[float, torch.Tensor]:
         adapter, total = self._trainee.adapter, 0.0
         with _active_lora(self._trainee), path.in_use():
             for examples in micro_batches:
-                loss = path.stage(examples)()
+                loss = _as_loss(path.stage(examples)())
                 adapter.accumulate(loss)
                 self._trainee.release()
                 total += loss.item()
         return total, adapter.take_gradient()
+
+
+def _as_loss(output: torch.Tensor) -> torch.Tensor:
+    """An embedder's path gives vectors. Their distance from a fixed point stands in for a loss."""
+    if output.ndim == 0:
+        return output
+    point = torch.randn(output.shape[1], generator=torch.Generator().manual_seed(0))
+    return (output - point.to(output.device)).square().sum()
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from regraft.config import Config
 from regraft.config.schema import LoraConfig, Precision, Schedule, TrainConfig
 from regraft.config.types import Auto
+from regraft.data.embedding.groups import GroupStore
 from regraft.data.store import TokenStore
 from regraft.models.base import Shape
 from regraft.records import Record
@@ -17,7 +18,9 @@ from regraft.records import Record
 _WANTED_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 300, 1, 3
 # "auto" learning rate: the usual LoRA values, 1e-3 for a width of 576 and 2e-4 for 4,096, joined by a power law.
 _NARROW_WIDTH, _NARROW_LR, _LR_EXPONENT = 576, 1e-3, 0.82
-_LR_SHARE_WITHOUT_LORA = 0.1
+_LR_SHARE_WITHOUT_LORA, _LR_SHARE_OF_AN_EMBEDDER = 0.1, 0.3
+
+Store = TokenStore | GroupStore
 
 
 class Plan(Record):
@@ -48,30 +51,38 @@ class Plan(Record):
 class BatchOrder:
     """Which examples each step trains on. That depends only on the seed, the set of rows and the batch size."""
 
-    def __init__(self, store: TokenStore, seed: int, batch_size: int) -> None:
+    def __init__(self, store: Store, seed: int, batch_size: int) -> None:
         self._seed, self._batch_size = seed, batch_size
-        order = store.canonical_order()
-        weights = store.index["weight"][order]
-        self._by_weight = {float(weight): order[weights == weight] for weight in np.unique(weights)}
-        self._epoch = lru_cache(maxsize=1)(self._shuffle)
-        self.steps_per_epoch = math.ceil(len(self._epoch(0)) / batch_size)
+        self._pools = [
+            {float(weight): pool[weights == weight] for weight in np.unique(weights)}
+            for pool in store.pools()
+            for weights in [store.index["weight"][pool]]
+        ]
+        self._epoch = lru_cache(maxsize=1)(self._batches)
+        self.steps_per_epoch = len(self._epoch(0))
 
     def positions(self, step: int) -> list[int]:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
-        return list(map(int, self._epoch(epoch)[batch * self._batch_size :][: self._batch_size]))
+        return list(map(int, self._epoch(epoch)[batch]))
 
-    def _shuffle(self, epoch: int) -> NDArray[np.intp]:
-        """A weight of 2.5 gives each example twice, and a third time to a half that is drawn anew each epoch."""
+    def _batches(self, epoch: int) -> list[NDArray[np.intp]]:
         # Unlike default_rng, RandomState promises the same numbers in every version of NumPy.
         random = np.random.RandomState([self._seed, epoch])
-        drawn = [
-            np.resize(random.permutation(positions), max(1, round(weight * len(positions))))
-            for weight, positions in self._by_weight.items()
-        ]
-        return random.permutation(np.concatenate(drawn))
+        shuffled = [_shuffle(pool, random) for pool in self._pools]
+        batches = [own[at : at + self._batch_size] for own in shuffled for at in range(0, len(own), self._batch_size)]
+        return batches if len(shuffled) == 1 else [batches[number] for number in random.permutation(len(batches))]
 
 
-def make_plan(config: Config, store: TokenStore, shape: Shape) -> Plan:
+def _shuffle(by_weight: dict[float, NDArray[np.intp]], random: np.random.RandomState) -> NDArray[np.intp]:
+    """A weight of 2.5 gives each example twice, and a third time to a half that is drawn anew each epoch."""
+    drawn = [
+        np.resize(random.permutation(positions), max(1, round(weight * len(positions))))
+        for weight, positions in by_weight.items()
+    ]
+    return random.permutation(np.concatenate(drawn))
+
+
+def make_plan(config: Config, store: Store, shape: Shape) -> Plan:
     train = config.train
     per_epoch = BatchOrder(store, config.seed, train.batch_size).steps_per_epoch
     epochs = _auto_epochs(per_epoch) if train.epochs == "auto" else train.epochs
@@ -79,7 +90,7 @@ def make_plan(config: Config, store: TokenStore, shape: Shape) -> Plan:
         "seed": config.seed,
         "precision": stated_precision(train),
         "steps": train.max_steps or max(1, math.ceil(round(epochs * per_epoch, 6))),
-        "lr": _auto_lr(shape.hidden_size or _NARROW_WIDTH, config.lora) if train.lr == "auto" else train.lr,
+        "lr": _auto_lr(shape.hidden_size or _NARROW_WIDTH, config.lora, store) if train.lr == "auto" else train.lr,
     }
     return Plan(**train.model_dump(include=set(Plan.model_fields)) | resolved)
 
@@ -97,6 +108,7 @@ def _auto_epochs(steps_per_epoch: int) -> int:
     return min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, math.ceil(_WANTED_STEPS / steps_per_epoch)))
 
 
-def _auto_lr(width: int, lora: LoraConfig) -> float:
+def _auto_lr(width: int, lora: LoraConfig, store: Store) -> float:
     share = _LR_SHARE_WITHOUT_LORA if lora.whole_modules == "all" else 1
+    share *= _LR_SHARE_OF_AN_EMBEDDER if isinstance(store, GroupStore) else 1
     return float(f"{share * _NARROW_LR * min(1, _NARROW_WIDTH / width) ** _LR_EXPONENT:.2g}")

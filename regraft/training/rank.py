@@ -17,15 +17,15 @@ from regraft.models.card import CARD, Card
 from regraft.models.loading import Model
 from regraft.models.machine import best_precision, keep_freed_memory
 from regraft.training.checkpoints import OPTIMIZER, STATE, TrainingState
+from regraft.training.embedder import EmbedderTuner
 from regraft.training.engine import Engine
 from regraft.training.history import Step, append_step, rewind_history
 from regraft.training.launch import TrainJob
 from regraft.training.loop import train_steps
-from regraft.training.objective import LanguageModelling
 from regraft.training.saving import Saver
 from regraft.training.setup import Tuning
 from regraft.training.trainee import Trainee, load_trainee
-from regraft.training.tuning import Tuner
+from regraft.training.tuning import PathTuner, Tuner
 from regraft.training.world import World
 
 log = logging.getLogger(__name__)
@@ -33,23 +33,27 @@ log = logging.getLogger(__name__)
 
 def train_rank(job: TrainJob) -> Iterator[Tuning | Step]:
     """Trains to the last step. The first rank yields what was settled on, and then each step's record."""
-    world, store = World.join(), TokenStore(job.data)
+    world = World.join()
     precision = best_precision() if job.plan.precision == "auto" else job.plan.precision
     trainee = load_trainee(job, precision, world)
     engine, state = _start_engine(job, trainee, world)
     card = Card.load(job.initial_adapter / CARD).model_copy(update={"precision": precision})
-    with Tuner(trainee, store, job.plan, world) as tuner:
+    with _tuner(job, card, trainee, world) as tuner:
         path, tuning = tuner.tune()
         log.info("Training in %s on %d %s: %s.", precision, world.size, _devices(world), tuning.in_words())
         if world.is_first:
             yield tuning
         keep_freed_memory()
         _enable_lora_dropout(trainee.model)
-        assert tuning.micro_batch_tokens
-        objective = LanguageModelling(path, tuning.micro_batch_tokens, world.rank, world.size, trainee.is_sharded)
-        steps = train_steps(engine, objective, store, job.plan, world, state.steps)
+        steps = train_steps(engine, tuner.objective(path, tuning), tuner.batch, job.plan, world, state.steps)
         saver = Saver(job, card, engine, world)
         yield from _record(steps, job, state.model_copy(update=tuning.model_dump()), saver, world)
+
+
+def _tuner(job: TrainJob, card: Card, trainee: Trainee, world: World) -> PathTuner:
+    if embedding := card.prompt_format.embedding:
+        return EmbedderTuner(trainee, job, embedding, world)
+    return Tuner(trainee, TokenStore(job.data), job.plan, world)
 
 
 def _record(steps: Iterator[Step], job: TrainJob, state: TrainingState, saver: Saver, world: World) -> Iterator[Step]:

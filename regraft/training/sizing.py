@@ -32,10 +32,14 @@ def choose_sizes(setup: Setup, appetite: Appetite, free: float, longest_row: int
         needed = max(longest_row, _FEWEST_TOKENS[device_type] if tokens == "auto" else tokens)
         checkpointing = needed * appetite.in_all(checkpointing=False) > usable
     if tokens == "auto":
-        fitting = max(1, int(usable / appetite.in_all(checkpointing)))
-        # A power of two, so that a little more or less free memory does not change the rounding of a resumed run.
-        tokens = min(_MOST_TOKENS[device_type], 1 << (fitting.bit_length() - 1))
+        tokens = min(_MOST_TOKENS[device_type], fitting_tokens(appetite, free, checkpointing))
     return tokens, checkpointing
+
+
+def fitting_tokens(appetite: Appetite, free: float, checkpointing: bool) -> int:
+    """A power of two, so that a little more or less free memory does not change the rounding of a resumed run."""
+    fitting = max(1, int(free * _USABLE_SHARE / appetite.in_all(checkpointing)))
+    return 1 << (fitting.bit_length() - 1)
 
 
 def leaner(setup: Setup, used: Tuning | None, longest_row: int, batch_size: int) -> tuple[Setup, str] | None:

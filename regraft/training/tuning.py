@@ -1,15 +1,17 @@
 """The start-up check: settles how a run computes, and takes each shortcut only if it gives the plain path's numbers."""
 
 import logging
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from regraft.data.examples import Example
+from regraft.data.examples import EMPTY, Example
 from regraft.data.store import TokenStore
 from regraft.models.blocks import find_blocks, replaced_forwards
 from regraft.models.products import use_quick_products
@@ -20,7 +22,8 @@ from regraft.training.appetite import measure_appetite
 from regraft.training.compiling import compiled_blocks, repays_compiling
 from regraft.training.fused_lora import fused_lora, fuses_every_matrix
 from regraft.training.fused_norm import fused_norms
-from regraft.training.path_check import Reference
+from regraft.training.objective import LanguageModelling, Objective
+from regraft.training.path_check import AnyPath, Reference
 from regraft.training.plan import BatchOrder, Plan
 from regraft.training.setup import Tuning
 from regraft.training.sizing import choose_sizes
@@ -30,23 +33,47 @@ from regraft.training.world import World
 log = logging.getLogger(__name__)
 
 
-class Tuner(ExitStack):
-    """What it does to the model holds until it is closed. Every rank must use one."""
+class PathTuner(ExitStack, ABC):
+    """What it does to the model holds until it is closed. Every rank must use one.
 
-    def __init__(self, trainee: Trainee, store: TokenStore, plan: Plan, world: World) -> None:
+    A subclass brings what depends on the task: the two paths, the batches and the objective.
+    """
+
+    def __init__(self, trainee: Trainee, plain: AnyPath, examples: Sequence[Any], world: World) -> None:
+        """The paths are compared on `examples`, of which the first is as long as any."""
         super().__init__()
-        self._trainee, self._store, self._plan, self._world = trainee, store, plan, world
-        self._examples = _examples_to_check(store)
-        self._appetite = measure_appetite(trainee, self._examples[0])
+        self._trainee, self._plain, self._examples, self._world = trainee, plain, examples, world
+        self._appetite = measure_appetite(trainee, examples[0].input_ids, lambda ids: plain.stage([self._row(ids)])())
         self._free_memory = world.free_memory()
         self._is_all_fused = trainee.is_sharded and fuses_every_matrix(trainee.model)
+        # With dropout, each row draws its own noise for a prefix.
+        self._has_dropout = bool(trainee.model.peft_config["default"].lora_dropout)
 
-    def tune(self) -> tuple[ModelPath, Tuning]:
+    @abstractmethod
+    def batch(self, step: int) -> Sequence[Sized]: ...
+
+    @abstractmethod
+    def objective(self, path: Any, tuning: Tuning) -> Objective[Any]: ...
+
+    @abstractmethod
+    def _row(self, input_ids: list[int]) -> Any: ...
+
+    @abstractmethod
+    def _packing_test(self) -> str | None: ...
+
+    @abstractmethod
+    def _fast_path(self) -> AnyPath: ...
+
+    @abstractmethod
+    def _computed_tokens(self, path: Any) -> float:
+        """In the whole run, roughly."""
+
+    def tune(self) -> tuple[Any, Tuning]:
         objection = self._objection_to_packing()
         if objection is None:
             fast, reference = self._fast_path(), self._reference()
             if self._wants_compiling(fast):
-                compiled = replace(fast, loss_kernel=torch.compile(fast.loss_kernel, dynamic=True))
+                compiled = _with_compiled_loss(fast)
                 if (problem := self._try(compiled, reference, compiling=True)) is None:
                     return self._settle(compiled, compiled=True)
                 log.warning("Training goes on without compiling. With it, %s.", problem)
@@ -54,37 +81,27 @@ class Tuner(ExitStack):
                 return self._settle(fast)
         if self._trainee.setup.fast_path:
             log.warning("Training takes the plain path, because %s.", objection)
-        plain = PlainPath(self._trainee.model)
-        self.enter_context(self._checkpointing(plain))
-        return self._settle(plain, plain_because=objection)
+        self.enter_context(self._checkpointing(self._plain))
+        return self._settle(self._plain, plain_because=objection)
 
     def _objection_to_packing(self) -> str | None:
         if not self._trainee.setup.fast_path:
             return "train.fast_path is false"
-        with self._checkpointing(PlainPath(self._trainee.model)):
-            return self._agreed(lambda: objection_to_packing(self._trainee.model, self._examples))
-
-    def _fast_path(self) -> FastPath:
-        model = self._trainee.model
-        # Under ZeRO-3 each call of the head gathers it, and ranks with more chunks would call it more often.
-        in_chunks = not (self._trainee.is_sharded or changes_logits(model, self._examples[-1]))
-        # With dropout, each row draws its own noise for the prefix.
-        return FastPath(model, in_chunks, shares_prefixes=not model.peft_config["default"].lora_dropout)
+        with self._checkpointing(self._plain):
+            return self._agreed(self._packing_test)
 
     def _reference(self) -> Reference:
-        with self._checkpointing(PlainPath(self._trainee.model)):
-            return Reference(self._trainee, self._examples)
+        with self._checkpointing(self._plain):
+            return Reference(self._trainee, self._plain, self._examples)
 
-    def _wants_compiling(self, path: FastPath) -> bool:
-        wanted, plan, store = self._trainee.setup.compile, self._plan, self._store
+    def _wants_compiling(self, path: AnyPath) -> bool:
+        wanted = self._trainee.setup.compile
         if wanted != "auto" or self._trainee.is_sharded:
             return wanted is True and not self._trainee.is_sharded
-        first = [store[position].input_ids for position in BatchOrder(store, plan.seed, plan.batch_size).positions(1)]
-        computed_share = len(grow_tree(first, path.shares_prefixes)) / sum(map(len, first))
-        tokens = computed_share * store.index["length"].mean() * len(first) * plan.steps / self._world.size
+        tokens = self._computed_tokens(path) / self._world.size
         return repays_compiling(self._trainee.weights, tokens, self._world.device.type)
 
-    def _try(self, path: FastPath, reference: Reference, compiling: bool) -> str | None:
+    def _try(self, path: AnyPath, reference: Reference, compiling: bool) -> str | None:
         """Prepares the model for the path, and leaves it so unless there is an objection."""
         model = self._trainee.model
         with ExitStack() as changes:
@@ -106,22 +123,22 @@ class Tuner(ExitStack):
         self._trainee.adapter.take_gradient()  # whatever a failed test has left
         return (objection or "another rank's check failed") if self._world.any(objection is not None) else None
 
-    def _sizes(self, path: ModelPath) -> tuple[int, bool]:
+    def _sizes(self, path: AnyPath) -> tuple[int, bool]:
         in_chunks = isinstance(path, FastPath) and path.in_chunks
         appetite = self._appetite._replace(logits=0) if in_chunks else self._appetite
-        setup, holds_weights = self._trainee.setup, not (self._is_all_fused and isinstance(path, FastPath))
+        setup, holds_weights = self._trainee.setup, not (self._is_all_fused and path is not self._plain)
         if self._trainee.is_sharded and holds_weights and setup.activation_checkpointing == "auto":
             setup = setup.model_copy(update={"activation_checkpointing": True})
         return choose_sizes(setup, appetite, self._free_memory, len(self._examples[0]), self._world.device.type)
 
-    def _checkpointing(self, path: ModelPath) -> AbstractContextManager[None]:
+    def _checkpointing(self, path: AnyPath) -> AbstractContextManager[None]:
         """transformers' own works only in training mode, which would turn the base's dropout on."""
         blocks = find_blocks(self._trainee.model) if self._sizes(path)[1] else []
         return replaced_forwards(blocks, lambda block: partial(checkpoint, block.forward, use_reentrant=False))
 
     def _settle(
-        self, path: ModelPath, compiled: bool = False, plain_because: str | None = None
-    ) -> tuple[ModelPath, Tuning]:
+        self, path: AnyPath, compiled: bool = False, plain_because: str | None = None
+    ) -> tuple[AnyPath, Tuning]:
         self.enter_context(path.in_use())
         tokens, checkpointing = self._sizes(path)
         return path, Tuning(
@@ -132,6 +149,45 @@ class Tuner(ExitStack):
             micro_batch_tokens=tokens,
             activation_checkpointing=checkpointing,
         )
+
+
+class Tuner(PathTuner):
+    """For a language model."""
+
+    def __init__(self, trainee: Trainee, store: TokenStore, plan: Plan, world: World) -> None:
+        self._store, self._plan, self._order = store, plan, BatchOrder(store, plan.seed, plan.batch_size)
+        super().__init__(trainee, PlainPath(trainee.model), _examples_to_check(store), world)
+
+    def batch(self, step: int) -> list[Example]:
+        return [self._store[position] for position in self._order.positions(step)]
+
+    def objective(self, path: ModelPath, tuning: Tuning) -> LanguageModelling:
+        assert tuning.micro_batch_tokens
+        world = self._world
+        return LanguageModelling(path, tuning.micro_batch_tokens, world.rank, world.size, self._trainee.is_sharded)
+
+    def _row(self, input_ids: list[int]) -> Example:
+        return EMPTY.followed_by(input_ids[:-1], input_ids[-1:])
+
+    def _packing_test(self) -> str | None:
+        return objection_to_packing(self._trainee.model, self._examples)
+
+    def _fast_path(self) -> FastPath:
+        model = self._trainee.model
+        # Under ZeRO-3 each call of the head gathers it, and ranks with more chunks would call it more often.
+        in_chunks = not (self._trainee.is_sharded or changes_logits(model, self._examples[-1]))
+        return FastPath(model, in_chunks, shares_prefixes=not self._has_dropout)
+
+    def _computed_tokens(self, path: FastPath) -> float:
+        first = [example.input_ids for example in self.batch(1)]
+        computed_share = len(grow_tree(first, path.shares_prefixes)) / sum(map(len, first))
+        return float(computed_share * self._store.index["length"].mean() * len(first) * self._plan.steps)
+
+
+def _with_compiled_loss(path: AnyPath) -> AnyPath:
+    return (
+        replace(path, loss_kernel=torch.compile(path.loss_kernel, dynamic=True)) if isinstance(path, FastPath) else path
+    )
 
 
 def _examples_to_check(store: TokenStore) -> list[Example]:

@@ -46,6 +46,11 @@ class World:
         """The sum over all ranks."""
         return self._reduced(value, distributed.ReduceOp.SUM)
 
+    def sum_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            distributed.all_reduce(tensor)
+        return tensor
+
     def least(self, value: float) -> float:
         return self._reduced(value, distributed.ReduceOp.MIN)
 

@@ -1,0 +1,132 @@
+"""An embedder's training rows on disk. They stay text, since the words around a query change from step to step."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from regraft.data.embedding.layouts import Judged, Text, words_hash
+from regraft.data.embedding.passages import TRAINED, Passages, PassageWriter
+from regraft.data.rows import short_hash
+from regraft.models.trained_rows import is_among
+from regraft.records import Record
+
+_LINES, _INDEX, _KNOWN = "groups.jsonl", "groups.npy", "known_positives.npy"
+_COLUMNS = ("row", "content", "pool", "start", "size", "negatives", "shares")
+_ENTRY = np.dtype([*((name, "<u8") for name in _COLUMNS), ("weight", "<f8")])
+_IDENTITY = ("row", "content", "pool", "weight")
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Group(Record):
+    """A row, with its passages by their ids."""
+
+    query: Text
+    query_as_passage: int
+    positives: list[int]
+    negatives: list[int]
+    teacher_scores: list[float] | None
+    kind: str | None
+    category: str | None
+    shares_negatives: bool
+
+    @classmethod
+    def of(cls, judged: Judged, shares_negatives: bool) -> "Group":
+        return cls(
+            query=judged.query,
+            query_as_passage=judged.query_as_passage.id,
+            positives=[text.id for text in judged.positives],
+            negatives=[text.id for text in judged.negatives],
+            teacher_scores=judged.teacher_scores,
+            kind=judged.kind,
+            category=judged.category,
+            shares_negatives=shares_negatives,
+        )
+
+    @property
+    def keys(self) -> list[int]:
+        """Rows that agree in one of these share their positives."""
+        of_category = [short_hash([self.query.instruction, self.category])] if self.category else []
+        return [words_hash(self.query.words), *of_category]
+
+
+class GroupWriter(ExitStack):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder, self._lines = folder, self.enter_context((folder / _LINES).open("wb"))
+        self.passages = self.enter_context(PassageWriter(folder, TRAINED))
+        self._entries, self._weights, self._known = array("Q"), array("d"), array("Q")
+        self.callback(self._save_index)
+
+    def add(self, judged: Judged, row_id: int, weight: float, pool: int, shares_negatives: bool) -> None:
+        """A batch is drawn from one pool."""
+        group = Group.of(judged, shares_negatives)
+        line = group.model_dump_json().encode() + b"\n"
+        content = int.from_bytes(hashlib.sha256(line).digest()[:8])
+        counts = len(line), len(group.negatives), shares_negatives
+        self._entries.extend((row_id, content, pool, self._lines.tell(), *counts))
+        self._weights.append(weight)
+        self._known.extend(_pair_hashes(group.keys, group.positives).ravel().tolist())
+        self._lines.write(line)
+        self.passages.add([*judged.positives, *judged.negatives])
+
+    def _save_index(self) -> None:
+        columns = np.array(self._entries, "<u8").reshape(-1, len(_COLUMNS)).T
+        index = np.rec.fromarrays([*columns, np.array(self._weights)], _ENTRY)
+        pools, numbers = np.unique(index["pool"], return_inverse=True)
+        # Named by their rows, so that renaming or reordering files changes no batch.
+        names = np.zeros(len(pools), "<u8")
+        np.add.at(names, numbers, index["content"])
+        index["pool"] = names[numbers]
+        np.save(self._folder / _INDEX, index)
+        np.save(self._folder / _KNOWN, np.unique(np.array(self._known, "<u8")))
+
+
+class GroupStore:
+    """The rows, in the order of the files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.index = np.load(folder / _INDEX, mmap_mode="r")
+        self.passages = Passages(folder, TRAINED)
+        self._lines = np.memmap(folder / _LINES, np.uint8, mode="r")
+        self._known = np.load(folder / _KNOWN, mmap_mode="r")
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, position: int) -> Group:
+        start, size = (int(self.index[name][position]) for name in ("start", "size"))
+        return Group.model_validate_json(self._lines[start : start + size].tobytes())
+
+    def canonical_order(self) -> NDArray[np.intp]:
+        return np.lexsort([self.index[name] for name in reversed(_IDENTITY)])
+
+    def pools(self) -> list[NDArray[np.intp]]:
+        order = self.canonical_order()
+        names = self.index["pool"][order]
+        return [order[names == name] for name in np.unique(names)]
+
+    def cannot_be_negatives(self, group: Group, passage_ids: Sequence[int]) -> NDArray[np.bool_]:
+        """For each passage, whether any row gives it as a positive of this query, or it is the query itself."""
+        is_positive = is_among(_pair_hashes(group.keys, passage_ids), self._known).any(axis=0)
+        is_itself = np.array(passage_ids, "<u8") == np.uint64(group.query_as_passage)
+        return np.asarray(is_positive | is_itself)
+
+    def row_ids(self) -> NDArray[np.uint64]:
+        return np.sort(self.index["row"])
+
+    def rows_digest(self) -> str:
+        return hashlib.sha256(self.row_ids().tobytes()).hexdigest()
+
+    def content_digest(self) -> str:
+        order = self.canonical_order()
+        columns = b"".join(self.index[name][order].tobytes() for name in _IDENTITY)
+        return hashlib.sha256(columns + self.passages.digest.encode()).hexdigest()
+
+
+def _pair_hashes(keys: Sequence[int], passage_ids: Sequence[int]) -> NDArray[np.uint64]:
+    return np.array(keys, np.uint64)[:, None] * _ODD + np.array(passage_ids, np.uint64)

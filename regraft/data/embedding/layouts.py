@@ -1,0 +1,203 @@
+"""Recognises what a row holds for an embedder: a query with its passages, or two texts with a score."""
+
+import json
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from regraft.data.rows import Fields, Row, RowError, short_hash
+from regraft.data.templates import Template, as_text
+
+GRADES = "pos_grades"
+
+_QUERIES = ("query", "anchor", "question", "sentence1", "text1")
+_POSITIVES = ("pos", "positive", "positives", "answer", "passage", "document", "sentence2", "text2")
+_NEGATIVE = re.compile(r"neg|(hard_)?negatives?(_?\d+)?")
+_SCORES = ("score", "label", "similarity")
+_PASSAGES = ("text", "passage", "document", "content", "contents")
+_SYMMETRIC_TYPES = ("symmetric_sts", "symmetric_clustering")
+
+
+class Text(NamedTuple):
+    words: str
+    is_query: bool = False
+    """Whether it is worded as one. A passage of a symmetric task is too."""
+    instruction: str | None = None
+
+    @property
+    def id(self) -> int:
+        return short_hash(self)
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A query, with passages that answer it and others that do not."""
+
+    query: Text
+    positives: list[Text]
+    negatives: list[Text]
+    grades: list[int]
+    """How well each positive answers it."""
+    teacher_scores: list[float] | None
+    """Of the positives, and then the negatives."""
+    kind: str | None
+    category: str | None
+
+    @property
+    def inputs(self) -> list[str]:
+        return [self.query.words]
+
+    @property
+    def query_as_passage(self) -> Text:
+        return self.positives[0]._replace(words=self.query.words)
+
+    def for_evaluation(self) -> Fields:
+        """In a layout that needs no templates."""
+        texts = {"query": self.query.words, "pos": [positive.words for positive in self.positives]}
+        return texts | {GRADES: self.grades, "prompt": self.query.instruction, "type": self.kind}
+
+
+@dataclass(frozen=True)
+class ScoredPair:
+    first: str
+    second: str
+    score: float
+
+    @property
+    def inputs(self) -> list[str]:
+        return sorted([self.first, self.second])
+
+    def for_evaluation(self) -> Fields:
+        return {"sentence1": self.first, "sentence2": self.second, "score": self.score}
+
+
+class PairLayout:
+    """Templates, if there are any, give the query and its positive."""
+
+    def __init__(self, query: str | None = None, positive: str | None = None, section: str = "data") -> None:
+        self._section = section
+        self._templates = (
+            (Template(query, f"{section}.prompt"), Template(positive, f"{section}.completion"))
+            if query and positive
+            else None
+        )
+
+    def of(self, row: Row) -> Judged | ScoredPair:
+        try:
+            return self.read(row.fields)
+        except RowError as error:
+            raise row.error(error) from None
+
+    def read(self, fields: Fields) -> Judged | ScoredPair:
+        query, positives = self._main_texts(fields)
+        if not query.strip():
+            raise RowError("the query is empty. Give the row one, or remove it")
+        if not any(positive.strip() for positive in positives):
+            raise RowError("this row has no positive passage. Give it one, or remove it")
+        if not is_flag_embedding(fields) and (score := _first(fields, _SCORES)):
+            return ScoredPair(query, positives[0], _numbers([fields[score]], score)[0])
+        return _judged(query, positives, fields, has_extras=not self._templates)
+
+    def _main_texts(self, fields: Fields) -> tuple[str, list[str]]:
+        if self._templates:
+            return self._templates[0].render(fields), [self._templates[1].render(fields)]
+        query, positive = _first(fields, _QUERIES), _first(fields, _POSITIVES)
+        if query is None or (positive is None and query not in _QUERIES[:2]):
+            raise RowError(
+                f"its columns ({', '.join(map(repr, fields))}) are no known layout for an embedder. Call them query "
+                f'and positive, or name them as in {self._section}.prompt: "{{title}}" and '
+                f'{self._section}.completion: "{{body}}"'
+            )
+        return as_text(fields[query]), _texts(fields[positive], positive) if positive else []
+
+
+def is_for_an_embedder(fields: Fields) -> bool:
+    """Without `task`, only names that mean nothing else count."""
+    has_passages = _first(fields, _POSITIVES[:3]) or any(map(_NEGATIVE.fullmatch, fields))
+    return bool(_first(fields, _QUERIES[:2]) and has_passages) or {"sentence1", "sentence2", "score"} <= set(fields)
+
+
+def is_flag_embedding(fields: Fields) -> bool:
+    return "pos" in fields
+
+
+def words_hash(text: str) -> int:
+    """By which a query is recognised in another row."""
+    return short_hash(text.split())
+
+
+def passage_of(row: Row) -> str:
+    """Of a corpus, with its title before it."""
+    if not (column := _first(row.fields, _PASSAGES)):
+        raise row.error(f"a passage needs one of the columns {', '.join(_PASSAGES)}. Rename the one that holds it")
+    title, text = as_text(row.fields.get("title")), as_text(row.fields[column])
+    return f"{title} {text}".strip() if title else text
+
+
+def query_of(row: Row) -> Text:
+    column = _first(row.fields, _QUERIES)
+    words = as_text(row.fields[column]) if column else passage_of(row)
+    return Text(words, True, as_text(row.fields.get("prompt")) or None)
+
+
+def _first(fields: Fields, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if name in fields), None)
+
+
+def _judged(query: str, positives: list[str], fields: Fields, has_extras: bool) -> Judged:
+    negatives = [text for name in sorted(filter(_NEGATIVE.fullmatch, fields)) for text in _texts(fields[name], name)]
+    extras = fields if has_extras else {}
+    instruction, kind = (as_text(extras.get(name)) or None for name in ("prompt", "type"))
+    wording = Text("", True, instruction) if kind in _SYMMETRIC_TYPES else Text("")
+    texts, teacher = [*positives, *negatives], _teacher_scores(extras, len(positives), len(negatives))
+    grades = _one_each(extras, GRADES, len(positives)) or [1] * len(positives)
+    kept = [number for number, text in enumerate(texts) if text.strip()]
+    return Judged(
+        query=Text(query, True, instruction),
+        positives=[wording._replace(words=texts[number]) for number in kept if number < len(positives)],
+        negatives=[wording._replace(words=texts[number]) for number in kept if number >= len(positives)],
+        grades=[max(1, round(grades[number])) for number in kept if number < len(positives)],
+        teacher_scores=teacher and [teacher[number] for number in kept],
+        kind=kind,
+        category=(as_text(extras.get("category")) or None) if is_flag_embedding(fields) else None,
+    )
+
+
+def _teacher_scores(fields: Fields, positives: int, negatives: int) -> list[float] | None:
+    of_positives, of_negatives = _one_each(fields, "pos_scores", positives), _one_each(fields, "neg_scores", negatives)
+    if negatives and bool(of_positives) != bool(of_negatives):
+        raise RowError("'pos_scores' and 'neg_scores' go together. Give both, or neither")
+    return of_positives + of_negatives or None
+
+
+def _one_each(fields: Fields, column: str, count: int) -> list[float]:
+    numbers = _numbers(_items(fields.get(column)), column)
+    if numbers and len(numbers) != count:
+        raise RowError(f"'{column}' has {len(numbers)} numbers for {count} passages. Give one for each")
+    return numbers
+
+
+def _items(cell: Any) -> list[Any]:
+    """A table keeps a list as its JSON."""
+    if isinstance(cell, str) and re.match(r'\[\s*["\]\d-]', cell):
+        with suppress(ValueError):
+            cell = json.loads(cell)
+    return cell if isinstance(cell, list) else [] if cell in (None, "") else [cell]
+
+
+def _texts(cell: Any, column: str) -> list[str]:
+    items = _items(cell)
+    if any(isinstance(item, dict | list) for item in items):
+        raise RowError(f"'{column}' must be a text or a list of texts")
+    return list(map(as_text, items))
+
+
+def _numbers(items: list[Any], column: str) -> list[float]:
+    with suppress(TypeError, ValueError, OverflowError):
+        if all(map(math.isfinite, numbers := list(map(float, items)))):
+            return numbers
+    raise RowError(
+        f"'{column}' is read as a score, but holds {as_text(items)[1:-1][:40]}. Write a number, or rename it"
+    )

@@ -1,0 +1,73 @@
+"""Reads an embedder's rows that are only scored: a named set, or the held-out rows when nothing is trained."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import regraft
+from regraft import folders
+from regraft.config import Config
+from regraft.config.judging import SetConfig
+from regraft.data.embedding.held_out import HeldOutWriter, corpus_files, held_out_digest, read_corpus
+from regraft.data.embedding.layouts import PairLayout, ScoredPair
+from regraft.data.embedding.passages import CORPUS, Passages
+from regraft.data.eval_rows import EVAL_ROWS, RowSet
+from regraft.data.sources import DataFile, find_corpus, find_data, find_files, require_unchanged
+from regraft.data.split import Grouper, rows_of, sided_rows
+from regraft.data.tally import Tally
+from regraft.errors import InputError
+from regraft.models.card import PromptFormat
+from regraft.records import digest
+
+log = logging.getLogger(__name__)
+
+
+def prepare_held_out(config: Config, prompt_format: PromptFormat) -> RowSet:
+    """The rows and the corpus that a run of this config would have."""
+    data, (train, held_out), own = config.data, find_data(config.data), find_corpus(config.data)
+    layout = PairLayout(data.prompt, data.completion)
+    grouper, corpus = Grouper(layout, data.group_by), corpus_files(own, train + held_out)
+
+    def write(out: Path, tally: Tally) -> None:
+        with HeldOutWriter(out, grouper, tally, has_own_corpus=bool(own)) as writer:
+            writer.corpus.add(read_corpus(corpus))
+            for row, _, is_held_out in sided_rows(data, grouper, train, held_out):
+                writer.see(row, layout.of(row), is_held_out)
+
+    return _stored(write, [train, held_out, corpus], prompt_format, [data.settings(), bool(own)])
+
+
+def prepare_set(section: str, settings: SetConfig, usual: RowSet) -> RowSet:
+    """A BEIR folder is searched by itself. Other queries search their own passages and the held-out rows' corpus."""
+    if settings.task not in (None, "embedding") or settings.text or settings.system or settings.labels:
+        raise InputError(f"{section} is written for a language model, but the task is 'embedding'. Remove those keys.")
+    files, layout = (
+        find_files(settings.path, "eval", section),
+        PairLayout(settings.prompt, settings.completion, section),
+    )
+    corpus = corpus_files([], files)
+    stands_alone = bool(corpus) or isinstance(layout.of(next(rows_of(files[0]))), ScoredPair)
+
+    def write(out: Path, tally: Tally) -> None:
+        with HeldOutWriter(out, Grouper(layout, settings.group_by, section), tally, has_own_corpus=False) as writer:
+            writer.corpus.add(read_corpus(corpus) if stands_alone else Passages(usual.path.parent, CORPUS))
+            for row in (row for file in files for row in rows_of(file)):
+                writer.see(row, layout.of(row), is_held_out=True)
+
+    read_by = settings.model_dump(include={"prompt", "completion", "group_by"})
+    return _stored(write, [files, corpus], usual.prompt_format, [read_by, stands_alone or usual.digest])
+
+
+def _stored(
+    write: Callable[[Path, Tally], None], files: list[list[DataFile]], prompt_format: PromptFormat, settings: object
+) -> RowSet:
+    def build(out: Path) -> None:
+        write(out, tally := Tally())
+        require_unchanged([file for side in files for file in side])
+        (out / "warnings.txt").write_text("\n".join(tally.sentences()), encoding="utf-8")
+
+    key = digest(regraft.__version__, [[(file.label, file.digest) for file in side] for side in files], settings)
+    folder = folders.cached("sets", key, build)
+    for warning in (folder / "warnings.txt").read_text(encoding="utf-8").splitlines():
+        log.warning("%s", warning)
+    return RowSet(path=folder / EVAL_ROWS, digest=held_out_digest(folder), prompt_format=prompt_format)
