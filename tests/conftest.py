@@ -231,3 +231,22 @@ def use_hub(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.delenv("HF_TOKEN", raising=False)
     return point_at
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    from embedders import save_sentence_model
+
+    return save_sentence_model(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture
+def plan_embedder(plan, encoder):
+    """As `plan`, for the tiny encoder, with nothing held out unless that is asked for."""
+    from embedders import topic_rows
+
+    def prepare(rows=None, **overrides):
+        settings = {"model__base": encoder, "data__eval": None, "data__eval_fraction": 0} | overrides
+        return plan(None if "data__train" in overrides else rows or topic_rows(22), **settings)
+
+    return prepare

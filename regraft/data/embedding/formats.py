@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 _USUAL_INSTRUCTION = "Given a query, find the passages that answer it."
 _FOR_LANGUAGE_MODELS = ("text", "system", "chat_template", "chat_template_args", "allow_special_tokens")
-_LEAST_ROOM_FOR_A_TEXT = 4
 
 
 def states_an_embedder(config: Config) -> bool:
@@ -73,11 +72,8 @@ def choose_embedding_format(
     encoder = TextEncoder(tokenizer, chosen)
     if settings.in_context:
         chosen = chosen.model_copy(update={"examples": fixed_examples(settings, store, encoder)})
-    for prompt in (chosen.before_query() + chosen.after_query, chosen.passage_prompt):
-        if encoder.count(prompt) + _LEAST_ROOM_FOR_A_TEXT > chosen.max_length:
-            raise InputError(
-                f"The prompt {prompt!r} leaves no room in {chosen.max_length} tokens. Raise data.max_length."
-            )
+    for prompt in (chosen.before_query(), chosen.passage_prompt):
+        encoder.require_room_after(prompt)
     return chosen
 
 

@@ -83,6 +83,9 @@ class PairLayout:
             if query and positive
             else None
         )
+        # Beside templates, "label" is more likely a class than a score.
+        used = {column for template in self._templates or () for column in template.columns}
+        self._score_columns = tuple({"score"} - used) if self._templates else _SCORES
 
     def of(self, row: Row) -> Judged | ScoredPair:
         try:
@@ -96,7 +99,7 @@ class PairLayout:
             raise RowError("the query is empty. Give the row one, or remove it")
         if not any(positive.strip() for positive in positives):
             raise RowError("this row has no positive passage. Give it one, or remove it")
-        if not is_flag_embedding(fields) and (score := _first(fields, _SCORES)):
+        if not is_flag_embedding(fields) and (score := _first(fields, self._score_columns)):
             return ScoredPair(query, positives[0], _numbers([fields[score]], score)[0])
         return _judged(query, positives, fields, has_extras=not self._templates)
 

@@ -9,11 +9,14 @@ from operator import eq
 from typing import TYPE_CHECKING
 
 from regraft.data.embedding.layouts import Text
+from regraft.errors import InputError
 from regraft.models.embedding_format import EmbeddingFormat
 from regraft.models.framing import frame, special_ids
 
 if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
+
+_LEAST_ROOM_FOR_A_TEXT = 2
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,13 @@ class TextEncoder:
     def count(self, text: str) -> int:
         return len(self._ids([text])[0])
 
+    def require_room_after(self, prompt: str) -> None:
+        if self.count(prompt) + len(self._query_ending) + _LEAST_ROOM_FOR_A_TEXT > self.format.max_length:
+            raise InputError(
+                f"The prompt {prompt[-200:]!r} leaves no room for a text in {self.format.max_length} tokens. "
+                "Shorten it, or raise data.max_length if the model takes more."
+            )
+
     def cut(self, text: str, tokens: int) -> str:
         spans = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return text if len(spans["input_ids"]) <= tokens else text[: max(1, spans["offset_mapping"][tokens][0])]
@@ -66,6 +76,8 @@ class TextEncoder:
     def _fitted(self, ids: list[int], prompt: str, text: Text) -> Tokens:
         """The text is cut, and never what ends it."""
         limit, ending = self.format.max_length, self._query_ending if text.is_query else self._stop
+        if len(ids) > limit and prompt:
+            self.require_room_after(prompt)
         fitted = ids if len(ids) <= limit else ids[: limit - len(ending)] + ending
         unpooled = self.count(prompt) - len(self._stop) if prompt and not self.format.pools_prompt else 0
         return Tokens(fitted, min(unpooled, len(fitted) - 1), truncated=len(ids) > limit)

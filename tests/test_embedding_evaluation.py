@@ -1,0 +1,214 @@
+"""Search, metrics, the baseline and mining, against pytrec_eval, bm25s, scipy and sentence-transformers."""
+
+import json
+import random
+from pathlib import Path
+from statistics import fmean
+
+import bm25s
+import numpy as np
+import pytest
+import pytrec_eval
+import torch
+from scipy.stats import spearmanr
+from sentence_transformers import SentenceTransformer
+
+from regraft.config.judging import GateConfig
+from regraft.data.embedding.groups import GroupStore
+from regraft.evaluation.embedding import search
+from regraft.evaluation.embedding.jobs import bm25_baseline, ensure_mined
+from regraft.evaluation.metrics import find_metric
+from regraft.evaluation.outcomes import read_outcomes
+from regraft.gate.pairing import pair_rows
+from regraft.gate.verdict import weigh
+
+from embedders import TOPICS, save_sentence_model, write_beir
+from test_embedding_data import rows_in
+from tiny import outcome, parity_rows, scored, write_jsonl
+
+
+def sentences(count, seed):
+    words = random.Random(seed)
+    found = (" ".join(words.choices([*TOPICS, *"abcdefg"], k=words.randint(2, 30))) for _ in range(2 * count))
+    return list(dict.fromkeys(found))[:count]
+
+
+@pytest.fixture
+def collection(tmp_path, monkeypatch):
+    """More documents than are kept of a ranking, graded, and searched in several blocks."""
+    for module in ("search", "bm25"):
+        monkeypatch.setattr(f"regraft.evaluation.embedding.{module}.PASSAGES_AT_ONCE", 64)
+    for module in ("scoring", "bm25", "mining"):
+        monkeypatch.setattr(f"regraft.evaluation.embedding.{module}.QUERIES_AT_ONCE", 16)
+    documents = {f"d{n}": text for n, text in enumerate(sentences(300, seed=0))}
+    queries, draw = {f"q{n}": f"{text} ?" for n, text in enumerate(sentences(40, seed=1))}, random.Random(2)
+    qrels = {
+        query: {
+            name: draw.randint(n == 0, 3) for n, name in enumerate(draw.sample(list(documents), draw.randint(1, 30)))
+        }
+        for query in queries
+    }
+    lines = [(query, *judged) for query, own in qrels.items() for judged in own.items()]
+    return write_beir(tmp_path / "beir", documents, queries, train=lines, test=lines), documents, queries, qrels
+
+
+def by_trec_eval(scores, documents, queries, qrels):
+    def measure(name, depth):
+        run = {
+            query: dict(sorted(zip(documents, map(float, own), strict=True), key=lambda item: -item[1])[:depth])
+            for query, own in zip(queries, scores, strict=True)
+        }
+        return fmean(
+            next(iter(found.values())) for found in pytrec_eval.RelevanceEvaluator(qrels, {name}).evaluate(run).values()
+        )
+
+    return {
+        "ndcg_at_10": measure("ndcg_cut.10", 1000),
+        "mrr_at_10": measure("recip_rank", 10),
+        "recall_at_100": measure("recall.100", 1000),
+    }
+
+
+@pytest.mark.parametrize("similarity", ["cosine", "dot"])
+def test_the_metrics_are_those_of_pytrec_eval_over_the_whole_corpus(regraft, collection, tmp_path, similarity):
+    folder, documents, queries, qrels = collection
+    prompts = {"query": "a: ", "document": "b: "}
+    model = save_sentence_model(tmp_path / "model", normalize=False, prompts=prompts, similarity_fn_name=similarity)
+    metrics = regraft("evaluate", model, f"--data.eval={folder}")["metrics"]
+    theirs = SentenceTransformer(str(model))
+    scores = theirs.similarity(
+        theirs.encode_query(list(queries.values())), theirs.encode_document(list(documents.values()))
+    )
+    loss = metrics["candidate"].pop("loss")
+    assert metrics["candidate"] == pytest.approx(by_trec_eval(scores, documents, queries, qrels))
+    assert 0.02 < metrics["candidate"]["ndcg_at_10"] < metrics["candidate"]["recall_at_100"] < 0.9
+
+    logits = scores.double() / (0.05 if similarity == "cosine" else 1)
+    relevant = torch.tensor([[qrels[query].get(name, 0) > 0 for name in documents] for query in queries])
+    losses = [
+        (own[marked].logaddexp(own[~marked].logsumexp(0)) - own[marked]).mean()
+        for own, marked in zip(logits, relevant, strict=True)
+    ]
+    assert loss == pytest.approx(fmean(losses), rel=1e-4)
+
+    index = bm25s.BM25(k1=1.2, b=0.75, method="lucene")
+    index.index([text.split() for text in documents.values()], show_progress=False)
+    lexical = [index.get_scores(text.split()[:-1]) for text in queries.values()]
+    assert metrics["bm25"] == pytest.approx(by_trec_eval(lexical, documents, queries, qrels), abs=2e-3)  # ties
+
+
+def test_bm25_on_scifact_is_near_the_published_figure(plan_embedder, inline_jobs, shared_data):
+    """BEIR's paper gives 0.665, with stemming."""
+    held_out = plan_embedder(data__train=shared_data / "scifact").data.held_out
+    assert bm25_baseline(held_out, None)["ndcg_at_10"] == pytest.approx(0.665, abs=0.01)
+
+
+def test_equal_scores_are_ranked_by_position_in_blocks_of_any_size():
+    scores = torch.tensor([[0.0, -2.0, 1.0, -0.0, -torch.inf, 1.0, -1.0]])
+    for size in (1, 3, 7):
+        best = search.Best(7)
+        for start in range(0, 7, size):
+            best.add(start, scores[:, start : start + size])
+        assert best.positions() == [[2, 5, 0, 3, 6, 1]]
+
+
+def test_rows_of_one_query_are_one_query_which_never_finds_itself(regraft, encoder):
+    pairs = [("apple", "river"), ("apple", "stone"), ("river", "apple"), ("cloud", "cloud")]
+    write_jsonl(Path("pairs.jsonl"), [{"query": query, "positive": positive} for query, positive in pairs])
+    found = regraft("evaluate", encoder, "--data.eval=pairs.jsonl")
+    rows = {row.prompt: row for row in read_outcomes(Path(found["eval_dir"], "candidate.jsonl"))}
+    assert {query: row.ranking.grades for query, row in rows.items()} == {"apple": [1, 1], "river": [1], "cloud": [1]}
+    assert [query for query, row in rows.items() if row.prediction == query] == ["cloud"]
+
+
+def test_a_limit_leaves_the_corpus_whole_and_reuses_its_vectors(regraft, encoder, collection):
+    def rankings(*limit):
+        found = regraft("evaluate", encoder, f"--data.eval={collection[0]}", *limit)
+        return {row.prompt: row.ranking for row in read_outcomes(Path(found["eval_dir"], "candidate.jsonl"))}
+
+    every, some = rankings(), rankings("--evaluate.limit=5")
+    assert len(some) == 5
+    assert some == {query: every[query] for query in some}
+    assert len(list(Path("home/cache/vectors").glob("*/vectors.f32"))) == 1
+
+
+def test_two_processes_share_the_corpus_and_the_queries(regraft, encoder, collection, monkeypatch):
+    alone = regraft("evaluate", encoder, f"--data.eval={collection[0]}")["metrics"]["candidate"]
+    monkeypatch.setenv("REGRAFT_HOME", "other-home")
+    monkeypatch.setattr("regraft.evaluation.jobs.count_processes", lambda contestants: 2)
+    assert regraft("evaluate", encoder, f"--data.eval={collection[0]}")["metrics"]["candidate"] == pytest.approx(alone)
+
+
+def test_spearman_on_scored_pairs_is_scipys(regraft, encoder):
+    firsts, seconds, scores = sentences(50, seed=3), sentences(50, seed=4), [n * 7 % 5 for n in range(50)]
+    lines = [f"{a},{b},{score}" for a, b, score in zip(firsts, seconds, scores, strict=True)]
+    Path("sts.csv").write_text("\n".join(["sentence1,sentence2,score", *lines]))
+    theirs = SentenceTransformer(str(encoder))
+    expected = spearmanr(theirs.similarity_pairwise(theirs.encode(firsts), theirs.encode(seconds)), scores).statistic
+    assert regraft("evaluate", encoder, "--data.eval=sts.csv")["metrics"] == {
+        "candidate": {"spearman": pytest.approx(expected)},
+        "sets": {},
+    }
+
+
+def test_the_gate_on_spearman_finds_a_gain_and_seldom_imagines_one():
+    def passes(seed, noise):
+        draw = np.random.default_rng(seed)
+        truth = draw.normal(size=150)
+        models = [
+            scored(
+                [
+                    outcome(n, similarity_and_score=pair)
+                    for n, pair in enumerate(zip(truth + own * draw.normal(size=150), truth.round(), strict=True))
+                ],
+                "spearman",
+            )
+            for own in (noise, 1.0)
+        ]
+        return weigh(GateConfig(metric="spearman"), pair_rows(*models, "spearman"), "the base").passed
+
+    assert all(passes(seed, noise=0.3) for seed in range(3))
+    assert sum(passes(seed, noise=1.0) for seed in range(40)) <= 5
+    assert find_metric("spearman").value([outcome(n, similarity_and_score=(0.5, n)) for n in range(5)]) == 0
+
+
+def test_an_embedder_is_not_scored_on_a_language_models_rows(regraft, encoder):
+    write_jsonl(Path("rows.jsonl"), parity_rows(5))
+    assert "is an embedder" in regraft("evaluate", encoder, "--data.eval=rows.jsonl", "--task=completion", status=2)
+    assert "no known layout for an embedder" in regraft("evaluate", encoder, "--data.eval=rows.jsonl", status=2)
+
+
+@pytest.mark.parametrize("margin", [0.0, 0.05])
+def test_mining_takes_the_best_passages_below_the_positives_by_a_margin(
+    plan_embedder, inline_jobs, collection, encoder, margin
+):
+    folder, documents, *_ = collection
+    settings = {"data__train": folder, "embedding__mine_negatives": 4, "embedding__mining_margin": margin}
+    run = plan_embedder(**settings)
+    assert not ensure_mined(run.mining_job)
+    assert ensure_mined(plan_embedder(**settings, train__lr=0.5).mining_job)
+    store, theirs, rows = GroupStore(run.data.folder), SentenceTransformer(str(encoder)), rows_in(run)
+    vectors, mined = theirs.encode(list(documents.values())), np.load(run.mining_job.file)
+    assert 0.5 < (mined > 0).mean() < 1
+    for position, ids in zip(store.canonical_order(), mined, strict=True):
+        query, positives, _ = rows[position]
+        scores = dict(zip(documents.values(), vectors @ theirs.encode(query), strict=True))
+        ceiling = min(map(scores.get, positives)) * (1 - margin)
+        below = sorted(
+            (text for text in scores if scores[text] < ceiling and text not in positives),
+            key=lambda text: -scores[text],
+        )
+        assert [store.passages.with_id(one).words for one in ids if one] == below[:4]
+
+
+def test_mined_negatives_are_trained_on_and_never_come_from_held_out_rows(plan_embedder, train):
+    held_out = write_jsonl(Path("held.jsonl"), [{"query": "x", "positive": "secret"}])
+    run = plan_embedder(
+        data__eval=held_out,
+        embedding__mine_negatives=3,
+        embedding__mining_margin=0,
+        embedding__in_batch_negatives=False,
+    )
+    ensure_mined(run.mining_job)
+    assert "secret" not in {text.words for text in GroupStore(run.data.folder).passages}
+    assert json.loads(train(run).folder.history.read_text().splitlines()[0])["grad_norm"] > 0
