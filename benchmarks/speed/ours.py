@@ -20,9 +20,12 @@ from regraft.training.setup import make_setup
 
 
 def train(trial: Trial, on_step: Callable[[Tick], None]) -> None:
-    run = Path(tempfile.mkdtemp(dir=trial.folder))
-    os.environ.update(local_rank(0, 1) | {RENDEZVOUS: str(run / "rendezvous")})
-    for event in train_rank(_job(_config(trial), trial.folder, run)):
+    take_steps(_job(_config(trial), trial.folder, Path(tempfile.mkdtemp(dir=trial.folder))), trial, on_step)
+
+
+def take_steps(job: TrainJob, trial: Trial, on_step: Callable[[Tick], None]) -> None:
+    os.environ.update(local_rank(0, 1) | {RENDEZVOUS: str(job.history.with_name("rendezvous"))})
+    for event in train_rank(job):
         if isinstance(event, Step):
             on_step(Tick(tokens=event.tokens, loss=event.loss, peak_memory=event.peak_memory))
         elif not event.fast_path or event.compiled != trial.compile:

@@ -69,7 +69,7 @@ def train(job: Trial, on_step: Callable[[Tick], None]) -> None:
     rows = datasets.Dataset.from_list([asdict(row) for batch in batches for row in batch])
     settings = trl.SFTConfig(**_common_settings(job), **peer.settings)
     trainer = trl.SFTTrainer(model, args=settings, train_dataset=rows, processing_class=tokenizer)
-    trainer.add_callback(_reporter(on_step, batches, job.on_gpu))
+    trainer.add_callback(reporter(on_step, [sum(map(len, batch)) for batch in batches], job.on_gpu))
     trainer.train()
 
 
@@ -92,11 +92,19 @@ def _are_long(job: Trial) -> bool:
 def _common_settings(job: Trial) -> dict[str, Any]:
     # Long rows go one at a time, which spares the peer all padding.
     together = 1 if _are_long(job) else job.batch_size
-    return {
-        "output_dir": str(job.folder / "peer"),
+    return trainer_settings(job) | {
         "per_device_train_batch_size": together,
         "gradient_accumulation_steps": job.batch_size // together,
         "train_sampling_strategy": "sequential",
+        "max_length": None,
+        "dataset_kwargs": {"skip_prepare_dataset": True},
+    }
+
+
+def trainer_settings(job: Trial) -> dict[str, Any]:
+    """For any trainer that is built on that of transformers."""
+    return {
+        "output_dir": str(job.folder / "peer"),
         "max_steps": job.steps,
         "learning_rate": LR,
         "lr_scheduler_type": "constant",
@@ -104,8 +112,6 @@ def _common_settings(job: Trial) -> dict[str, Any]:
         "bf16": job.on_gpu,
         "use_cpu": not job.on_gpu,
         "gradient_checkpointing": False,
-        "max_length": None,
-        "dataset_kwargs": {"skip_prepare_dataset": True},
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
@@ -129,15 +135,14 @@ def _load_with_unsloth(job: Trial) -> tuple[Any, Any]:
     return fast.get_peft_model(model, r=RANK, lora_alpha=ALPHA, target_modules=_TARGETS, **unchecked), tokenizer
 
 
-def _reporter(on_step: Callable[[Tick], None], batches: list[list[Example]], on_gpu: bool) -> Any:
+def reporter(on_step: Callable[[Tick], None], tokens: list[int], on_gpu: bool) -> Any:
     import torch
     from transformers import TrainerCallback
 
     class Reporter(TrainerCallback):
         def on_log(self, _: Any, state: Any, *__: Any, logs: dict[str, float], **___: Any) -> None:
-            tokens = sum(map(len, batches[state.global_step - 1]))
             resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
             peak = torch.cuda.max_memory_allocated() if on_gpu else resident
-            on_step(Tick(tokens=tokens, loss=logs["loss"], peak_memory=peak))
+            on_step(Tick(tokens=tokens[state.global_step - 1], loss=logs["loss"], peak_memory=peak))
 
     return Reporter()

@@ -15,7 +15,9 @@ def main(trial: Trial) -> None:
         input()
 
     input()
-    if trial.trainer == OURS:
+    if trial.embeds:
+        from benchmarks.speed.embedders import train
+    elif trial.trainer == OURS:
         from benchmarks.speed.ours import train
     else:
         from benchmarks.speed.peers import train

@@ -22,6 +22,7 @@ class Trial(Record):
     warm_up: int
     on_gpu: bool
     compile: bool
+    embeds: bool = False
 
 
 class Tick(Record):
