@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
@@ -25,6 +25,8 @@ class StoredRecord(Record):
     """A record that outlives the program. A subclass raises `format_version` when its layout changes."""
 
     format_version: int = 1
+    newest_format: ClassVar[int] = 0
+    """Set where only some records need a later format, so that the others stay readable for earlier releases."""
 
     def content(self) -> dict[str, Any]:
         """The fields, for use inside a record that has a version of its own."""
@@ -40,7 +42,7 @@ class StoredRecord(Record):
     @classmethod
     def parse(cls, text: str | bytes, origin: str) -> Self:
         content = json.loads(text)
-        known = cls.model_fields["format_version"].default
+        known = cls.newest_format or cls.model_fields["format_version"].default
         if isinstance(content, dict) and content.get("format_version", known) > known:
             found = content["format_version"]
             raise InputError(f"{origin} was written by a newer regraft (format {found}). Upgrade it.")

@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -80,6 +81,42 @@ def test_pairs_and_triplets_in_any_table(plan_embedder, suffix, row, negatives):
     assert rows_in(plan_embedder(data__train=path, task="embedding")) == [("q", ["[1] p"], negatives)]
 
 
+@pytest.mark.parametrize("cell", ['["a b", "it\'s"]', str(["a b", "it's"]), str(np.array(["a b", "it's"]))])
+def test_a_list_is_read_as_json_or_as_pandas_writes_it_and_only_where_one_belongs(plan_embedder, cell):
+    assert rows_in(plan_embedder([{"query": "q", "pos": cell, "negative": "[1, 2]"}])) == [
+        ("q", ["a b", "it's"], ["[1, 2]"])
+    ]
+
+
+def test_a_category_outside_the_symmetric_tasks_takes_no_negative_away(plan_embedder, base):
+    rows = [{"query": f"q{n}", "pos": [f"p{n}"], "neg": [f"p{1 - n}"], "category": "faq"} for n in range(2)]
+    assert sorted(steps_of(plan_embedder(rows, model__base=base), 1)[0]) == [["q0", "p0", "p1"], ["q1", "p1", "p0"]]
+
+
+def test_files_of_one_row_have_no_in_batch_negatives(plan_embedder):
+    files = [write_jsonl(Path(f"{n}.jsonl"), [{"query": f"q{n}", "pos": [f"p{n}"]}]) for n in range(3)]
+    with pytest.raises(InputError, match="No query would have a negative"):
+        plan_embedder(data__train=files)
+
+
+def test_moving_a_row_to_another_task_is_news(plan_embedder):
+    def request(first):
+        files = [
+            write_jsonl(Path(name), rows)
+            for name, rows in (("a.jsonl", flag_rows(6)[:first]), ("b.jsonl", flag_rows(6)[first:]))
+        ]
+        return take_in(plan_embedder(data__train=files).config).request.key
+
+    assert request(first=2) != request(first=3)
+
+
+def test_private_rows_do_not_become_the_models_examples(plan_embedder, base):
+    private = {"model__base": base, "embedding__in_context": True, "evaluate__log_text": False}
+    with pytest.raises(InputError, match="List your own in embedding"):
+        plan_embedder(**private)
+    assert not plan_embedder(**private, embedding__examples=0).data.summary.prompt_format.embedding.examples
+
+
 def test_templates_name_other_columns_and_a_label_among_them_is_no_score(plan_embedder):
     rows = [{"text": f"t{n}", "label": f"l{n}"} for n in range(2)]
     run = plan_embedder(rows, task="embedding", data__prompt="ask {text}", data__completion="{label}")
@@ -94,6 +131,7 @@ def test_templates_name_other_columns_and_a_label_among_them_is_no_score(plan_em
         ({"query": "q", "neg": ["n"]}, "no positive passage"),
         ({"query": "q", "positive": None}, "no positive passage"),
         ({"query": "", "positive": "p"}, "the query is empty"),
+        ({"query": "q", "pos": "['a' ... 'z']"}, "Write it as JSON"),
         ({"query": "q", "pos": [{"text": "p"}]}, "a text or a list of texts"),
         ({"query": "q", "pos": ["p"], "neg": ["n"], "pos_scores": [1]}, "go together"),
         ({"query": "q", "pos": ["p"], "neg": ["n"], "pos_scores": [1], "neg_scores": [1, 2]}, "2 numbers for 1"),
@@ -188,13 +226,15 @@ def test_the_corpus_is_every_passage_unless_the_user_has_one(plan_embedder):
     rows = [{"query": "q", "positive": "p", "negative": "n"}]
     assert corpus_of(plan_embedder(rows, data__eval=held_out).data.held_out) == ["T one", "n", "p", "two", "z"]
     write_jsonl(Path("docs.jsonl"), [{"title": "T", "text": "one"}, {"text": "three"}])
+    Path("page.md").write_text("six and\nseven")
     Path("more.txt").write_text("four\n\nthree\n")
     write_jsonl(Path("set.jsonl"), [{"query": "w", "positive": "five"}])
     run = plan_embedder(
-        rows, data__eval=held_out, data__corpus=["docs.jsonl", "more.txt"], evaluate__sets__hard="set.jsonl"
+        rows, data__eval=held_out, data__corpus=["docs.jsonl", "more.txt", "page.md"], evaluate__sets__hard="set.jsonl"
     )
-    assert corpus_of(run.data.held_out) == ["T one", "four", "three", "two"]
-    assert corpus_of(run.data.sets["hard"]) == ["T one", "five", "four", "three", "two"]
+    assert corpus_of(run.data.held_out) == ["T one", "four", "six and\nseven", "three", "two"]
+    assert take_in(run.config).request.row_counts["data.corpus"] == {0: 2, 1: 2, 2: 1}
+    assert corpus_of(run.data.sets["hard"]) == ["T one", "five", "four", "six and\nseven", "three", "two"]
     assert re.search(r"1 row with a positive that data.corpus lacks.*held.jsonl line 2", run.data.summary.warnings[0])
 
 

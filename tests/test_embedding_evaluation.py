@@ -15,14 +15,16 @@ from sentence_transformers import SentenceTransformer
 
 from regraft.config.judging import GateConfig
 from regraft.data.embedding.groups import GroupStore
+from regraft.errors import InputError
 from regraft.evaluation.embedding import search
 from regraft.evaluation.embedding.jobs import bm25_baseline, ensure_mined
 from regraft.evaluation.metrics import find_metric
 from regraft.evaluation.outcomes import read_outcomes
+from regraft.evaluation.scores import EvalFolder
 from regraft.gate.pairing import pair_rows
 from regraft.gate.verdict import weigh
 
-from embedders import TOPICS, save_sentence_model, write_beir
+from embedders import TOPICS, edit_json, save_encoder, save_sentence_model, topic_rows, write_beir
 from test_embedding_data import rows_in
 from tiny import outcome, parity_rows, scored, write_jsonl
 
@@ -170,6 +172,52 @@ def test_the_gate_on_spearman_finds_a_gain_and_seldom_imagines_one():
     assert all(passes(seed, noise=0.3) for seed in range(3))
     assert sum(passes(seed, noise=1.0) for seed in range(40)) <= 5
     assert find_metric("spearman").value([outcome(n, similarity_and_score=(0.5, n)) for n in range(5)]) == 0
+
+
+def test_a_prompt_of_the_configs_cannot_handicap_the_base(plan_embedder, finish, regraft, encoder):
+    held_out = write_jsonl(Path("held.jsonl"), [{"query": f"{text} ?", "positive": text} for text in sentences(30, 5)])
+    finish(run := plan_embedder(data__eval=held_out, embedding__query_prompt="a b c d " * 9, train__max_steps=1))
+    scores = EvalFolder(root=run.folder.eval).scores()
+    alone = regraft("evaluate", encoder, f"--data.eval={held_out}", "--data.train=rows.jsonl")["metrics"]["candidate"]
+    assert scores.metrics["base"] == pytest.approx(alone)
+    assert scores.details["base"].templates["data"]["ndcg_at_10"] < alone["ndcg_at_10"] - 0.1
+
+
+def test_a_trained_pair_is_known_reversed_and_with_a_score(plan_embedder, finish):
+    first, second = topic_rows(2)
+    reversed_pairs = [{"query": first["positive"], "positive": first["query"]}, {"query": "new", "positive": "a"}]
+    scored_pairs = [second | {"score": 1}, second | {"positive": "other", "score": 0}]
+    files = write_jsonl(Path("held.jsonl"), reversed_pairs), write_jsonl(Path("sts.jsonl"), scored_pairs)
+    finish(run := plan_embedder(data__eval=files[0], evaluate__sets__sts=files[1], train__max_steps=1))
+    folder = EvalFolder(root=run.folder.eval)
+    assert run.data.summary.counts.overlapping_rows == 1
+    assert [folder.scores(name).details["candidate"].in_training for name in (None, "sts")] == [1, 1]
+
+
+def test_a_score_beside_negatives_or_without_spread_makes_no_scored_pairs(regraft, encoder):
+    write_jsonl(Path("rows.jsonl"), [row | {"score": 1} for row in topic_rows(3)])
+    assert "all pairs have the same score" in regraft("evaluate", encoder, "--data.eval=rows.jsonl", status=2)
+    write_jsonl(Path("rows.jsonl"), [row | {"score": 1, "negative": "n"} for row in topic_rows(3)])
+    assert "ndcg_at_10" in regraft("evaluate", encoder, "--data.eval=rows.jsonl")["metrics"]["candidate"]
+
+
+def test_a_language_model_that_was_trained_on_pairs_stays_one(plan, plan_embedder, train, regraft, base):
+    run = train(plan(topic_rows(9), data__prompt="{query}\n", data__completion="{positive}", train__max_steps=1))
+    assert "exact_match" in regraft("evaluate", run.folder.adapter, "--data.eval=rows.jsonl")["metrics"]["candidate"]
+    embedder = train(plan_embedder(model__base=base, train__max_steps=1))
+    assert [
+        json.loads((one.folder.adapter / "regraft.json").read_text())["format_version"] for one in (run, embedder)
+    ] == [2, 3]
+    assert "of one kind" in regraft("adapter", "combine", run.folder.root, embedder.folder.root, "--out=both", status=2)
+    with pytest.raises(InputError, match="is a language model, and this run trains an embedder"):
+        plan_embedder(model__base=base, lora__continue_from=run.folder.root)
+    with pytest.raises(InputError, match="is an embedder, and this run trains a language model"):
+        plan(lora__stack_on=embedder.folder.root)
+
+
+def test_an_encoder_that_states_no_limit_takes_a_long_text(regraft, tmp_path):
+    edit_json(save_encoder(tmp_path / "model", "roberta") / "tokenizer_config.json", model_max_length=10**30)
+    assert len(regraft("predict", tmp_path / "model", "a " * 200)["predictions"][0]["embedding"]) == 32
 
 
 def test_an_embedder_is_not_scored_on_a_language_models_rows(regraft, encoder):

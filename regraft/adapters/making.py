@@ -11,6 +11,7 @@ from regraft.errors import InputError
 from regraft.lora.adapter import Adapter
 from regraft.lora.choices import Layout
 from regraft.lora.combining import Recipe, combine
+from regraft.lora.files import is_headless
 from regraft.lora.generated import stack, unstack
 from regraft.lora.generated_files import read_generated, save_generated
 from regraft.lora.resizing import RankRule, resize, what_is_kept
@@ -47,6 +48,8 @@ def resize_adapter(name: str, rank_for: RankRule, out: Path, loading: Loading) -
 def combine_adapters(names: Sequence[str], recipe: Recipe, out: Path, loading: Loading) -> Made:
     inputs = [Opened.named(name, loading) for name in names]
     out = new_path(out, inputs)
+    if len({is_headless(one.adapter.settings) for one in inputs}) > 1:
+        raise InputError("An embedder's adapter cannot be combined with a language model's. Name adapters of one kind.")
     return _written(*combine([one.adapter for one in inputs], recipe), inputs, out, loading)
 
 

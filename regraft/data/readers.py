@@ -23,6 +23,8 @@ _UNDECODABLE = re.compile("[\udc80-\udcff\x00]")
 
 JOINED = "joined"
 """In place of a suffix, for rows that regraft has put together from several files. Each keeps its place in one."""
+LINES = "lines"
+"""In place of ".txt", where each line is a row."""
 
 csv.field_size_limit(2**31 - 1)
 
@@ -34,7 +36,8 @@ def format_suffix(name: str) -> str | None:
 
 
 def read_rows(path: Path, suffix: str, label: str) -> Iterator[Row]:
-    return _explained(_read_joined if suffix == JOINED else _READERS[suffix.removesuffix(".gz")], path, suffix, label)
+    readers = _READERS | {JOINED: _read_joined, LINES: _read_lines}
+    return _explained(readers[suffix.removesuffix(".gz")], path, suffix, label)
 
 
 def read_lines(path: Path, suffix: str, label: str) -> Iterator[Row]:

@@ -14,7 +14,7 @@ from regraft.config.schema import DataConfig
 from regraft.config.types import Paths, Query, Source, Sources
 from regraft.data.embedding import beir
 from regraft.data.queries import run_query
-from regraft.data.readers import JOINED, SUFFIXES, format_suffix, read_rows
+from regraft.data.readers import JOINED, LINES, SUFFIXES, format_suffix, read_rows
 from regraft.errors import InputError, RegraftError, TransientError, first_line
 from regraft.home import home
 from regraft.records import digest, file_digest
@@ -53,10 +53,6 @@ class DataFile:
     """Likewise."""
 
     @property
-    def is_plain_text(self) -> bool:
-        return self.suffix.startswith((".txt", ".md"))
-
-    @property
     def shares_negatives(self) -> bool:
         """By FlagEmbedding's rule, which reads the name of the file and of its folder."""
         return not _NO_SHARED_NEGATIVES.search(self.label)
@@ -71,7 +67,7 @@ def find_data(data: DataConfig) -> tuple[list[DataFile], list[DataFile]]:
     for file in train:
         if not file.is_named and _TEST_NAME.match(PurePosixPath(file.label).name):
             log.warning("%s looks like test data but is trained on. If it is, name it in data.eval.", file.label)
-    return train, held_out or [file.test_split for file in train if file.test_split]
+    return train, held_out or [file.test_split for file in train if file.test_split and not data.split_by_date]
 
 
 def find_corpus(data: DataConfig) -> list[DataFile]:
@@ -84,6 +80,8 @@ def find_files(sources: Sources | Paths | None, side: Side, key: str = "") -> li
     weighted = [Source(path=source) if isinstance(source, str) else source for source in listed]
     key = key or f"data.{side}"
     files = (replace(file, entry=n) for n, source in enumerate(weighted) for file in _expand(source, side, key))
+    if side == "corpus":
+        files = (replace(file, suffix=file.suffix.replace(".txt", LINES)) for file in files)
     return list({file.address: file for file in files}.values())
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from regraft.config.schema import DataConfig
 from regraft.data.eval_rows import EvalRow
-from regraft.data.readers import read_lines, read_rows
+from regraft.data.readers import read_rows
 from regraft.data.rows import Fields, Row, RowError, short_hash
 from regraft.data.sources import DataFile
 from regraft.data.templates import as_text, look_up
@@ -55,11 +55,6 @@ def sided_files(
         yield from ((file, row, is_held_out(row)) for row in rows_of(file))
     for file in held_out:
         yield from ((file, row, True) for row in rows_of(file))
-
-
-def lines_or_rows(file: DataFile) -> Iterator[Row]:
-    """In a plain text file, each line is a row."""
-    return read_lines(file.path, file.suffix, file.label) if file.is_plain_text else rows_of(file)
 
 
 def rows_of(file: DataFile) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from regraft.config import Config
-from regraft.config.schema import Dtype
+from regraft.config.schema import DataConfig, Dtype
 from regraft.config.types import Auto
 from regraft.data.embedding.formats import format_of_folder
 from regraft.data.eval_rows import RowSet, read_eval_rows
@@ -93,6 +93,15 @@ class Contestant(Record):
                 "columns in the evaluation rows. To replace a champion without a comparison, use 'regraft promote'."
             )
         return own
+
+    def published_format(self, asked: PromptFormat) -> PromptFormat | None:
+        """An embedder's own, where it differs. In another one it could be beaten by a model that is worse."""
+        if not (asked.embedding and has_sentence_files(self.folder)):
+            return None
+        own = self.own_embedding_format()
+        limit = min(own.max_length, max(asked.embedding.max_length, DataConfig().max_length))
+        own = own.model_copy(update={"max_length": limit, "dimensions": asked.embedding.dimensions})
+        return PromptFormat(task="embedding", embedding=own) if own != asked.embedding else None
 
     def _format_for_embedding(self, rows: RowSet) -> PromptFormat:
         if self.is_in_service and not self.is_embedder:

@@ -7,7 +7,7 @@ from typing import Any
 from regraft.config import Config
 from regraft.config.judging import SetConfig, metric_name
 from regraft.config.types import Auto
-from regraft.data.embedding.held_out import holds_scored_pairs
+from regraft.data.embedding.held_out import holds_scored_pairs, read_scored_pairs
 from regraft.data.encoding import Encoder
 from regraft.data.eval_rows import RowSet, read_eval_rows
 from regraft.data.examples import Question
@@ -129,6 +129,8 @@ def _check_embedding_metrics(exam: Exam) -> None:
             f"{exam.section}: {metric_name(misfit)} cannot be measured on {kind}. "
             f"In the metrics and in the gate, choose from: {', '.join(fitting)}."
         )
+    if len({pair.score for _, pair in read_scored_pairs(exam.rows.path, exam.limit)}) == 1:
+        raise InputError(f"{exam.section}: all pairs have the same score. To search with them, remove that column.")
     if exam.templates or exam.labels:
         raise InputError("evaluate.templates and evaluate.labels have no effect on an embedder. Remove them.")
 

@@ -4,9 +4,10 @@ import logging
 import tempfile
 from pathlib import Path
 
+from regraft.data.readers import read_lines
 from regraft.data.rows import Fields
 from regraft.data.sources import find_files
-from regraft.data.split import lines_or_rows
+from regraft.data.split import rows_of
 from regraft.errors import InputError
 from regraft.evaluation.contestant import Contestant
 from regraft.evaluation.jobs import run_with_progress
@@ -41,8 +42,11 @@ def read_questions(source: str) -> list[Asked]:
     """The rows of any data file. In a plain text file, each line is one."""
     questions = []
     for file in find_files(source, "eval", "--file"):
-        for row in lines_or_rows(file):
-            questions.append(Asked(given=row.fields["text"] if file.is_plain_text else row.fields, origin=row.origin))
+        if file.suffix.startswith((".txt", ".md")):
+            rows = read_lines(file.path, file.suffix, file.label)
+            questions += [Asked(given=row.fields["text"], origin=row.origin) for row in rows]
+        else:
+            questions += [Asked(given=row.fields, origin=row.origin) for row in rows_of(file)]
     if not questions:
         raise InputError(f"--file: {source} has no rows. Give one question on each line.")
     return questions

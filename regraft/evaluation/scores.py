@@ -81,7 +81,7 @@ def ensure_evaluated(contestants: Mapping[str, Contestant], exams: Sequence[Exam
     """Scores all contestants on the same rows. Returns whether earlier scores were reused."""
 
     def build(out: Path) -> None:
-        plans = {role: [_sittings(model, exam) for exam in exams] for role, model in contestants.items()}
+        plans = {role: [_sittings(model, exam, role) for exam in exams] for role, model in contestants.items()}
         sittings = [sitting for by_exam in plans.values() for own in by_exam for sitting in own.values()]
         for sitting in sittings:
             if _is_a_search(sitting.rows) and folders.find_damage(sitting.folder):
@@ -102,11 +102,13 @@ def evaluation_key(contestants: Mapping[str, Contestant], exams: Sequence[Exam])
     return digest(regraft.__version__, models, [exam.identity() for exam in exams])
 
 
-def _sittings(contestant: Contestant, exam: Exam) -> dict[str, Sitting]:
+def _sittings(contestant: Contestant, exam: Exam, role: str) -> dict[str, Sitting]:
     """By template. The first is the model's own format, or else the data's."""
     usual = contestant.format_for(exam.rows)
     formats = {OWN_TEMPLATE if contestant.own_format(exam.rows) else DATA_TEMPLATE: usual}
     formats |= {name: with_prompt(usual, prompt) for name, prompt in exam.templates.items()}
+    if role == "base" and (published := contestant.published_format(usual)):
+        formats["own"] = published
     return {name: plan_sitting(contestant, exam, prompt_format) for name, prompt_format in formats.items()}
 
 
@@ -168,8 +170,8 @@ def _details(exam: Exam, outcomes: Outcomes, selected: str, by_template: dict[st
         cut_short=sum(row.cut_short for row in rows),
         vocabulary=outcomes.vocabulary,
         labels=report_labels(rows, outcomes.labels) if rows and outcomes.labels and exam.needs("answers") else None,
-        template=selected if exam.templates else None,
-        templates=by_template if exam.templates else {},
+        template=selected if len(by_template) > 1 else None,
+        templates=by_template if len(by_template) > 1 else {},
     )
 
 

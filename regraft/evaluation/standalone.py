@@ -5,7 +5,7 @@ from pathlib import Path
 from regraft import folders
 from regraft.config import Config
 from regraft.data.embedding import sets as embedding_sets
-from regraft.data.embedding.formats import wants_an_embedder
+from regraft.data.embedding.formats import states_an_embedder, wants_an_embedder
 from regraft.data.eval_rows import RowSet
 from regraft.data.sets import prepare_held_out, prepare_sets
 from regraft.data.sources import find_data, find_files
@@ -33,11 +33,17 @@ def evaluate_model(contestant: Contestant, config: Config) -> Path:
 
 
 def _held_out(contestant: Contestant, config: Config) -> RowSet:
-    data = config.data
-    if wants_an_embedder(config, lambda: find_files(data.eval, "eval") or find_data(data)[0]) or (
-        contestant.only_embeds and not config.task
-    ):
+    if _is_to_embed(contestant, config):
         prompt_format = PromptFormat(task="embedding", embedding=contestant.own_embedding_format(config))
         return embedding_sets.prepare_held_out(config, prompt_format)
     own = contestant.card.prompt_format if contestant.card and not contestant.only_embeds else None
     return prepare_held_out(config, own)
+
+
+def _is_to_embed(contestant: Contestant, config: Config) -> bool:
+    """The config decides, or else what the model is known to be, or else the columns."""
+    if config.task or config.embedding_keys:
+        return states_an_embedder(config)
+    if contestant.card or contestant.only_embeds:
+        return contestant.only_embeds
+    return wants_an_embedder(config, lambda: find_files(config.data.eval, "eval") or find_data(config.data)[0])

@@ -30,6 +30,11 @@ def read_settings(adapter: Path) -> dict[str, Any]:
     return settings
 
 
+def is_headless(settings: dict[str, Any]) -> bool:
+    """Whether an adapter is made for a model without a head, whose modules have shorter names."""
+    return settings.get("task_type") == "FEATURE_EXTRACTION"
+
+
 def tensor_shapes(adapter: Path) -> dict[str, tuple[int, ...]]:
     try:
         with safe_open(adapter / ADAPTER_WEIGHTS, "np") as file:

@@ -1,7 +1,9 @@
 """What travels with an adapter and a merged model, so that each can be used without its run."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
+
+from pydantic import field_serializer
 
 from regraft.config.schema import Precision, Quantization
 from regraft.config.types import Task
@@ -53,8 +55,10 @@ class Origin(Record):
 
 
 class Card(StoredRecord):
-    format_version: int = 3
-    """2 added `quantization`, without which an adapter would be merged into the wrong weights, and 3 embedders."""
+    format_version: int = 2
+    """2 added `quantization`, without which an adapter would be merged into the wrong weights."""
+    newest_format: ClassVar[int] = 3
+    """An embedder's."""
     base: Pin
     prompt_format: PromptFormat
     vocabulary: Vocabulary
@@ -63,6 +67,10 @@ class Card(StoredRecord):
     quantization: Quantization | None = None
     """What the base was rounded to for training."""
     origin: Origin | None = None
+
+    @field_serializer("format_version")
+    def _format_needed(self, version: int) -> int:
+        return self.newest_format if self.prompt_format.embedding else version
 
     def at_step(self, step: int, last_step: int) -> "Card":
         unfinished = {"unfinished_at_step": None if step == last_step else step}

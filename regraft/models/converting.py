@@ -10,7 +10,15 @@ from torch import Tensor, nn
 
 from regraft.errors import InputError
 from regraft.lora.adapter import ROWS_SUFFIX, rows_by_id
-from regraft.lora.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, is_named, read_settings, tensor_shapes
+from regraft.lora.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PREFIX,
+    is_headless,
+    is_named,
+    read_settings,
+    tensor_shapes,
+)
 from regraft.lora.pickles import load_pickled_weights
 from regraft.lora.settings import Settings, with_targets
 from regraft.models.embeddings import grow_tables, input_table_name, is_tied, table_names
@@ -33,7 +41,7 @@ def convert_adapter(job: ConversionJob) -> None:
     model = MappedModel.of(base, None, job.out.parent).model
     grow_tables(model, len(load_tokenizer(saved.tokenizer or base.folder, base.trust_remote_code)))
     tensors, settings = _read_tensors(saved), read_settings(saved.folder) | base.pin.peft_settings
-    if settings.get("task_type") == "FEATURE_EXTRACTION" and not base.headless:
+    if is_headless(settings) and not base.headless:
         tensors, settings = _under_the_head(tensors, settings, model)
     tensors, settings = _without_wrappers(tensors, settings)
     if saved.table:

@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from regraft.errors import InputError
-from regraft.lora.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_settings, tensor_shapes
+from regraft.lora.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_headless, read_settings, tensor_shapes
 from regraft.models.base import M4_MODEL, linked_with_tokenizer
 from regraft.models.card import CARD
 from regraft.models.tokenizer import has_tokenizer, tokenizer_files
@@ -48,10 +48,8 @@ class SavedAdapter(Record):
     def is_plain_peft(self) -> bool:
         """Whether its folder alone makes an adapter for a language model, or for an embedder that regraft trained."""
         is_scattered = self.base or self.table or self.tokenizer not in (None, self.folder)
-        is_headless = read_settings(self.folder).get("task_type") == "FEATURE_EXTRACTION"
-        return self.weights.name == ADAPTER_WEIGHTS and not (
-            is_scattered or (is_headless and not (self.folder / CARD).is_file())
-        )
+        lacks_a_head = is_headless(read_settings(self.folder)) and not (self.folder / CARD).is_file()
+        return self.weights.name == ADAPTER_WEIGHTS and not (is_scattered or lacks_a_head)
 
     @property
     def is_standard(self) -> bool:

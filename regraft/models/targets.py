@@ -8,11 +8,11 @@ import transformers
 
 from regraft.config.schema import LoraConfig
 from regraft.errors import InputError, suggest
-from regraft.lora.files import is_named, layer_of
+from regraft.lora.files import is_headless, is_named, layer_of, read_settings
 from regraft.lora.start import read_start
 from regraft.models.base import Base
 from regraft.models.card import read_card
-from regraft.models.parents import Parents
+from regraft.models.parents import Parent, Parents
 from regraft.models.tokenizer import has_tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ def check_targets(lora: LoraConfig, base: Base, trains_token_rows: bool) -> None
 
 def check_parents(parents: Parents, lora: LoraConfig, base: Base, is_quantized: bool) -> None:
     for parent in parents.all:
+        _require_same_kind(parent, base)
         was_quantized = bool((card := read_card(parent.folder)) and card.quantization)
         if was_quantized and parent in parents.stack:
             raise InputError(
@@ -63,6 +64,13 @@ def check_parents(parents: Parents, lora: LoraConfig, base: Base, is_quantized: 
                 parent.folder if has_tokenizer(parent.folder) else base.folder, base.trust_remote_code
             )
             require_fit(model, parent.folder, len(tokenizer), base.pin.source)
+
+
+def _require_same_kind(parent: Parent, base: Base) -> None:
+    settings = read_settings(parent.folder)
+    if settings.get("task_type") == "CAUSAL_LM" if base.headless else is_headless(settings):
+        theirs, ours = ("a language model", "an embedder") if base.headless else ("an embedder", "a language model")
+        raise InputError(f"{parent.title} is {theirs}, and this run trains {ours}. Name a merged model as model.base.")
 
 
 def _require_room_for_frozen_part(parents: Parents, lora: LoraConfig, is_quantized: bool) -> None:

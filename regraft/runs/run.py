@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from regraft.config import Config
+from regraft.data.embedding.checks import check_trainable
 from regraft.data.embedding.formats import wants_an_embedder
 from regraft.data.embedding.groups import GroupStore
 from regraft.data.embedding.passages import TRAINED
@@ -11,7 +12,6 @@ from regraft.data.preparing import prepare_data
 from regraft.data.sources import DataFile, find_data
 from regraft.data.store import TokenStore
 from regraft.data.summary import PreparedData
-from regraft.errors import InputError
 from regraft.evaluation.contestant import Contestant
 from regraft.evaluation.embedding.jobs import CorpusVectors, MiningJob
 from regraft.evaluation.exams import Exam, check_references, plan_exams, with_gate_for
@@ -180,24 +180,13 @@ def plan_run(config: Config, base: Base, data: PreparedData, parents: Parents = 
     config = with_gate_for(config, data.held_out)
     store = GroupStore(data.folder) if base.headless else TokenStore(data.folder)
     if isinstance(store, GroupStore):
-        _require_negatives(config, store)
+        check_trainable(config, store)
     plan = make_plan(config, store, base.shape)
     exams = plan_exams(config, data.held_out, data.sets)
     for exam in exams:
         check_references(exam, parents.tokenizer or base.folder, base.trust_remote_code)
     setup = make_setup(config, plan)
     return Run(config=config, base=base, data=data, plan=plan, setup=setup, exams=exams, parents=parents)
-
-
-def _require_negatives(config: Config, store: GroupStore) -> None:
-    settings = config.embedding
-    has_own = settings.group_size > 1 and (settings.mine_negatives or store.index["negatives"].any())
-    can_share = settings.in_batch_negatives and store.index["shares"].any() and len(store.passages) > 1
-    if not (has_own or (can_share and min(config.train.batch_size, len(store)) > 1)):
-        raise InputError(
-            "No query would have a negative, so nothing could be learnt. Give the rows negatives, set "
-            "embedding.mine_negatives, or use in-batch negatives with a train.batch_size above 1."
-        )
 
 
 def rehearse(

@@ -7,9 +7,11 @@ from regraft.config import Config
 from regraft.config.judging import BUILT_IN_METRICS, metric_name
 from regraft.data.census import distinct_rows, rows_digest
 from regraft.data.chat_template import read_chat_template
-from regraft.data.embedding.formats import states_an_embedder
+from regraft.data.embedding.formats import states_an_embedder, wants_an_embedder
 from regraft.data.embedding.held_out import corpus_files
+from regraft.data.embedding.layouts import is_flag_embedding
 from regraft.data.sources import DataFile, find_corpus, find_data, find_files
+from regraft.data.split import rows_of
 from regraft.evaluation.custom import source_digest
 from regraft.models.base import Pin, pin_base
 from regraft.promotion.parents import find_parents, parents_in_a_request
@@ -34,8 +36,8 @@ def take_in(config: Config) -> Intake:
     found = {"data.train": train, "data.eval": held_out, **find_sets(config)}
     found |= _corpora(corpus, found)
     rows = {key: rows_digest(files) for key, files in found.items() if files}
-    if apart := [file for file in train if not file.shares_negatives]:
-        rows["data.train"] = digest(rows["data.train"], rows_digest(apart))
+    if wants_an_embedder(config, lambda: train):
+        rows["data.train"] = digest(rows["data.train"], _batched_apart(train))
     mined_from = [rows.get("data.corpus")] if config.embedding.mine_negatives else []
     experiment = _experiment(config, base)
     request = Request(
@@ -46,6 +48,12 @@ def take_in(config: Config) -> Intake:
         row_counts=count_rows(found),
     )
     return Intake(request=request, base=base, train=train, held_out=held_out, corpus=corpus)
+
+
+def _batched_apart(train: list[DataFile]) -> list[tuple[str, bool]]:
+    """For these files it matters which rows they hold."""
+    apart = (file for file in train if not file.shares_negatives or is_flag_embedding(next(rows_of(file)).fields))
+    return sorted((rows_digest([file]), file.shares_negatives) for file in apart)
 
 
 def _corpora(own: list[DataFile], found: dict[str, list[DataFile]]) -> dict[str, list[DataFile]]:

@@ -8,7 +8,7 @@ from regraft.config import Config
 from regraft.data.embedding import formats
 from regraft.data.embedding.groups import GroupStore, GroupWriter
 from regraft.data.embedding.held_out import HeldOutWriter, corpus_files, held_out_digest, read_corpus
-from regraft.data.embedding.layouts import Judged, PairLayout, ScoredPair, is_flag_embedding, words_hash
+from regraft.data.embedding.layouts import Judged, PairLayout, ScoredPair, is_flag_embedding
 from regraft.data.embedding.texts import TextEncoder
 from regraft.data.rows import Row
 from regraft.data.sources import DataFile
@@ -34,7 +34,7 @@ class EmbeddingBuilder:
         bases_own = load_tokenizer(base.folder, base.trust_remote_code) if parents.tokenizer else self._tokenizer
         self._own_format = formats.own_format(base.folder, base.shape, bases_own)
         self._tally, self._trained_queries = Tally(), array("Q")
-        self._held_out_queries: list[tuple[str, int]] = []
+        self._held_out_queries: list[tuple[str, list[int]]] = []
 
     def write(self, out: Path) -> None:
         self._read(out)
@@ -71,7 +71,7 @@ class EmbeddingBuilder:
                 sample = layout.of(row)
                 held_out.see(row, sample, is_held_out)
                 if is_held_out:
-                    self._held_out_queries.append((row.origin, words_hash(" ".join(sample.inputs))))
+                    self._held_out_queries.append((row.origin, sample.hashes))
                 else:
                     self._train_on(sample, row, file, groups)
 
@@ -84,11 +84,11 @@ class EmbeddingBuilder:
         # FlagEmbedding's files are tasks of their own. Plain pairs may be one export in many files.
         pool = int(file.address[:15], 16) if is_flag_embedding(row.fields) else file.shares_negatives
         groups.add(sample, row.id, file.weight, pool, file.shares_negatives)
-        self._trained_queries.append(words_hash(sample.query.words))
+        self._trained_queries.extend(sample.hashes)
 
     def _count(self, store: GroupStore, encoder: TextEncoder, out: Path) -> DataCounts:
         trained = TrainedRows(out)
-        overlapping = [origin for origin, query in self._held_out_queries if trained.has_any([query])]
+        overlapping = [origin for origin, hashes in self._held_out_queries if trained.has_any(hashes)]
         for origin in overlapping:
             self._tally.note(origin, OVERLAP)
         tokens = truncated = 0

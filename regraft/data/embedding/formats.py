@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
 
 _USUAL_INSTRUCTION = "Given a query, find the passages that answer it."
+_RESERVED_POSITIONS = 2  # RoBERTa and its kin count from 2.
 _FOR_LANGUAGE_MODELS = ("text", "system", "chat_template", "chat_template_args", "allow_special_tokens")
 
 
@@ -56,8 +57,10 @@ def own_format(folder: Path, shape: Shape, tokenizer: Tokenizer) -> EmbeddingFor
         return trained
     stated = read_sentence_files(folder)
     settings = stated or SentenceSettings(pooling="lasttoken" if shape.is_causal_lm else "mean")
-    limits = settings.max_length or int(tokenizer.model_max_length), shape.max_positions
-    own = {"max_length": min(filter(None, limits)), "appends_stop": shape.is_causal_lm and not stated}
+    limit, positions = settings.max_length or int(tokenizer.model_max_length), shape.max_positions
+    if positions and limit > positions:
+        limit = positions if shape.is_causal_lm else positions - _RESERVED_POSITIONS
+    own = {"max_length": limit, "appends_stop": shape.is_causal_lm and not stated}
     return EmbeddingFormat(**settings.model_dump() | own)
 
 

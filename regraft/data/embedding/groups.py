@@ -129,4 +129,4 @@ class GroupStore:
 
 
 def _pair_hashes(keys: Sequence[int], passage_ids: Sequence[int]) -> NDArray[np.uint64]:
-    return np.array(keys, np.uint64)[:, None] * _ODD + np.array(passage_ids, np.uint64)
+    return np.asarray(np.array(keys, "<u8")[:, None] * _ODD + np.array(passage_ids, "<u8"))

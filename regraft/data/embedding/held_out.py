@@ -11,7 +11,7 @@ from regraft.data.embedding.passages import CORPUS, Passages, PassageWriter
 from regraft.data.eval_rows import EVAL_ROWS, EvalRow, digest_of, read_eval_rows, sample
 from regraft.data.rows import Row
 from regraft.data.sources import DataFile
-from regraft.data.split import Grouper, lines_or_rows
+from regraft.data.split import Grouper, rows_of
 from regraft.data.tally import Tally
 from regraft.records import digest
 
@@ -50,7 +50,7 @@ def corpus_files(own: list[DataFile], data: Iterable[DataFile]) -> list[DataFile
 
 
 def read_corpus(files: list[DataFile]) -> Iterator[Text]:
-    passages = (passage_of(row) for file in files for row in lines_or_rows(file))
+    passages = (passage_of(row) for file in files for row in rows_of(file))
     return (Text(words) for words in passages if words.strip())
 
 

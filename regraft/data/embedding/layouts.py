@@ -1,5 +1,6 @@
 """Recognises what a row holds for an embedder: a query with its passages, or two texts with a score."""
 
+import ast
 import json
 import math
 import re
@@ -15,6 +16,8 @@ GRADES = "pos_grades"
 _QUERIES = ("query", "anchor", "question", "sentence1", "text1")
 _POSITIVES = ("pos", "positive", "positives", "answer", "passage", "document", "sentence2", "text2")
 _NEGATIVE = re.compile(r"neg|(hard_)?negatives?(_?\d+)?")
+_LIST_COLUMN = re.compile(r"pos|neg|.*s")
+_QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'|\"(?:[^\"\\]|\\.)*\"")
 _SCORES = ("score", "label", "similarity")
 _PASSAGES = ("text", "passage", "document", "content", "contents")
 _SYMMETRIC_TYPES = ("symmetric_sts", "symmetric_clustering")
@@ -50,6 +53,11 @@ class Judged:
         return [self.query.words]
 
     @property
+    def hashes(self) -> list[int]:
+        """By which it is recognised in another row: one with the same query, or with the same two texts."""
+        return [words_hash(self.query.words), *(_pair_hash(self.query.words, one.words) for one in self.positives)]
+
+    @property
     def query_as_passage(self) -> Text:
         return self.positives[0]._replace(words=self.query.words)
 
@@ -68,6 +76,10 @@ class ScoredPair:
     @property
     def inputs(self) -> list[str]:
         return sorted([self.first, self.second])
+
+    @property
+    def hashes(self) -> list[int]:
+        return [_pair_hash(self.first, self.second)]
 
     def for_evaluation(self) -> Fields:
         return {"sentence1": self.first, "sentence2": self.second, "score": self.score}
@@ -99,7 +111,8 @@ class PairLayout:
             raise RowError("the query is empty. Give the row one, or remove it")
         if not any(positive.strip() for positive in positives):
             raise RowError("this row has no positive passage. Give it one, or remove it")
-        if not is_flag_embedding(fields) and (score := _first(fields, self._score_columns)):
+        is_a_search = is_flag_embedding(fields) or any(map(_NEGATIVE.fullmatch, fields))
+        if not is_a_search and (score := _first(fields, self._score_columns)):
             return ScoredPair(query, positives[0], _numbers([fields[score]], score)[0])
         return _judged(query, positives, fields, has_extras=not self._templates)
 
@@ -127,8 +140,11 @@ def is_flag_embedding(fields: Fields) -> bool:
 
 
 def words_hash(text: str) -> int:
-    """By which a query is recognised in another row."""
     return short_hash(text.split())
+
+
+def _pair_hash(one: str, other: str) -> int:
+    return short_hash(sorted([one.split(), other.split()]))
 
 
 def passage_of(row: Row) -> str:
@@ -164,7 +180,7 @@ def _judged(query: str, positives: list[str], fields: Fields, has_extras: bool) 
         grades=[max(1, round(grades[number])) for number in kept if number < len(positives)],
         teacher_scores=teacher and [teacher[number] for number in kept],
         kind=kind,
-        category=(as_text(extras.get("category")) or None) if is_flag_embedding(fields) else None,
+        category=(as_text(extras.get("category")) or None) if kind and kind.startswith("symmetric") else None,
     )
 
 
@@ -176,22 +192,32 @@ def _teacher_scores(fields: Fields, positives: int, negatives: int) -> list[floa
 
 
 def _one_each(fields: Fields, column: str, count: int) -> list[float]:
-    numbers = _numbers(_items(fields.get(column)), column)
+    numbers = _numbers(_items(fields.get(column), column), column)
     if numbers and len(numbers) != count:
         raise RowError(f"'{column}' has {len(numbers)} numbers for {count} passages. Give one for each")
     return numbers
 
 
-def _items(cell: Any) -> list[Any]:
-    """A table keeps a list as its JSON."""
-    if isinstance(cell, str) and re.match(r'\[\s*["\]\d-]', cell):
-        with suppress(ValueError):
-            cell = json.loads(cell)
+def _items(cell: Any, column: str) -> list[Any]:
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]") and _LIST_COLUMN.fullmatch(column):
+        cell = _written_list(cell)
     return cell if isinstance(cell, list) else [] if cell in (None, "") else [cell]
 
 
+def _written_list(cell: str) -> list[Any] | str:
+    """A table keeps a list as JSON, or as pandas prints it, with or without commas."""
+    with suppress(ValueError, RecursionError):
+        return list(json.loads(cell))
+    with suppress(ValueError, SyntaxError):
+        if not _QUOTED.sub("", cell[1:-1]).strip(", \n"):
+            return list(map(ast.literal_eval, _QUOTED.findall(cell)))
+    if cell.startswith(("['", '["')):
+        raise RowError(f"the list {cell[:40]}… cannot be read. Write it as JSON")
+    return cell
+
+
 def _texts(cell: Any, column: str) -> list[str]:
-    items = _items(cell)
+    items = _items(cell, column)
     if any(isinstance(item, dict | list) for item in items):
         raise RowError(f"'{column}' must be a text or a list of texts")
     return list(map(as_text, items))

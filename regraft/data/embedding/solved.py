@@ -26,7 +26,7 @@ def count_fitting(solved: list[str], instruction: str | None, encoder: TextEncod
 
 
 def fixed_examples(settings: EmbeddingConfig, store: GroupStore | None, encoder: TextEncoder) -> list[SolvedExample]:
-    """Those that are listed, or the training rows with the lowest ids, which stay the same as the data grows."""
+    """Those that are listed, or the training rows with the lowest ids, which seldom change as the data grows."""
     listed = settings.examples
     examples = listed if isinstance(listed, list) else list(islice(_candidates(settings, store, encoder), listed))
     fitting = count_fitting(list(map(encoder.format.solved, examples)), None, encoder)

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from regraft.data.embedding.held_out import holds_scored_pairs, read_queries, read_scored_pairs
-from regraft.data.embedding.layouts import Judged, ScoredPair, Text, words_hash
+from regraft.data.embedding.layouts import Judged, ScoredPair, Text
 from regraft.data.eval_rows import EvalRow
 from regraft.evaluation.embedding.embedder import Embedder
 from regraft.evaluation.embedding.jobs import CorpusVectors, VectorJob
@@ -73,6 +73,6 @@ def _searched(queries: Sequence[Judged], embedder: Embedder, sitting: Sitting) -
 
 
 def _outcome(held: EvalRow, sample: Judged | ScoredPair, found: dict[str, Any], trained: TrainedRows) -> Outcome:
-    in_training = isinstance(sample, Judged) and trained.has_any([words_hash(sample.query.words)])
+    in_training = trained.has_any(sample.hashes)
     names = {"row_id": f"{held.row.id:016x}", "group": f"{held.group:016x}", "in_training": in_training}
     return Outcome(**names | {"loss_sum": 0.0, "label_tokens": 1, "label_bytes": 1} | found)

@@ -10,7 +10,7 @@ import pyarrow.parquet
 from regraft.data.embedding.layouts import Text, passage_of, query_of
 from regraft.data.rows import Row
 from regraft.data.sources import require_unchanged
-from regraft.data.split import lines_or_rows
+from regraft.data.split import rows_of
 from regraft.data.templates import as_text
 from regraft.errors import InputError
 from regraft.evaluation.embedding.embedder import Embedder
@@ -37,9 +37,7 @@ def write_vectors(job: EmbeddingJob) -> Iterator[Advance]:
 
 def _texts(job: EmbeddingJob) -> Iterator[tuple[str, Text]]:
     """Each with its row's id, or else its number from 0."""
-    rows = (
-        (row for file in job.files for row in lines_or_rows(file)) if job.files else [Row({"text": job.text}, "TEXT")]
-    )
+    rows = (row for file in job.files for row in rows_of(file)) if job.files else [Row({"text": job.text}, "TEXT")]
     for number, row in zip(count(), rows):
         text = query_of(row) if job.stamp.role == "query" else Text(passage_of(row))
         if not (text.words.strip() or job.files):
