@@ -1,6 +1,6 @@
 # A language model becomes an in-context embedder that finds a message's intent. docs/embedders.md has the figures.
 # BANKING77 names a folder with the data set's test.csv, and the first 30 training rows of each label.
-name: banking77-in-context
+name: banking77_in_context
 task: embedding
 model:
   base: HuggingFaceTB/SmolLM2-135M

@@ -165,8 +165,8 @@ def test_environment_text_stays_a_reference_and_the_saved_config_loads_again(mon
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_config_loads(path, monkeypatch):
-    monkeypatch.setenv("BANKING77", "/data")
-    monkeypatch.setenv("E2E", "/data")
+    for variable in ("BANKING77", "E2E", "SCIFACT"):
+        monkeypatch.setenv(variable, "/data")
     assert load_config(path).name == path.stem
 
 
