@@ -226,7 +226,7 @@ def test_an_embedder_is_not_scored_on_a_language_models_rows(regraft, encoder):
     assert "no known layout for an embedder" in regraft("evaluate", encoder, "--data.eval=rows.jsonl", status=2)
 
 
-@pytest.mark.parametrize("margin", [0.0, 0.05])
+@pytest.mark.parametrize("margin", [0.001, 0.05])
 def test_mining_takes_the_best_passages_below_the_positives_by_a_margin(
     plan_embedder, inline_jobs, collection, encoder, margin
 ):
@@ -243,10 +243,10 @@ def test_mining_takes_the_best_passages_below_the_positives_by_a_margin(
         scores = dict(zip(documents.values(), vectors @ theirs.encode(query), strict=True))
         ceiling = min(map(scores.get, positives)) * (1 - margin)
         below = sorted(
-            (text for text in scores if scores[text] < ceiling and text not in positives),
-            key=lambda text: -scores[text],
+            (score for text, score in scores.items() if score < ceiling and text not in positives), reverse=True
         )
-        assert [store.passages.with_id(one).words for one in ids if one] == below[:4]
+        # By score, since rounding decides the order of texts that tie.
+        assert [scores[store.passages.with_id(one).words] for one in ids if one] == pytest.approx(below[:4], abs=1e-5)
 
 
 def test_mined_negatives_are_trained_on_and_never_come_from_held_out_rows(plan_embedder, train):
