@@ -1,4 +1,4 @@
-"""Makes a Prefect deployment of the flow, after refusing what could not work on the pool's machines."""
+"""Makes a Prefect deployment of a flow, after refusing what could not work on the pool's machines."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from prefect import Flow
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.objects import ConcurrencyLimitStrategy, ConcurrencyOptions, WorkPool
@@ -17,14 +18,16 @@ from pydantic import ValidationError
 from regraft.config.carrying import Carried
 from regraft.errors import InputError, suggest
 from regraft.flows.retraining import retrain
+from regraft.flows.searching import sweep, tune
 from regraft.flows.server import require_own_server
 from regraft.home import home
 from regraft.redaction import holds_secret, is_secret_name, redact_tokens
-from regraft.tasks.deployed import RESUBMISSIONS, ensure_automations
+from regraft.tasks.deployed import RESUBMISSIONS, ensure_automations, title_of
 from regraft.tracking.store import SERVER_SCHEMES
 
 log = logging.getLogger(__name__)
 
+_FLOWS: dict[str, Flow[..., Any]] = {flow.name: flow for flow in (retrain, tune, sweep)}
 _HEARTBEAT_SECONDS = 30
 _TRACKING_URI = "MLFLOW_TRACKING_URI"
 _RELATIVE_STORE = re.compile(r"sqlite(\+\w+)?:///[^/]")
@@ -39,10 +42,13 @@ class Placement:
     timezone: str = "UTC"
     job_variables: dict[str, Any] = field(default_factory=dict)
     resubmissions: int = RESUBMISSIONS
+    flow: str = "retrain"
 
 
 def deploy(config: Carried, placement: Placement) -> dict[str, Any]:
     schedules = [DeploymentScheduleCreate(schedule=_schedule(placement))] if placement.cron else []
+    if placement.flow == "sweep" and not config.content.get("sweep", {}).get("space"):
+        raise InputError("sweep.space is not set, so there is nothing to search. Give a key choices there.")
     require_own_server()
     with get_client(sync_client=True) as client:
         pool = _read_pool(client, placement.pool)
@@ -50,9 +56,9 @@ def deploy(config: Carried, placement: Placement) -> dict[str, Any]:
         if pool.type != "process":
             _require_portable(config, pool, variables)
         identity = _create(client, config, placement, variables, schedules)
-        ensure_automations(client, identity, config.name, _HEARTBEAT_SECONDS)
+        ensure_automations(client, identity, title_of(placement.flow, config.name), _HEARTBEAT_SECONDS)
     schedule = {"cron": placement.cron, "timezone": placement.timezone}
-    return {"deployment": f"{retrain.name}/{config.name}", "id": identity, "pool": pool.name, **schedule}
+    return {"deployment": f"{placement.flow}/{config.name}", "id": identity, "pool": pool.name, **schedule}
 
 
 def _create(
@@ -62,17 +68,18 @@ def _create(
     variables: dict[str, Any],
     schedules: list[DeploymentScheduleCreate],
 ) -> str:
+    flow = _FLOWS[placement.flow]
     one_at_a_time = ConcurrencyOptions(
         collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW, grace_period_seconds=_START_SECONDS
     )
     try:
         identity = client.create_deployment(
-            client.create_flow(retrain),
+            client.create_flow(flow),
             config.name,
-            description=retrain.description,
-            entrypoint=f"{retrain.fn.__module__}.{retrain.fn.__name__}",
+            description=flow.description,
+            entrypoint=f"{flow.fn.__module__}.{flow.fn.__name__}",
             parameters={"config": config.content, "overrides": {}, "resubmissions": placement.resubmissions},
-            parameter_openapi_schema=retrain.parameters.model_dump_for_openapi(),
+            parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
             work_pool_name=placement.pool,
             job_variables=variables,
             schedules=schedules,

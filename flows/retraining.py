@@ -9,14 +9,16 @@ from regraft.models.parents import NO_PARENTS
 from regraft.processes.standby import worker_on_standby
 from regraft.runs.provenance import DebugLog
 from regraft.runs.result import Result
-from regraft.runs.run import plan_run
+from regraft.runs.run import Run, plan_run
 from regraft.scheduling.intake import Intake
+from regraft.search.engine.tuning import with_settings
 from regraft.tasks.deployed import RESUBMISSIONS, take_turn
 from regraft.tasks.inputs import find_nothing_new, find_parents, load_model, prepare_data, read_data, resolve_config
 from regraft.tasks.judging import evaluate, find_champion, promote
 from regraft.tasks.model import find_latest_checkpoint, merge, mine_negatives, prepare_adapter, train
 from regraft.tasks.records import record_result, record_skip
 from regraft.tasks.scopes import flow_scope, run_scope
+from regraft.tasks.searching import tune_engine
 from regraft.tracking.memory import Beginning
 
 
@@ -38,14 +40,14 @@ def retrain(
     Returns:
         The content of the run's result.json.
     """
-    with flow_scope(str((config or {}).get("name", "regraft"))) as scope:
+    with flow_scope(config) as scope:
         take_turn(resubmissions)
         resolved = resolve_config(config or {}, configs or [], overrides or {})
         with scope.of(resolved):
-            return _carry_out(resolved, scope.debug_log).model_dump(mode="json")
+            return carry_out(resolved, scope.debug_log).model_dump(mode="json")
 
 
-def _carry_out(config: Config, debug_log: DebugLog) -> Result:
+def carry_out(config: Config, debug_log: DebugLog) -> Result:
     start = read_data(config)
     if earlier := find_nothing_new(config, start):
         return record_skip(config, earlier)
@@ -53,10 +55,16 @@ def _carry_out(config: Config, debug_log: DebugLog) -> Result:
         return _retrain(config, start, debug_log)
 
 
-def _retrain(config: Config, start: Intake | Beginning, debug_log: DebugLog) -> Result:
+def plan(config: Config, start: Intake | Beginning) -> Run:
     base = load_model(config, start)
     parents = find_parents(config, base, start) if config.lora.parents else NO_PARENTS
-    run = plan_run(config, base, prepare_data(config, base, start, parents), parents)
+    return plan_run(config, base, prepare_data(config, base, start, parents), parents)
+
+
+def _retrain(config: Config, start: Intake | Beginning, debug_log: DebugLog) -> Result:
+    run = plan(config, start)
+    if config.train.tune and not run.is_trained:
+        run = with_settings(run, tune_engine(run).best["settings"])
     with run_scope(run, start, debug_log) as (tracker, mirror):
         prepare_adapter(run, tracker)
         if run.mining_job:

@@ -1,6 +1,7 @@
 """The errors that regraft raises on purpose. Each message names the cause and the remedy."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 from regraft.redaction import redact
@@ -22,15 +23,34 @@ class TransientError(RegraftError):
     """A server did not answer or a process was killed. Trying again may help."""
 
 
+class KilledError(TransientError):
+    """By SIGKILL, which is how the kernel answers a lack of memory."""
+
+
+class CrashedError(TransientError):
+    """By a fault of its own, such as SIGSEGV."""
+
+
+class StoppedError(RegraftError):
+    """A process was asked to stop, and has."""
+
+
 class OutOfMemoryError(RegraftError):
     """Smaller micro-batches may help."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has a class for it on a GPU only, and CUDA's libraries report it in words of their own."""
-    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    signs = ("out of memory", "can't allocate memory", "Cannot allocate memory", "ALLOC_FAILED", "std::bad_alloc")
     is_named = type(error).__name__ in ("OutOfMemoryError", "MemoryError")
-    return is_named or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs))
+    return is_named or (isinstance(error, RuntimeError | OSError) and any(sign in str(error) for sign in signs))
+
+
+def is_a_last_gasp(line: str) -> bool:
+    """What C++, Rust and the C library print as they end a process for want of memory."""
+    return bool(
+        re.fullmatch(r"what\(\): +std::bad_alloc|memory allocation of \d+ bytes failed|cannot allocate .*", line)
+    )
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 
 from rich.console import Console
@@ -37,11 +38,25 @@ class _Clock:
         return f"{timedelta(seconds=round(seconds))} left"
 
 
+_label: ContextVar[str] = ContextVar("label", default="")
+
+
+@contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """For work that may run beside other work: its progress goes into lines that name it, and not into a bar."""
+    token = _label.set(label)
+    try:
+        yield
+    finally:
+        _label.reset(token)
+
+
 @contextmanager
 def progress(title: str) -> Iterator[ShowProgress]:
-    clock, next_line = _Clock(), 0.0
+    clock, next_line, label = _Clock(), 0.0, _label.get()
+    has_bar, heading = console.is_terminal and not label, f"{label}: {title}" if label else title
     columns = TextColumn(title), BarColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False) as bar:
+    with Progress(*columns, console=console, disable=not has_bar, redirect_stdout=False) as bar:
         task = bar.add_task("starting", total=None)
 
         def show(done: int, total: int, note: str) -> None:
@@ -49,7 +64,7 @@ def progress(title: str) -> Iterator[ShowProgress]:
             status = ", ".join(filter(None, [f"{done}/{total}", note, clock.time_left(done, total)]))
             bar.update(task, completed=done, total=total, description=status)
             if done == total or time.monotonic() >= next_line:
-                log.log(logging.DEBUG if console.is_terminal else logging.INFO, "%s %s", title, status)
+                log.log(logging.DEBUG if has_bar else logging.INFO, "%s %s", heading, status)
                 next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
 
         yield show

@@ -40,7 +40,13 @@ def take_turn(resubmissions: int) -> None:
         )
     with get_client(sync_client=True) as client:
         _cancel_backlog(client, deployment.id)
-        ensure_automations(client, deployment.id, deployment.name, get_current_settings().flows.heartbeat_frequency)
+        heartbeat = get_current_settings().flows.heartbeat_frequency
+        ensure_automations(client, deployment.id, title_of(flow_run.flow_name, deployment.name), heartbeat)
+
+
+def title_of(flow_name: str, deployment_name: str) -> str:
+    """For a deployment's automations. One model can have a deployment of each flow."""
+    return deployment_name if flow_name == "retrain" else f"{deployment_name} {flow_name}"
 
 
 def ensure_automations(client: SyncPrefectClient, deployment_id: UUID | str, name: str, heartbeat: int | None) -> None:

@@ -10,7 +10,7 @@ from regraft.runs.run import Run
 from regraft.scheduling.mirror import Mirror
 from regraft.tasks.base import note_reuse, regraft_task
 from regraft.tracking.tracker import Tracker, flatten
-from regraft.training.checkpoints import ensure_final_adapter, is_final
+from regraft.training.checkpoints import ensure_final_adapter
 from regraft.training.history import Step
 from regraft.training.launch import ensure_trained
 
@@ -31,7 +31,7 @@ def prepare_adapter(run: Run, tracker: Tracker) -> None:
 @regraft_task
 def mine_negatives(run: Run) -> None:
     assert run.mining_job
-    note_reuse(is_final(run.folder.adapter, run.plan.steps) or ensure_mined(run.mining_job))
+    note_reuse(run.is_trained or ensure_mined(run.mining_job))
 
 
 @regraft_task
@@ -41,7 +41,7 @@ def train(run: Run, tracker: Tracker, mirror: Mirror | None) -> None:
             mirror.require_lock()
         tracker.log_step(step)
 
-    note_reuse(is_final(run.folder.adapter, run.plan.steps) or ensure_trained(run.train_job, on_step))
+    note_reuse(run.is_trained or ensure_trained(run.train_job, on_step))
 
 
 @regraft_task

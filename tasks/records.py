@@ -60,7 +60,7 @@ def open_run(run: Run, start: Intake | Beginning) -> Tracker:
         remember_rows(tracker, start)
     beginning = Beginning(request=start.request, base=run.base.pin, run=run.name, data=run.data.folder.name)
     remember_beginning(tracker, flow_run.id, flow_run.run_count, beginning)
-    remember_parents(tracker, start.request, run.parents.resolved)
+    remember_parents(tracker, start.request.training, run.parents.resolved)
     # config.yaml is resolve_config's output, but has no place until the run has a name.
     note_reuse(config_is_unchanged, "resolve_config")
     return tracker

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from prefect.logging.handlers import APILogHandler
 
@@ -41,7 +42,8 @@ class FlowScope:
 
 
 @contextmanager
-def flow_scope(name: str) -> Iterator[FlowScope]:
+def flow_scope(carried: dict[str, Any] | None) -> Iterator[FlowScope]:
+    name = str((carried or {}).get("name", "regraft"))
     scope, prefect_log = FlowScope(name, DebugLog()), APILogHandler(logging.INFO)
     prefect_log.setFormatter(RedactingFormatter())
     token = reused_tasks.set({})

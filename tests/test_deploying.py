@@ -267,3 +267,26 @@ def test_the_shipped_config_loads_and_the_servers_are_the_tested_versions(monkey
     )
     compose = (DEPLOYMENTS / "compose.yaml").read_text()
     assert (f"prefect:{pins['prefect']}-" in compose, f"mlflow=={pins['mlflow']} " in compose) == (True, True)
+
+
+@pytest.mark.parametrize("name", ["tune", "sweep"])
+def test_a_search_is_deployed_beside_the_retraining_and_runs_from_what_the_deployment_carries(
+    prefect, config_file, regraft, one_rank_world, name
+):
+    from prefect.flow_engine import run_flow
+    from prefect.flows import load_flow_from_entrypoint
+
+    words = [config_file, f"--name=beside-{name}", "--pool=regraft-process"]
+    assert "sweep.space is not set" in regraft("deploy", *words, "--flow=sweep", status=2)
+    spaces = ["--tune.space.train.zero=[0,1]", "--sweep.space.train.lr=[1e-6,1e-2]", "--sweep.stop_early=false"]
+    regraft("deploy", *words)
+    deployed = regraft("deploy", *words, *spaces, f"--flow={name}")
+    assert deployed["deployment"] == f"{name}/beside-{name}"
+    assert sum(one.name.startswith(f"regraft beside-{name}") for one in prefect.read_automations()) == 4
+    config_file.unlink()
+    run = prefect.create_flow_run_from_deployment(deployed["id"])
+    result = run_flow(
+        load_flow_from_entrypoint(prefect.read_deployment(deployed["id"]).entrypoint), run, run.parameters
+    )
+    assert [trial["status"] for trial in result["trials"]] == ["ok", "ok"]
+    assert sum(one.name.startswith(f"regraft beside-{name}") for one in prefect.read_automations()) == 4

@@ -11,7 +11,7 @@ from regraft.config.schema import Dtype
 from regraft.errors import InputError
 
 _OVERRIDES = "Any config key can be overridden, as in --train.lr=1e-4. Later files win, and overrides win over files."
-_TAKE_OVERRIDES = {"run", "check", "evaluate", "promote", "deploy"}
+_TAKE_OVERRIDES = {"run", "tune", "sweep", "check", "evaluate", "promote", "deploy"}
 _OWN_PRECISION = "the one it was trained or merged in; for other models bf16 on a GPU, and fp32 on a CPU"
 
 _Commands = dict[str, argparse.ArgumentParser]
@@ -89,6 +89,11 @@ def _run(command: argparse.ArgumentParser) -> None:
     command.add_argument("configs", nargs="+", metavar="CONFIG", help="YAML files")
 
 
+def _search(command: argparse.ArgumentParser) -> None:
+    _run(command)
+    command.add_argument("--again", action="store_true", help="repeat the trials of a search that has ended")
+
+
 def _check(command: argparse.ArgumentParser) -> None:
     _run(command)
     command.add_argument("--show", type=_count, default=3, metavar="N", help="training rows to show (default: 3)")
@@ -133,6 +138,7 @@ def _promote(command: argparse.ArgumentParser) -> None:
 def _deploy(command: argparse.ArgumentParser) -> None:
     _run(command)
     command.add_argument("--pool", required=True, metavar="NAME", help="a work pool of your Prefect server")
+    command.add_argument("--flow", choices=["retrain", "tune", "sweep"], default="retrain", help="default: retrain")
     command.add_argument("--cron", metavar="EXPR", help="the schedule, as in '0 2 * * *' (default: none)")
     command.add_argument("--timezone", default="UTC", metavar="ZONE", help="of the schedule (default: UTC)")
     command.add_argument(
@@ -197,6 +203,8 @@ def _count(text: str) -> int:
 _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "run": ("train, merge and evaluate a model, and promote it if it is better", _run),
     "check": ("validate the config and data, and show what is trained", _check),
+    "tune": ("find the fastest engine settings that fit this machine", _search),
+    "sweep": ("find the best settings on a validation split, and run the winner", _search),
     "merge": ("merge an adapter into its base, and verify the files", _merge),
     "evaluate": ("score any model on a config's evaluation rows", _evaluate),
     "predict": ("ask a model in the format that it was trained on", _predict),
@@ -204,7 +212,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "status": ("show the champion and its history", _name),
     "promote": ("make a model the champion by hand", _promote),
     "rollback": ("go back to the previous champion", _name),
-    "deploy": ("run the flow on a schedule, on a Prefect work pool", _deploy),
+    "deploy": ("run a flow on a schedule, on a Prefect work pool", _deploy),
     "export": ("write a model's files for an inference server", _export),
     "gc": ("free disk space", _gc),
     "ui": ("open MLflow's UI", _ui),

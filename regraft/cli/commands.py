@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 from rich.console import RenderableType
 
 from regraft.cache import using_cache
-from regraft.cli import display, operations, registry, scores
+from regraft.cli import display, operations, registry, scores, searches
+from regraft.cli.running import run_flow
 from regraft.config import Config, load_config
 from regraft.config.carrying import carry_config
 from regraft.config.loading import load_config_without_training
+from regraft.config.spaces import sweep_space, tune_space
 from regraft.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,10 +34,22 @@ class Output:
 
 def run(arguments: Namespace) -> Output | None:
     config = load_config(arguments.configs, arguments.overrides)
-    from regraft.cli.running import run_flow
-
-    result = run_flow(config, arguments.configs, arguments.overrides)
+    result = run_flow("retrain", config, arguments.configs, arguments.overrides)
     return None if result is None else Output(result, display.result(result))
+
+
+def tune(arguments: Namespace) -> Output | None:
+    config = load_config(arguments.configs, arguments.overrides | {"train.tune": True})
+    tune_space(config)
+    result = run_flow("tune", config, arguments.configs, arguments.overrides, again=arguments.again)
+    return None if result is None else Output(result, searches.tune(result))
+
+
+def sweep(arguments: Namespace) -> Output | None:
+    config = load_config(arguments.configs, arguments.overrides)
+    sweep_space(config)
+    result = run_flow("sweep", config, arguments.configs, arguments.overrides, again=arguments.again)
+    return None if result is None else Output(result, searches.sweep(result))
 
 
 @using_cache()
@@ -151,7 +165,7 @@ def deploy(arguments: Namespace) -> Output:
 
     variables = operations.job_variables(arguments.job_variable)
     placement = deploying.Placement(
-        arguments.pool, arguments.cron, arguments.timezone, variables, arguments.resubmissions
+        arguments.pool, arguments.cron, arguments.timezone, variables, arguments.resubmissions, arguments.flow
     )
     document = deploying.deploy(config, placement)
     return Output(document, operations.deployment(document))
@@ -199,5 +213,8 @@ def _loading(arguments: Namespace, config: Config | None = None) -> "Loading":
 
 COMMANDS: dict[str, Callable[[Namespace], Output | None]] = {
     command.__name__: command
-    for command in (run, check, merge, evaluate, predict, adapter, status, promote, rollback, deploy, export, gc, ui)
+    for command in (
+        *(run, check, tune, sweep, merge, evaluate, predict, adapter),
+        *(status, promote, rollback, deploy, export, gc, ui),
+    )
 }

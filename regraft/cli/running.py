@@ -1,4 +1,4 @@
-"""`regraft run`. Imports are local, so that the slow ones overlap with the start of the other processes."""
+"""Runs a flow for a command. Imports are local, so that the slow ones overlap with other processes' start."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -12,15 +12,18 @@ from regraft.processes.standby import worker_on_standby
 from regraft.redaction import redact
 
 
-def run_flow(config: Config, files: list[str], overrides: dict[str, str]) -> dict[str, Any] | None:
+def run_flow(
+    name: str, config: Config, files: list[str], overrides: dict[str, str], **options: bool
+) -> dict[str, Any] | None:
     """Returns None on a rank other than the first, under torchrun or srun."""
     allocation = find_allocation()
     if allocation and not allocation.leads:
         allocation.follow()
         return None
     with leading(allocation), ExitStack() as processes:
-        _rehearse_if_needed(config, processes)
-        from regraft.flows import retrain
+        with using_cache():
+            _REHEARSALS[name](config, processes)
+        from regraft import flows
         from regraft.flows.server import prefect_server
         from regraft.tracking.store import open_experiment
 
@@ -28,10 +31,10 @@ def run_flow(config: Config, files: list[str], overrides: dict[str, str]) -> dic
         # Prefect stores a flow's parameters, but masks a SecretStr.
         masked = {key: text if redact(text) == text else SecretStr(text) for key, text in overrides.items()}
         with prefect_server():
-            return retrain(files, masked)
+            result: dict[str, Any] = getattr(flows, name)(files, masked, **options)
+            return result
 
 
-@using_cache()
 def _rehearse_if_needed(config: Config, processes: ExitStack) -> None:
     """Bad input is reported before the flow starts, and unchanged data is not tokenised."""
     from regraft.scheduling.intake import rehearse_intake, take_in
@@ -41,3 +44,18 @@ def _rehearse_if_needed(config: Config, processes: ExitStack) -> None:
     if not find_reason_to_skip(config, intake):
         processes.enter_context(worker_on_standby())
         rehearse_intake(config, intake)
+
+
+def _rehearse_tune(config: Config, processes: ExitStack) -> None:
+    from regraft.scheduling.intake import rehearse_intake, take_in
+
+    rehearse_intake(config, take_in(config))
+
+
+def _rehearse_sweep(config: Config, processes: ExitStack) -> None:
+    from regraft.search.sweep.planning import plan_sweep
+
+    plan_sweep(config)
+
+
+_REHEARSALS = {"retrain": _rehearse_if_needed, "tune": _rehearse_tune, "sweep": _rehearse_sweep}

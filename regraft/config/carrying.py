@@ -49,7 +49,7 @@ def _with_template_read(setting: Setting) -> Setting:
 
 def _refuse_secrets(setting: Setting) -> None:
     def check(text: str) -> None:
-        if redact_tokens(text) != text or (setting.key[-1] not in PROMPT_KEYS and holds_secret(text)):
+        if redact_tokens(text) != text or (keys.meant(setting.key)[-1] not in PROMPT_KEYS and holds_secret(text)):
             raise InputError(
                 f"{setting.origin}: {'.'.join(setting.key)} holds a secret, and Prefect would store it. "
                 "Write ${NAME} in its place, and set that variable on the workers."

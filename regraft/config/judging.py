@@ -13,6 +13,7 @@ from regraft.config.types import (
     Count,
     Listed,
     Paths,
+    Removable,
     Section,
     Task,
     Text,
@@ -46,18 +47,12 @@ def _check_metric(metric: str) -> str:
     return metric
 
 
-def _without_removed(named: Any) -> Any:
-    """A later layer removes an entry by setting it to null."""
-    return {name: item for name, item in named.items() if item is not None} if isinstance(named, dict) else named
-
-
 def _numbered(templates: Any) -> Any:
     return {str(n): item for n, item in enumerate(templates, 1)} if isinstance(templates, list) else templates
 
 
 Metric = Annotated[str, AfterValidator(_check_metric)]
 Metrics = Annotated[list[Metric], Listed]
-Removable = BeforeValidator(_without_removed)
 
 
 class SetConfig(Section):

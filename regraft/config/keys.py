@@ -13,6 +13,10 @@ ANY_NAME = "NAME"
 """Stands for a name that the user chooses, as in evaluate.sets.NAME.path."""
 
 
+SPACES = (("tune", "space"), ("sweep", "space"))
+"""Their entries are named by other keys, as in ("sweep", "space", "train.lr")."""
+
+
 def _walk(annotation: Any, key: Key) -> Iterator[tuple[Key, Any]]:
     if key:
         yield key, annotation
@@ -44,6 +48,25 @@ def generic(key: Key) -> Key:
     return known
 
 
+def from_dotted(dotted: str) -> Key:
+    """A module's name, and an entry of a space, have dots of their own."""
+    is_dotted_name = dotted.startswith(("lora.ranks.", *(".".join((*space, "")) for space in SPACES)))
+    return tuple(dotted.split(".", 2 if is_dotted_name else -1))
+
+
+def meant(key: Key) -> Key:
+    """For an entry of a space, the key that it gives choices for. Any other key is itself."""
+    return from_dotted(key[2]) if key[:2] in SPACES and len(key) > 2 else key
+
+
+def overlap(one: Key, other: Key) -> bool:
+    return one[: len(other)] == other[: len(one)]
+
+
+def is_a_range(value: Any) -> bool:
+    return isinstance(value, dict) and bool({"low", "high"} & value.keys())
+
+
 def is_section(key: Key) -> bool:
     return not key or _is_section_type(ANNOTATIONS.get(generic(key)))
 
@@ -63,12 +86,19 @@ def is_known(key: Key) -> bool:
 
 
 def takes_collection(key: Key) -> bool:
-    annotation = ANNOTATIONS.get(generic(key))
-    return is_section(key) or is_free_form(key) or any(_mentions(annotation, kind) for kind in (list, tuple, dict))
+    return is_section(key) or is_free_form(key) or holds_names(key) or takes_list(key)
+
+
+def takes_list(key: Key) -> bool:
+    return any(_mentions(ANNOTATIONS.get(generic(key)), kind) for kind in (list, tuple))
+
+
+def takes_fraction(key: Key) -> bool:
+    return _mentions(ANNOTATIONS.get(generic(key)), float)
 
 
 def takes_null(key: Key) -> bool:
-    return holds_names(key[:-1]) or _mentions(ANNOTATIONS.get(generic(key)), type(None))
+    return holds_names(key[:-1]) or key[:-1] in SPACES or _mentions(ANNOTATIONS.get(generic(key)), type(None))
 
 
 def nearest(key: Key) -> str:

@@ -64,7 +64,7 @@ def validate_deferred(settings: list[Setting]) -> None:
         Config.model_validate(nest(settings))
     except ValidationError as error:
         if errors := [found for found in error.errors() if _key_of(found) not in waiting]:
-            raise InputError(_explain(errors, settings)) from None
+            raise InputError(explain(errors, settings)) from None
     if nest(settings)["data"].get("train") is None:
         raise InputError(_not_set("data.train"))
 
@@ -73,7 +73,7 @@ def _validate(settings: list[Setting]) -> Config:
     try:
         config = Config.model_validate(nest(settings))
     except ValidationError as error:
-        raise InputError(_explain(error.errors(), settings)) from None
+        raise InputError(explain(error.errors(), settings)) from None
     # Through JSON, to shed the parser's own subclasses of str and dict.
     config._references = {s.key: json.loads(json.dumps(s.written)) for s in settings if s.written != s.value}
     return config
@@ -82,13 +82,9 @@ def _validate(settings: list[Setting]) -> Config:
 def _keep_winners(layers: Iterable[Setting]) -> list[Setting]:
     winners: list[Setting] = []
     for setting in layers:
-        winners = [earlier for earlier in winners if not _overlap(earlier.key, setting.key)]
+        winners = [earlier for earlier in winners if not keys.overlap(earlier.key, setting.key)]
         winners.append(setting)
     return winners
-
-
-def _overlap(one: Key, other: Key) -> bool:
-    return one[: len(other)] == other[: len(one)]
 
 
 def nest(settings: list[Setting]) -> dict[str, Any]:
@@ -102,7 +98,7 @@ def nest(settings: list[Setting]) -> dict[str, Any]:
     return tree
 
 
-def _explain(errors: list[ErrorDetails], settings: list[Setting]) -> str:
+def explain(errors: list[ErrorDetails], settings: list[Setting]) -> str:
     """One message, about the first key that is wrong."""
     key = _key_of(errors[0])
     name = ".".join(key)
@@ -138,6 +134,8 @@ def _remedy(errors: list[ErrorDetails], setting: Setting) -> str:
             return f"{NAME_RULE}."
     if isinstance(setting.written, dict) and not keys.takes_collection(setting.key):
         return "YAML reads braces as a mapping: put the value in quotes."
+    if isinstance(setting.written, list) and not keys.takes_collection(setting.key):
+        return "It takes one value. Choices to search go under sweep.space, or for speed under tune.space."
     # A union fails once for each alternative. Those that the value had the right shape for say the most.
     specific = [error for error in errors if not error["type"].endswith("_type")] or errors
     if kind in ("query", "source") and not (

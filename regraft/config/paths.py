@@ -19,7 +19,7 @@ _LOCAL = re.compile(r"/|~/|(file|local)://|sqlite(\+\w+)?:///(?!\$)")
 
 def anchor_paths(setting: Setting) -> Setting:
     """Makes relative paths absolute, while it is still known which file named them."""
-    anchored = _ANCHORS.get(keys.generic(setting.key))
+    anchored = _ANCHORS.get(keys.generic(keys.meant(setting.key)))
     if anchored is None:
         return setting
 
@@ -41,7 +41,7 @@ def anchor_paths(setting: Setting) -> Setting:
 
 def local_paths(setting: Setting) -> Iterator[str]:
     """The files of this machine that an anchored setting names."""
-    if keys.generic(setting.key) not in _ANCHORS:
+    if keys.generic(keys.meant(setting.key)) not in _ANCHORS:
         return
     for item in setting.written if isinstance(setting.written, list) else [setting.written]:
         for text in (item.get(name) for name in _ITEM_PATHS) if isinstance(item, dict) else [item]:
@@ -101,5 +101,6 @@ _ANCHORS: dict[Key, Anchor] = {
     ("evaluate", "metrics"): _own_functions,
     (*A_SET, "metrics"): _own_functions,
     ("gate", "metric"): _own_functions,
+    ("sweep", "metric"): _own_functions,
     ("gate", "guards"): _own_functions,
 }

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from regraft.config.embedding import EmbeddingConfig
 from regraft.config.judging import EvaluateConfig, GateConfig
+from regraft.config.searching import SweepConfig, TuneConfig
 from regraft.config.types import (
     NAME_PATTERN,
     Auto,
@@ -152,6 +153,7 @@ class TrainConfig(Section):
     fast_path: bool = True
     deepspeed: FreeForm | None = None
     hostfile: Text | None = None
+    tune: bool = False
 
 
 class MergeConfig(Section):
@@ -179,6 +181,8 @@ class Config(Section):
     evaluate: EvaluateConfig = EvaluateConfig()
     gate: GateConfig = GateConfig()
     retrain: RetrainConfig = RetrainConfig()
+    tune: TuneConfig = TuneConfig()
+    sweep: SweepConfig = SweepConfig()
 
     _references: Mapping[tuple[str, ...], Any] = PrivateAttr(default_factory=dict)
 
@@ -209,8 +213,8 @@ class Config(Section):
         gate = self.gate if "metric" in self.gate.model_fields_set else self.gate.model_copy(update={"metric": metric})
         return self.model_copy(update={"gate": gate})
 
-    def shareable(self) -> dict[str, Any]:
-        """The config as it may be shown or stored: text from the environment is left as its `${NAME}` reference."""
+    def as_written(self) -> dict[str, Any]:
+        """With text from the environment left as its `${NAME}` reference."""
         content = self.model_dump(mode="json")
         for (*sections, key), written in self._references.items():
             section = content
@@ -218,6 +222,11 @@ class Config(Section):
                 section = section[name]
             if not isinstance(section[key], int | float):
                 section[key] = written
+        return content
+
+    def shareable(self) -> dict[str, Any]:
+        """As it may be shown or stored."""
+        content = self.as_written()
         hidden: dict[str, Any] = map_text(content, redact)
         # A URL in a prompt is the user's text, and the saved config must give the same prompt again.
         for clear, section in zip(_with_prompts(content), _with_prompts(hidden), strict=True):

@@ -23,6 +23,11 @@ def read_layers(value: Any) -> list[int]:
     return [layer for span in spans for layer in span]
 
 
+def _without_removed(named: Any) -> Any:
+    """A later layer removes an entry by setting it to null."""
+    return {name: item for name, item in named.items() if item is not None} if isinstance(named, dict) else named
+
+
 Auto = Literal["auto"]
 Task = Literal["text", "completion", "chat", "embedding"]
 
@@ -32,6 +37,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 FreeForm = Annotated[dict[str, Any], BeforeValidator(guess_types)]
 Listed = BeforeValidator(split_commas)
+Removable = BeforeValidator(_without_removed)
 Layers = Annotated[list[int], BeforeValidator(read_layers)]
 
 NAME_PATTERN = r"^\w[\w.-]*$"

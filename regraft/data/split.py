@@ -69,7 +69,7 @@ def rows_of(file: DataFile) -> Iterator[Row]:
 def _holdout_test(data: DataConfig, grouper: Grouper, files: list[DataFile]) -> Callable[[Row], bool]:
     rows = (row for file in files for row in rows_of(file))
     if column := data.split_by_date:
-        newest = newest_groups(((grouper.group(row), _time(row, column)) for row in rows), data.eval_fraction)
+        newest = newest_groups(((grouper.group(row), time_of(row, column)) for row in rows), data.eval_fraction)
         return lambda row: grouper.group(row) in newest
     bound = holdout_bound(map(grouper.group, rows), data.eval_fraction)
     return lambda row: grouper.group(row) < bound
@@ -109,7 +109,7 @@ def newest_groups(dated_groups: Iterable[tuple[int, float]], fraction: float) ->
     return chosen
 
 
-def _time(row: Row, column: str) -> float:
+def time_of(row: Row, column: str) -> float:
     text = _cell(row, column, "data.split_by_date").strip()
     try:
         if text.replace(".", "", 1).isdecimal() and math.isfinite(float(text)):

@@ -1,19 +1,21 @@
 """What this machine offers. torch is imported late: it takes seconds, and a config error should not wait for it."""
 
 import ctypes
+import re
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from regraft.config.schema import Precision
+from regraft.processes.enclosure import VISIBLE_GPUS, enclosed_environment
 
-_GROUP = Path("/sys/fs/cgroup")
 _FIRST_WITH_BF16 = 8
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def gpu_count() -> int:
+    """That this thread's child processes will see."""
+    if own := enclosed_environment().get(VISIBLE_GPUS):
+        return len(own.split(","))
     import torch
 
     return torch.cuda.device_count()  # asks the driver's management library, so it holds no GPU memory
@@ -26,13 +28,13 @@ def gpu_memory() -> int:
     return int(min(torch.cuda.get_device_properties(number).total_memory for number in range(gpu_count())))
 
 
-def main_memory() -> int:
-    """In bytes. A container may have less than its machine."""
-    total = int(psutil.virtual_memory().total)
-    for limit in (_GROUP / "memory.max", _GROUP / "memory" / "memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            total = min(total, int(limit.read_text()))
-    return total
+def device_names() -> list[str]:
+    """The GPUs', or else the processor's."""
+    import torch
+
+    if gpus := gpu_count():
+        return [torch.cuda.get_device_name(number) for number in range(gpus)]
+    return [*re.findall(r"model name\s*: (.*)", _processor())[:1], torch.backends.cpu.get_cpu_capability()]
 
 
 def keep_freed_memory() -> None:
@@ -44,9 +46,13 @@ def keep_freed_memory() -> None:
 
 
 def is_amd() -> bool:
+    return "AuthenticAMD" in _processor()
+
+
+def _processor() -> str:
     with suppress(OSError):
-        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    return False
+        return Path("/proc/cpuinfo").read_text()
+    return ""
 
 
 def best_precision() -> Precision:

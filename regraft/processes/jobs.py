@@ -8,7 +8,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from regraft import errors
-from regraft.errors import OutOfMemoryError, RegraftError, TransientError
+from regraft.errors import CrashedError, KilledError, OutOfMemoryError, RegraftError, TransientError, is_a_last_gasp
+from regraft.processes.enclosure import current_enclosure, enclosed_environment
 from regraft.processes.standby import current_standby
 from regraft.processes.tether import stop
 from regraft.processes.worker import Inbox, Process, Worker, start_child
@@ -50,11 +51,15 @@ def run_on(processes: Sequence[Process], title: str, target: str, job: Record, o
 
 def share_of_cores(processes: int) -> dict[str, str]:
     """For the environment of one of several, unless the user has set it."""
-    threads = str(max(1, len(os.sched_getaffinity(0)) // processes))
+    lent = enclosed_environment().get("OMP_NUM_THREADS", "")
+    cores = int(lent) if lent.isdecimal() else len(os.sched_getaffinity(0))
+    threads = str(max(1, cores // processes))
     return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads)} if processes > 1 else {}
 
 
 def _supervise(title: str, workers: list[Worker], on_event: OnEvent) -> None:
+    if enclosure := current_enclosure():
+        enclosure.admit([worker.process for worker in workers])
     try:
         failed = _relay(workers, on_event)
     except BaseException:
@@ -88,14 +93,23 @@ def _failure(title: str, failed: Worker, workers: list[Worker]) -> RegraftError:
     """One rank's end makes its peers fail too, so a kill or a known error is the cause wherever it is found."""
     for worker in workers:
         status = worker.process.poll()
+        if status == -signal.SIGKILL:
+            hint = "That usually means the machine ran out of memory."
+            return KilledError(f"{title} was ended by SIGKILL. {hint} Run the command again.")
+        if status and not worker.error and is_a_last_gasp(worker.last_output):
+            return _out_of_memory(title, worker.last_output)
         if status is not None and status < 0:
-            hint = " That usually means the machine ran out of memory." if status == -signal.SIGKILL else ""
-            return TransientError(f"{title} was ended by {signal.Signals(-status).name}.{hint} Run the command again.")
+            kind = TransientError if -status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) else CrashedError
+            return kind(f"{title} was ended by {signal.Signals(-status).name}. Run the command again.")
     known = next((worker.error for worker in (failed, *workers) if worker.error and worker.error["type"]), None)
     if known and known["type"] == OutOfMemoryError.__name__:
-        return OutOfMemoryError(f"{title} ran out of memory ({known['text']}). Use a device that has more free.")
+        return _out_of_memory(title, known["text"])
     if known:
         error_type: type[RegraftError] = getattr(errors, known["type"], RegraftError)
         return error_type(known["text"])
     cause = failed.error["text"] if failed.error else f"exit status {failed.process.poll()}"
     return RegraftError(f"{title} failed with {cause}. In a run, debug.log has the details.")
+
+
+def _out_of_memory(title: str, words: str) -> OutOfMemoryError:
+    return OutOfMemoryError(f"{title} ran out of memory ({words}). Use a device that has more free.")

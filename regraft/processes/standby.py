@@ -37,6 +37,16 @@ current_standby = _current.get
 
 
 @contextmanager
+def without_standby() -> Iterator[None]:
+    """Inside, each job gets a fresh process."""
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
 def worker_on_standby() -> Iterator[None]:
     """Inside, jobs that need one process go to it. An inner block uses the outer one's."""
     if current_standby():

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from subprocess import PIPE, Popen
 from typing import IO, Any, Protocol
 
+from regraft.processes.enclosure import enclosed_environment
 from regraft.processes.tether import Stoppable, spawn
 
 Message = dict[str, Any]
@@ -37,7 +38,7 @@ class Process(Stoppable, Protocol):
 def start_child(environment: Mapping[str, str], imports: Sequence[str] = (), **streams: Any) -> Popen[str]:
     command = [sys.executable, "-P", "-m", "regraft.processes.child", *imports]
     pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE} | streams
-    return spawn(command, env={**os.environ, **_QUIET, **environment}, **pipes)
+    return spawn(command, env={**os.environ, **_QUIET, **enclosed_environment(), **environment}, **pipes)
 
 
 class Worker:
@@ -47,6 +48,8 @@ class Worker:
         self.process = process
         self.inbox: Inbox = SimpleQueue() if inbox is None else inbox
         self.error: Message | None = None
+        self.last_output = ""
+        """The last line that its libraries printed."""
         threading.Thread(target=self._read_messages, daemon=True).start()
 
     def send(self, **request: Any) -> None:
@@ -73,6 +76,7 @@ class Worker:
 
     def _read_output(self) -> None:
         for line in self.process.stderr or ():
+            self.last_output = line.strip() or self.last_output
             self.inbox.put((self, _as_output(line)))
 
 

@@ -11,7 +11,7 @@ from regraft.errors import InputError, suggest
 from regraft.evaluation.contestant import Contestant
 from regraft.home import home, user_path
 from regraft.lora.files import ADAPTER_WEIGHTS
-from regraft.models.base import describe_base, fetch_weights
+from regraft.models.base import Base, describe_base, fetch_weights
 from regraft.models.card import CARD, read_card
 from regraft.models.jobs import MERGE_REPORT, MergeReport
 from regraft.models.saved import SavedAdapter, adapter_in, latest_save, model_with_tokenizer
@@ -103,7 +103,7 @@ def of_folder(folder: Path, title: str, loading: Loading) -> Contestant:
     if run.merged.is_dir() and not (folder / "config.json").exists():
         return of_folder(run.merged, title, loading)
     if run.adapter.is_dir() or run.checkpoints.is_dir() or adapter_in(folder := latest_save(folder)):
-        return _of_adapter(find_adapter(folder, loading.base, loading.trust_remote_code), title, loading)
+        return _of_adapter_alone(find_adapter(folder, loading.base, loading.trust_remote_code), title, loading)
     if not all((folder / name).is_file() for name in (MERGE_REPORT, CARD, folders.MANIFEST)):
         return _of_other_model(str(model_with_tokenizer(folder)), title, loading)
     if damage := folders.find_damage(folder):
@@ -141,10 +141,14 @@ def _contestant(folder: Path, title: str, content: str, loading: Loading) -> Con
     )
 
 
-def _of_adapter(adapter: Path, title: str, loading: Loading) -> Contestant:
-    card = read_card(adapter)
-    base = find_base(adapter, card, loading.base, loading.trust_remote_code)
+def _of_adapter_alone(adapter: Path, title: str, loading: Loading) -> Contestant:
+    base = find_base(adapter, read_card(adapter), loading.base, loading.trust_remote_code)
     fetch_weights(base)
+    return of_adapter(adapter, base, title, loading)
+
+
+def of_adapter(adapter: Path, base: Base, title: str, loading: Loading) -> Contestant:
+    card = read_card(adapter)
     small = (path for path in adapter.iterdir() if path.suffix in (".json", ".jinja", ".model", ".txt"))
     files = [path for path in (adapter / ADAPTER_WEIGHTS, adapter / TRAINED_ROWS, *small) if path.is_file()]
     return Contestant(

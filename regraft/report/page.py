@@ -21,7 +21,7 @@ def render_report(run: Run, result: Result, with_text: bool = True) -> str:
     losses = {role: values["loss"] for role, values in scores[None].metrics.items() if values and not run.base.headless}
     rival = "champion" if decision.compared_with else "base"
     metrics = [metric for exam in run.exams for metric in [*exam.metrics, "loss_per_byte"]]
-    return _template().render(
+    return load_template("report.jinja").render(
         run=run,
         result=result,
         gate=decision,
@@ -38,7 +38,7 @@ def render_report(run: Run, result: Result, with_text: bool = True) -> str:
     )
 
 
-def _template() -> jinja2.Template:
+def load_template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("regraft.report"),
         autoescape=True,
@@ -47,7 +47,7 @@ def _template() -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"figure": _figure, "thousands": "{:,.0f}".format, "shortened": _shortened}
-    return environment.get_template("report.jinja")
+    return environment.get_template(name)
 
 
 def _figure(value: float | None, sign: str = "") -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from regraft.config import Config
+from regraft.config.spaces import tune_space, without_lists
 from regraft.data.embedding.checks import check_trainable
 from regraft.data.embedding.formats import wants_an_embedder
 from regraft.data.embedding.groups import GroupStore
@@ -26,6 +27,7 @@ from regraft.models.targets import check_parents, check_targets
 from regraft.processes.jobs import run_job
 from regraft.records import Record, digest
 from regraft.storage.remote import Remote
+from regraft.training.checkpoints import is_final
 from regraft.training.launch import TrainJob
 from regraft.training.plan import Plan, make_plan
 from regraft.training.setup import Setup, make_setup
@@ -90,6 +92,8 @@ class Run(Record):
     setup: Setup
     exams: list[Exam]
     parents: Parents = NO_PARENTS
+    place: Path | None = None
+    """A trial's folder, since it is not kept among the runs."""
 
     @property
     def id(self) -> str:
@@ -110,7 +114,11 @@ class Run(Record):
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(root=home("runs") / self.name)
+        return RunFolder(root=self.place or home("runs") / self.name)
+
+    @property
+    def is_trained(self) -> bool:
+        return is_final(self.folder.adapter, self.plan.steps)
 
     @property
     def origin(self) -> Origin:
@@ -185,7 +193,7 @@ def plan_run(config: Config, base: Base, data: PreparedData, parents: Parents = 
     exams = plan_exams(config, data.held_out, data.sets)
     for exam in exams:
         check_references(exam, parents.tokenizer or base.folder, base.trust_remote_code)
-    setup = make_setup(config, plan)
+    setup = make_setup(without_lists(config) if config.train.tune else config, plan)
     return Run(config=config, base=base, data=data, plan=plan, setup=setup, exams=exams, parents=parents)
 
 
@@ -196,6 +204,8 @@ def rehearse(
 ) -> Run:
     """Finds bad input without Prefect or the base's weights. What it prepares is cached for the flow."""
     assert find_parents or not config.lora.parents
+    if config.train.tune:
+        tune_space(config)
     if config.storage:
         Remote.open(config.storage, "storage")
     train, held_out = files or find_data(config.data)

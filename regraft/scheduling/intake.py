@@ -87,7 +87,8 @@ def settings_digest(config: Config, base: Pin) -> str:
 
 
 def _settings_digest(config: Config, experiment: list[object]) -> str:
-    idle: dict[str, Any] = dict.fromkeys(("storage", "keep_runs", "retrain", "train", "model", "embedding"), True)
+    whole = "storage", "keep_runs", "retrain", "tune", "sweep", "train", "model", "embedding"
+    idle: dict[str, Any] = dict.fromkeys(whole, True)
     idle |= {"data": {"train", "eval", "corpus", "chat_template"}, "evaluate": {"sets": {"__all__": {"path"}}}}
     content = config.model_dump(exclude=idle) | {"lora": config.lora.stated()}
     for section in ("evaluate", "gate"):

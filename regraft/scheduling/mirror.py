@@ -16,7 +16,7 @@ from regraft.errors import RegraftError, TransientError
 from regraft.runs.run import Run
 from regraft.storage.lease import leased
 from regraft.storage.remote import Remote, discard_folder, get_folder, put_folder
-from regraft.training.checkpoints import is_final, latest_checkpoint, list_checkpoints, step_of
+from regraft.training.checkpoints import latest_checkpoint, list_checkpoints, step_of
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Mirror:
     def restore(self) -> None:
         """Fetches the newest intact checkpoint, if it is ahead of this disk."""
         folder = self._run.folder
-        if is_final(folder.adapter, self._run.plan.steps):
+        if self._run.is_trained:
             return
         local = latest_checkpoint(folder.checkpoints)
         for step, checkpoint in self._remote.checkpoints().items():

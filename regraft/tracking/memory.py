@@ -1,8 +1,6 @@
 """What MLflow remembers of each run's request, so that a worker with an empty disk knows as much as any other."""
 
-import tempfile
 from datetime import UTC, datetime
-from pathlib import Path
 
 from mlflow.entities import Run
 
@@ -10,7 +8,7 @@ from regraft.models.base import Pin
 from regraft.models.parents import Resolved
 from regraft.records import Record, StoredRecord, digest
 from regraft.tracking.store import explained, is_blank, open_client
-from regraft.tracking.tracker import RUN_TAG, Tracker
+from regraft.tracking.tracker import RUN_TAG, Tracker, read_artifact
 
 _REQUEST, _BEGINNING, _FLOW_RUN = "regraft.request", "regraft.beginning", "regraft.flow_run"
 _ANSWERED_AT, _ATTEMPT, _PARENTS = "regraft.answered_at", "regraft.attempt", "regraft.parents"
@@ -62,21 +60,17 @@ class Answered(Record):
     """False if it has been opened again since, so that its artifacts may be another request's."""
 
     def read_artifact(self, name: str) -> bytes | None:
-        client = open_client()
-        with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, explained():
-            if name not in {found.path for found in client.list_artifacts(self.mlflow_run_id)}:
-                return None
-            return Path(client.download_artifacts(self.mlflow_run_id, name, scratch)).read_bytes()
+        return read_artifact(self.mlflow_run_id, name)
 
 
 def remember_beginning(tracker: Tracker, flow_run_id: str, attempt: int, beginning: Beginning) -> None:
     tracker.set_tags({_FLOW_RUN: flow_run_id, _ATTEMPT: f"{attempt:06}", _BEGINNING: beginning.model_dump_json()})
 
 
-def remember_parents(tracker: Tracker, request: Request, resolved: Resolved) -> None:
+def remember_parents(tracker: Tracker, training: str, resolved: Resolved) -> None:
     if resolved:
         record = _Parents(resolved=resolved).model_dump_json()
-        tracker.set_tags({f"{_PARENTS}.{request.training}": record})
+        tracker.set_tags({f"{_PARENTS}.{training}": record})
 
 
 def remembered_parents(experiment: str, training: str) -> Resolved:

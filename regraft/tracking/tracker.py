@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tempfile
 import time
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -26,16 +27,14 @@ _SECONDS_BETWEEN_SENDS = 5
 
 
 class Tracker:
-    def __init__(self, experiment: str, run_name: str) -> None:
-        """Finds the run by its tag, not through a local file, since MLflow outlives any disk."""
+    def __init__(self, experiment: str, run_name: str, identity: Mapping[str, str] | None = None) -> None:
+        """Finds the run by its tags, not through a local file, since MLflow outlives any disk."""
         self._client, experiment_id = open_experiment(experiment)
+        tags = dict(identity or {RUN_TAG: run_name})
+        condition = " AND ".join(f"tags.`{key}` = '{value}'" for key, value in tags.items())
         with explained():
-            found = self._client.search_runs([experiment_id], f"tags.`{RUN_TAG}` = '{run_name}'", max_results=1)
-            run = (
-                found[0]
-                if found
-                else self._client.create_run(experiment_id, tags={RUN_TAG: run_name}, run_name=run_name)
-            )
+            found = self._client.search_runs([experiment_id], condition, max_results=1)
+            run = found[0] if found else self._client.create_run(experiment_id, tags=tags, run_name=run_name)
             self.run_id: str = run.info.run_id
             self._client.update_run(self.run_id, status="RUNNING")
             self._steps_sent = {metric.step for metric in self._client.get_metric_history(self.run_id, "train/loss")}
@@ -119,6 +118,14 @@ class Tracker:
             self._client.set_terminated(self.run_id, status)
 
 
+def read_artifact(run_id: str, name: str) -> bytes | None:
+    client = open_client()
+    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, explained():
+        if name not in {found.path for found in client.list_artifacts(run_id)}:
+            return None
+        return Path(client.download_artifacts(run_id, name, scratch)).read_bytes()
+
+
 class PastRun(Record):
     run: str
     time: datetime
@@ -131,7 +138,8 @@ def latest_runs(experiment: str, count: int) -> list[PastRun]:
     client = open_client()
     with explained():
         found = client.get_experiment_by_name(experiment)
-        runs = client.search_runs([found.experiment_id], max_results=count) if found else []
+        no_trials = f"tags.`{RUN_TAG}` LIKE '%'"
+        runs = client.search_runs([found.experiment_id], no_trials, max_results=count) if found else []
     return [
         PastRun(
             run=run.info.run_name,

@@ -33,11 +33,13 @@ def measure_appetite(trainee: Trainee, input_ids: list[int], run: Callable[[list
 def _bytes_kept(trainee: Trainee, run: Callable[[], object]) -> int:
     kept: dict[int, torch.UntypedStorage] = {}
 
-    def note(tensor: Tensor) -> None:
+    def note(tensor: Tensor) -> Tensor:
         if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
             kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        # The chunked loss takes a gradient in the forward pass. Under ZeRO-3 this would hold every gathered weight.
+        return torch.empty(0) if trainee.is_sharded else tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         run()
     trainee.release()
     return sum(storage.nbytes() for storage in kept.values())

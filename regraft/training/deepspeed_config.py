@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from regraft.config.schema import TrainConfig
+from regraft.config.spaces import refuse_lists
 from regraft.errors import InputError, suggest
 from regraft.training.plan import Plan
 
@@ -30,6 +31,7 @@ _TAKEN_OVER = {
 
 def deepspeed_config(train: TrainConfig, plan: Plan, ranks: int) -> dict[str, Any]:
     given = _without_auto(train.deepspeed or {})
+    refuse_lists(given)
     _refuse_misspellings(given)
     _refuse_contradictions(given, plan)
     zero = given.get("zero_optimization", {})
@@ -51,16 +53,29 @@ def is_stage_open(train: TrainConfig) -> bool:
     return train.zero == "auto" and "stage" not in _without_auto(train.deepspeed or {}).get("zero_optimization", {})
 
 
+def idle_offload(train: TrainConfig) -> str | None:
+    """What is wrong, if the settings ask for an offload that their stage would ignore."""
+    zero = _without_auto(train.deepspeed or {}).get("zero_optimization", {})
+    (least, offload), stage = _least_stage(zero), zero.get("stage", train.zero)
+    if isinstance(stage, int) and stage < least:
+        return f"{offload} has no effect at ZeRO stage {stage}. It needs stage {least}."
+    return None
+
+
+def offloads(zero: dict[str, Any], offload: str) -> bool:
+    return _device(zero, offload) != "none"
+
+
 def _stage(train: TrainConfig, zero: dict[str, Any], ranks: int) -> int:
-    least, offload = _least_stage(zero)
+    least, _ = _least_stage(zero)
     automatic = max(least, 2 if ranks > 1 or least else 0)
     stage = zero.get("stage", automatic if train.zero == "auto" else train.zero)
     if train.zero not in ("auto", stage):
         raise InputError(f"train.zero is {train.zero}, but train.deepspeed asks for stage {stage}. Remove one.")
     if stage not in (0, 1, 2, 3):
         raise InputError(f"train.deepspeed: there is no ZeRO stage {stage}. Use 0, 1, 2 or 3.")
-    if stage < least:
-        log.warning("train.deepspeed: %s has no effect at ZeRO stage %d. It needs stage %d.", offload, stage, least)
+    if problem := idle_offload(train):
+        log.warning("train.deepspeed: %s", problem)
     elif stage == 3:
         _require_nvme_paths(zero)
     return int(stage)
@@ -68,7 +83,7 @@ def _stage(train: TrainConfig, zero: dict[str, Any], ranks: int) -> int:
 
 def _least_stage(zero: dict[str, Any]) -> tuple[int, str]:
     """Below it DeepSpeed would ignore the offload that is asked for, which is returned too."""
-    if _device(zero, "offload_param") != "none":
+    if offloads(zero, "offload_param"):
         return 3, "offload_param"
     return {"none": 0, "nvme": 3}.get(_device(zero, "offload_optimizer"), 1), "offload_optimizer"
 

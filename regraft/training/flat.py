@@ -30,6 +30,10 @@ class FlatAdapter:
         for parameter, view in zip(self._parameters, self._weights.split(self._sizes), strict=True):
             parameter.data = view.view_as(parameter)
 
+    @property
+    def size(self) -> int:
+        return len(self._weights)
+
     def tensors_named(self, part: str) -> list[torch.Tensor]:
         return [self._parameters[index].data for name, index in self._positions.items() if part in name]
 

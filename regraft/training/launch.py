@@ -44,12 +44,18 @@ class TrainJob(Record):
     embedding: EmbeddingConfig = EmbeddingConfig()
     negatives: Path | None = None
     """The file of those that were mined."""
+    pause_at: int | None = None
+    """A step before the plan's last, at which to save and stop."""
+
+    @property
+    def last_step(self) -> int:
+        return self.pause_at or self.plan.steps
 
 
 def ensure_trained(job: TrainJob, on_step: Callable[[Step], None] = lambda step: None) -> bool:
     """Trains from the latest intact checkpoint to the last step. Returns whether nothing was left to do."""
     latest = latest_checkpoint(job.checkpoints)
-    if latest == checkpoint_path(job.checkpoints, job.plan.steps):
+    if latest == checkpoint_path(job.checkpoints, job.last_step):
         return True
     if latest:
         log.info("Resuming from %s.", latest.name)
@@ -92,15 +98,19 @@ def _follow_ranks(job: TrainJob, on_tuning: Callable[[Tuning], None], on_step: C
 
 
 def run_ranks(job: TrainJob, on_event: OnEvent) -> None:
-    setup, allocation = job.setup, current_allocation()
+    run_on_ranks(_TITLE, _TARGET, job, job.setup, on_event)
+
+
+def run_on_ranks(title: str, target: str, job: Record, setup: Setup, on_event: OnEvent) -> None:
+    allocation = current_allocation()
     shared_folder = home("meetings") if setup.hosts or allocation else None
     with tempfile.TemporaryDirectory(prefix="regraft-", dir=shared_folder, ignore_cleanup_errors=True) as scratch:
         common = {RENDEZVOUS: str(Path(scratch, "rendezvous"))}
         if shared_folder is None:
             environments = [common | local_rank(rank, setup.ranks) for rank in range(setup.ranks)]
-            return run_job(_TITLE, _TARGET, job, on_event, environments)
+            return run_job(title, target, job, on_event, environments)
         with allocation.ranks(common) if allocation else ranks_on_hosts(setup.hosts, Path(scratch), common) as ranks:
-            return run_on(ranks, _TITLE, _TARGET, job, on_event)
+            return run_on(ranks, title, target, job, on_event)
 
 
 def local_rank(rank: int, ranks: int) -> dict[str, str]:

@@ -5,13 +5,15 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
 
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from torch import nn
 
 from regraft.data.store import TokenStore
-from regraft.errors import RegraftError
+from regraft.errors import StoppedError
 from regraft.lora.files import ADAPTER_WEIGHTS
 from regraft.models.card import CARD, Card
 from regraft.models.loading import Model
@@ -31,23 +33,41 @@ from regraft.training.world import World
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Rank:
+    world: World
+    trainee: Trainee
+    engine: Engine
+    tuner: PathTuner
+    state: TrainingState
+    card: Card
+
+
 def train_rank(job: TrainJob) -> Iterator[Tuning | Step]:
     """Trains to the last step. The first rank yields what was settled on, and then each step's record."""
+    with started_rank(job) as rank:
+        world, tuner, state = rank.world, rank.tuner, rank.state
+        path, tuning = tuner.tune()
+        log.info("Training in %s on %d %s: %s.", rank.card.precision, world.size, _devices(world), tuning.in_words())
+        if world.is_first:
+            yield tuning
+        keep_freed_memory()
+        enable_lora_dropout(rank.trainee.model)
+        steps = train_steps(rank.engine, tuner.objective(path, tuning), tuner.batch, job.plan, world, state.steps)
+        saver = Saver(job, rank.card, rank.engine, world)
+        due = islice(steps, job.last_step - state.steps)
+        yield from _record(due, job, state.model_copy(update=tuning.model_dump()), saver, world)
+
+
+@contextmanager
+def started_rank(job: TrainJob) -> Iterator[Rank]:
     world = World.join()
     precision = best_precision() if job.plan.precision == "auto" else job.plan.precision
     trainee = load_trainee(job, precision, world)
     engine, state = _start_engine(job, trainee, world)
     card = Card.load(job.initial_adapter / CARD).model_copy(update={"precision": precision})
     with _tuner(job, card, trainee, world) as tuner:
-        path, tuning = tuner.tune()
-        log.info("Training in %s on %d %s: %s.", precision, world.size, _devices(world), tuning.in_words())
-        if world.is_first:
-            yield tuning
-        keep_freed_memory()
-        _enable_lora_dropout(trainee.model)
-        steps = train_steps(engine, tuner.objective(path, tuning), tuner.batch, job.plan, world, state.steps)
-        saver = Saver(job, card, engine, world)
-        yield from _record(steps, job, state.model_copy(update=tuning.model_dump()), saver, world)
+        yield Rank(world, trainee, engine, tuner, state, card)
 
 
 def _tuner(job: TrainJob, card: Card, trainee: Trainee, world: World) -> PathTuner:
@@ -68,14 +88,14 @@ def _record(steps: Iterator[Step], job: TrainJob, state: TrainingState, saver: S
             if world.is_first:
                 yield step
             if stopping:
-                raise RegraftError(f"Training was asked to stop, and saved step {step.step}. Run again to resume.")
+                raise StoppedError(f"Training was asked to stop, and saved step {step.step}. Run again to resume.")
 
 
 def _devices(world: World) -> str:
     return ("GPU" if world.device.type == "cuda" else "CPU rank") + "s" * (world.size > 1)
 
 
-def _enable_lora_dropout(model: Model) -> None:
+def enable_lora_dropout(model: Model) -> None:
     for layer in model.modules():
         if isinstance(layer, LoraLayer) and isinstance(layer, nn.Module):
             layer.lora_dropout.train()

@@ -25,7 +25,7 @@ class Saver:
 
     def is_due(self, step: int) -> bool:
         setup = self._job.setup
-        if step == self._job.plan.steps or step % setup.save_every == 0:
+        if step == self._job.last_step or step % setup.save_every == 0:
             return True
         return self._world.any(time.monotonic() - self._saved_at >= setup.save_every_minutes * 60)
 

@@ -5,11 +5,13 @@ from typing import NamedTuple
 from regraft.training.setup import Setup, Tuning
 
 # Larger micro-batches are no faster.
-_MOST_TOKENS = {"cpu": 1024, "cuda": 8192}
+MOST_TOKENS = {"cpu": 1024, "cuda": 8192}
 # Below this, matrix products lose more than recomputing the activations costs.
-_FEWEST_TOKENS = {"cpu": 128, "cuda": 1024}
+FEWEST_TOKENS = {"cpu": 128, "cuda": 1024}
 # The rest is for the backward pass's own tensors, a chunk of logits, and fragmentation.
 _USABLE_SHARE = 0.7
+# With checkpointing, activations fit in the rest.
+MOST_MEMORY_FOR_THE_BASE = 0.85
 
 
 class Appetite(NamedTuple):
@@ -29,10 +31,10 @@ def choose_sizes(setup: Setup, appetite: Appetite, free: float, longest_row: int
     """The tokens in a micro-batch, and whether to checkpoint."""
     tokens, checkpointing, usable = setup.micro_batch_tokens, setup.activation_checkpointing, free * _USABLE_SHARE
     if checkpointing == "auto":
-        needed = max(longest_row, _FEWEST_TOKENS[device_type] if tokens == "auto" else tokens)
+        needed = max(longest_row, FEWEST_TOKENS[device_type] if tokens == "auto" else tokens)
         checkpointing = needed * appetite.in_all(checkpointing=False) > usable
     if tokens == "auto":
-        tokens = min(_MOST_TOKENS[device_type], fitting_tokens(appetite, free, checkpointing))
+        tokens = min(MOST_TOKENS[device_type], fitting_tokens(appetite, free, checkpointing))
     return tokens, checkpointing
 
 
@@ -46,7 +48,7 @@ def leaner(setup: Setup, used: Tuning | None, longest_row: int, batch_size: int)
     """The next settings to try after memory ran out, and what changed. `used` is None if no step was reached."""
     tokens = min(used.micro_batch_tokens or 0, longest_row * batch_size) if used else 0
     checkpointing = used.activation_checkpointing if used else setup.activation_checkpointing is True
-    if tokens > longest_row and (checkpointing or tokens // 2 >= _FEWEST_TOKENS["cuda"]):
+    if tokens > longest_row and (checkpointing or tokens // 2 >= FEWEST_TOKENS["cuda"]):
         smaller = {"micro_batch_tokens": tokens // 2, "activation_checkpointing": checkpointing}
         return setup.model_copy(update=smaller), f"micro-batches of {tokens // 2:,} tokens"
     if not checkpointing:

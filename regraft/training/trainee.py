@@ -25,12 +25,10 @@ from regraft.training.flat import FlatAdapter
 from regraft.training.launch import TrainJob
 from regraft.training.setup import Setup
 from regraft.training.sharding import shard_base
+from regraft.training.sizing import MOST_MEMORY_FOR_THE_BASE
 from regraft.training.world import World
 
 log = logging.getLogger(__name__)
-
-# With checkpointing, activations fit in the rest.
-_MOST_MEMORY_FOR_THE_BASE = 0.85
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ def load_trainee(job: TrainJob, precision: Precision, world: World) -> Trainee:
 
 
 def settle_stage(setup: Setup, base_bytes: int, device_memory: float, device_type: str) -> Setup:
-    room = device_memory * _MOST_MEMORY_FOR_THE_BASE
+    room = device_memory * MOST_MEMORY_FOR_THE_BASE
     offload = device_type == "cuda" and base_bytes / setup.ranks > room
     if not setup.may_shard or base_bytes <= room or not (offload or setup.ranks > 1):
         return setup

@@ -26,7 +26,7 @@ from regraft.training.objective import LanguageModelling, Objective
 from regraft.training.path_check import AnyPath, Reference
 from regraft.training.plan import BatchOrder, Plan
 from regraft.training.setup import Tuning
-from regraft.training.sizing import choose_sizes
+from regraft.training.sizing import Appetite, choose_sizes
 from regraft.training.trainee import Trainee
 from regraft.training.world import World
 
@@ -43,7 +43,7 @@ class PathTuner(ExitStack, ABC):
         """The paths are compared on `examples`, of which the first is as long as any."""
         super().__init__()
         self._trainee, self._plain, self._examples, self._world = trainee, plain, examples, world
-        self._appetite = measure_appetite(trainee, examples[0].input_ids, lambda ids: plain.stage([self._row(ids)])())
+        self.longest_row, self._appetite = len(examples[0]), self._appetite_on(plain)
         self._free_memory = world.free_memory()
         self._is_all_fused = trainee.is_sharded and fuses_every_matrix(trainee.model)
         # With dropout, each row draws its own noise for a prefix.
@@ -83,6 +83,20 @@ class PathTuner(ExitStack, ABC):
             log.warning("Training takes the plain path, because %s.", objection)
         self.enter_context(self._checkpointing(self._plain))
         return self._settle(self._plain, plain_because=objection)
+
+    def appetite_in_training(self) -> tuple[Appetite, AnyPath]:
+        """On the path that the run should take, which keeps less than the plain one."""
+        if self._objection_to_packing():
+            return self._appetite, self._plain
+        model, fast = self._trainee.model, self._fast_path()
+        with fused_lora(model), fused_norms(model), fast.in_use():
+            return self._appetite_on(fast), fast
+
+    def computed_tokens_of(self, batch: Sequence[Any], path: Any) -> int:
+        return sum(map(len, batch))
+
+    def _appetite_on(self, path: AnyPath) -> Appetite:
+        return measure_appetite(self._trainee, self._examples[0].input_ids, lambda ids: path.stage([self._row(ids)])())
 
     def _objection_to_packing(self) -> str | None:
         if not self._trainee.setup.fast_path:
@@ -124,12 +138,11 @@ class PathTuner(ExitStack, ABC):
         return (objection or "another rank's check failed") if self._world.any(objection is not None) else None
 
     def _sizes(self, path: AnyPath) -> tuple[int, bool]:
-        in_chunks = isinstance(path, FastPath) and path.in_chunks
-        appetite = self._appetite._replace(logits=0) if in_chunks else self._appetite
+        appetite = self._appetite._replace(logits=0) if chunks_logits(path) else self._appetite
         setup, holds_weights = self._trainee.setup, not (self._is_all_fused and path is not self._plain)
         if self._trainee.is_sharded and holds_weights and setup.activation_checkpointing == "auto":
             setup = setup.model_copy(update={"activation_checkpointing": True})
-        return choose_sizes(setup, appetite, self._free_memory, len(self._examples[0]), self._world.device.type)
+        return choose_sizes(setup, appetite, self._free_memory, self.longest_row, self._world.device.type)
 
     def _checkpointing(self, path: AnyPath) -> AbstractContextManager[None]:
         """transformers' own works only in training mode, which would turn the base's dropout on."""
@@ -178,10 +191,19 @@ class Tuner(PathTuner):
         in_chunks = not (self._trainee.is_sharded or changes_logits(model, self._examples[-1]))
         return FastPath(model, in_chunks, shares_prefixes=not self._has_dropout)
 
+    def computed_tokens_of(self, batch: Sequence[Example], path: ModelPath) -> int:
+        if not isinstance(path, FastPath):
+            return len(batch) * max(map(len, batch))
+        return len(grow_tree([example.input_ids for example in batch], path.shares_prefixes))
+
     def _computed_tokens(self, path: FastPath) -> float:
-        first = [example.input_ids for example in self.batch(1)]
-        computed_share = len(grow_tree(first, path.shares_prefixes)) / sum(map(len, first))
+        first = self.batch(1)
+        computed_share = self.computed_tokens_of(first, path) / sum(map(len, first))
         return float(computed_share * self._store.index["length"].mean() * len(first) * self._plan.steps)
+
+
+def chunks_logits(path: AnyPath) -> bool:
+    return isinstance(path, FastPath) and path.in_chunks
 
 
 def _with_compiled_loss(path: AnyPath) -> AnyPath:

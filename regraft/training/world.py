@@ -1,14 +1,14 @@
 """A rank's place among the others."""
 
 import os
-import resource
 from dataclasses import dataclass
 
 import psutil
 import torch
 from torch import distributed
 
-from regraft.models.machine import gpu_count, main_memory
+from regraft.models.machine import gpu_count
+from regraft.models.memory_limits import main_memory, peak_resident, room_under_limits
 from regraft.training.launch import RENDEZVOUS
 
 
@@ -68,13 +68,18 @@ class World:
             torch.cuda.empty_cache()
             return self.least(torch.cuda.mem_get_info(self.device)[0])
         ranks = _ranks_on_this_machine()
-        own_share = main_memory() / ranks - psutil.Process().memory_info().rss
-        return self.least(min(own_share, psutil.virtual_memory().available / ranks))
+        own_share = main_memory() / ranks - self.memory_in_use()
+        return self.least(min(own_share, psutil.virtual_memory().available / ranks, room_under_limits()))
+
+    def memory_in_use(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.memory_allocated(self.device)
+        return int(psutil.Process().memory_info().rss)
 
     def peak_memory(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return peak_resident()
 
     def _reduced(self, value: torch.Tensor | float, operation: distributed.ReduceOp.RedOpType) -> float:
         if self.size == 1:

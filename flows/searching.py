@@ -1,0 +1,73 @@
+"""The flows that search: for the fastest engine settings, and for the best model. They hold only order."""
+
+from typing import Any
+
+from prefect import flow
+
+from regraft.config.choosing import with_choices
+from regraft.flows.retraining import carry_out, plan
+from regraft.search.engine.tuning import tune_of
+from regraft.tasks.deployed import RESUBMISSIONS, take_turn
+from regraft.tasks.inputs import read_data, resolve_config
+from regraft.tasks.scopes import flow_scope
+from regraft.tasks.searching import prepare_validation, record_sweep, run_trials, tune_engine
+
+
+@flow(name="tune", persist_result=False)
+def tune(
+    configs: list[str] | None = None,
+    overrides: dict[str, Any] | None = None,
+    config: dict[str, Any] | None = None,
+    resubmissions: int = RESUBMISSIONS,
+    again: bool = False,
+) -> dict[str, Any]:
+    """Find the fastest engine settings that fit this machine. Finished trials are reused.
+
+    Args:
+        configs: YAML files on the worker. Later ones win.
+        overrides: Single keys that win over all else, such as {"tune.budget_minutes": 20}.
+        config: A whole config, which the files and the overrides are layered on. The worker resolves ${NAME}.
+        resubmissions: How often a deployment's run is submitted again after a crash or an eviction.
+        again: Measure afresh, although this search has come to its end before.
+
+    Returns:
+        The content of the search's result.json.
+    """
+    with flow_scope(config) as scope:
+        take_turn(resubmissions)
+        resolved = with_choices(resolve_config(config or {}, configs or [], overrides or {}), {"train.tune": True})
+        with scope.of(resolved):
+            run = plan(resolved, read_data(resolved))
+            scope.debug_log.keep_in(tune_of(run).folder)
+            return tune_engine(run, again).model_dump(mode="json")
+
+
+@flow(name="sweep", persist_result=False)
+def sweep(
+    configs: list[str] | None = None,
+    overrides: dict[str, Any] | None = None,
+    config: dict[str, Any] | None = None,
+    resubmissions: int = RESUBMISSIONS,
+    again: bool = False,
+) -> dict[str, Any]:
+    """Find the best settings on a validation split, then retrain with them and face the gate. Finished work is reused.
+
+    Args:
+        configs: YAML files on the worker. Later ones win.
+        overrides: Single keys that win over all else, such as {"sweep.trials": 30}.
+        config: A whole config, which the files and the overrides are layered on. The worker resolves ${NAME}.
+        resubmissions: How often a deployment's run is submitted again after a crash or an eviction.
+        again: Run the trials afresh, although this search has come to its end before.
+
+    Returns:
+        The content of the search's result.json, with that of the winner's run under "run".
+    """
+    with flow_scope(config) as scope:
+        take_turn(resubmissions)
+        resolved = resolve_config(config or {}, configs or [], overrides or {})
+        with scope.of(resolved):
+            planned = prepare_validation(resolved)
+            scope.debug_log.keep_in(planned.search.folder)
+            selection = run_trials(planned, again)
+            winner = carry_out(with_choices(resolved, selection.best["settings"]), scope.debug_log)
+            return record_sweep(planned, selection, winner).model_dump(mode="json")

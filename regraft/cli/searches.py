@@ -1,0 +1,69 @@
+"""The results of `regraft tune` and `regraft sweep` for a terminal."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from regraft.cli import display
+
+Trial = dict[str, Any]
+
+
+def tune(document: dict[str, Any]) -> list[RenderableType]:
+    columns: dict[str, Callable[[Trial], str]] = {
+        "tokens/s": lambda trial: _figure(trial["tokens_per_second"], ",.0f"),
+        "peak, GiB": lambda trial: _gib(trial["peak_memory"]),
+        "estimate": lambda trial: _gib(trial["estimated_memory"]),
+    }
+    reasons = Counter(one["reason"].split(" as ")[0].partition(":")[0].lower() for one in document["pruned"])
+    pruned = ", ".join(f"{count} {reason.replace('the same', 'alike')}" for reason, count in reasons.items())
+    return [
+        _table(document, columns),
+        *_causes(document),
+        *([Text(f"Pruned without a trial: {pruned}.")] if pruned else []),
+        Text.assemble(("Fastest: ", "bold green"), document["best"]["name"]),
+        Text(f"Name this file after your config: {document['config_file']}"),
+    ]
+
+
+def sweep(document: dict[str, Any]) -> list[RenderableType]:
+    columns: dict[str, Callable[[Trial], str]] = {
+        "steps": lambda trial: f"{trial['steps']:,}",
+        document["metric"]: lambda trial: _figure(trial["scores"][-1] if trial["scores"] else None, ".4f"),
+    }
+    rows = f"{document['validation_rows']:,} validation rows"
+    return [
+        _table(document, columns),
+        *_causes(document),
+        Text.assemble((f"Best on {rows}: ", "bold green"), document["best"]["name"]),
+        Text(f"To keep it, name this file after your config: {document['config_file']}"),
+        Text(f"The sweep's report: {document['report']}\n"),
+        *display.result(document["run"]),
+    ]
+
+
+def _table(document: dict[str, Any], columns: dict[str, Callable[[Trial], str]]) -> Table:
+    figures = (Column(Text(title), justify="right") for title in columns)
+    table = Table(Column("trial", overflow="fold"), "status", *figures, box=box.SIMPLE)
+    for trial in document["trials"]:
+        cells = trial["name"], trial["status"].replace("_", " "), *(cell(trial) for cell in columns.values())
+        table.add_row(*map(Text, cells), style="bold" if trial["name"] == document["best"]["name"] else None)
+    return table
+
+
+def _causes(document: dict[str, Any]) -> Iterator[Text]:
+    failed = (trial for trial in document["trials"] if trial["status"] not in ("ok", "stopped"))
+    return (Text(f"{trial['name']}: {trial['cause']}", style="dim") for trial in failed)
+
+
+def _gib(size: int | None) -> str:
+    return _figure(size and size / 2**30, ".2f")
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)

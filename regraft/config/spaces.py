@@ -1,0 +1,191 @@
+"""What a search may choose from: the axes that a config's lists and ranges make."""
+
+import math
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, Self
+
+from pydantic import ValidationError, model_validator
+
+from regraft.config import keys
+from regraft.config.choosing import Choices, ConflictError, with_choices
+from regraft.config.schema import Config
+from regraft.config.types import Section
+from regraft.errors import InputError
+
+DEEPSPEED = "train.deepspeed"
+ENGINE_KEYS = ("train.zero", "train.micro_batch_tokens", "train.activation_checkpointing", "train.compile")
+_ENGINE_SECTIONS = (f"{DEEPSPEED}.zero_optimization", f"{DEEPSPEED}.aio")
+_OF_SPEED = (*ENGINE_KEYS, "train.fast_path", *_ENGINE_SECTIONS)
+_LOSSY = ("zero_quantized", "zeropp_loco", "zenflow")
+_OF_ROWS = (
+    *("data.train", "data.eval", "data.corpus", "data.eval_fraction", "data.group_by", "data.split_by_date"),
+    *("lora.continue_from", "lora.stack_on"),
+)
+_OF_THE_MODEL = ("seed", "task", "model", "data", "embedding", "lora", "train")
+_OF_RUNNING = (
+    *(*_OF_SPEED, DEEPSPEED, "train.tune", "train.ranks", "train.hostfile", "model.trust_remote_code"),
+    *("train.save_every", "train.save_every_minutes", "train.keep_checkpoints"),
+)
+_EXAMPLES = {"tune": "train.micro_batch_tokens: [512, 2048]", "sweep": "train.lr: [1e-4, 1e-3]"}
+_MOST_COMBINATIONS = 10_000
+
+
+class Range(Section):
+    low: int | float
+    high: int | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        if self.low >= self.high or (self.log and self.low <= 0):
+            raise ValueError
+        return self
+
+
+@dataclass(frozen=True)
+class Space:
+    section: str
+    """The config key that gives it, for messages."""
+    axes: dict[str, list[Any] | Range]
+    fixed: Choices
+
+    @property
+    def lists(self) -> dict[str, list[Any]]:
+        return {key: axis for key, axis in self.axes.items() if isinstance(axis, list)}
+
+    @property
+    def size(self) -> float:
+        return math.prod(len(axis) if isinstance(axis, list) else math.inf for axis in self.axes.values())
+
+    @property
+    def first(self) -> Choices:
+        return self.fixed | {key: _ends(axis)[0] for key, axis in self.axes.items()}
+
+    def grid(self) -> list[Choices]:
+        """In the order in which the space was written, with the last axis changing fastest."""
+        if ranges := [key for key in self.axes if key not in self.lists]:
+            raise InputError(f"{self.section}: {ranges[0]} is a range, which makes no grid. List its values.")
+        if self.size > _MOST_COMBINATIONS:
+            raise InputError(
+                f"{self.section} has {self.size:,} combinations, and the limit is {_MOST_COMBINATIONS:,}. List fewer."
+            )
+        return [self.fixed | dict(zip(self.axes, values, strict=True)) for values in product(*self.lists.values())]
+
+    def admits(self, choices: Choices, config: Config) -> bool:
+        return self.conflict_in(choices, config) is None
+
+    def conflict_in(self, choices: Choices, config: Config) -> str | None:
+        """A value that is wrong by itself is an error. A conflict between values only rules out their combination."""
+        try:
+            with_choices(config, choices, self.section)
+        except ConflictError as error:
+            return str(error)
+        return None
+
+    def configs_over(self, wanted: Container[str], config: Config) -> Iterator[Config]:
+        """One for each valid choice of these keys. The other axes are at their first."""
+        chosen = (self.first | {key: value} for key, axis in self.lists.items() if key in wanted for value in axis)
+        return (with_choices(config, choices) for choices in (self.first, *chosen) if self.admits(choices, config))
+
+    def variations(self) -> Iterator[Choices]:
+        """Each choice and each end of a range once, beside the first of every other axis."""
+        return (self.first | {key: value} for key, axis in self.axes.items() for value in _ends(axis))
+
+
+def tune_space(config: Config) -> Space:
+    """With no axes if the config leaves the space to regraft."""
+    written = config.as_written()
+    space = _space_of("tune.space", _lists_in(written["train"]["deepspeed"]) | written["tune"]["space"])
+    for key in [*space.fixed, *space.axes]:
+        if not _is_under(key, _OF_SPEED) or any(word in f"{key}{space.axes.get(key)}" for word in _LOSSY):
+            raise InputError(
+                f"tune.space: {key} is not among the settings that change only speed: {', '.join(_OF_SPEED)}. "
+                "Remove it. 'regraft sweep' searches those that change the model."
+            )
+    space.grid()
+    return _checked(space, config) if space.axes or space.fixed else space
+
+
+def sweep_space(config: Config) -> Space:
+    space = _space_of("sweep.space", config.as_written()["sweep"]["space"])
+    for key in [*space.fixed, *space.axes]:
+        if _is_under(key, _OF_ROWS):
+            raise InputError(f"sweep.space: {key} would change the rows on which trials are compared. Remove it.")
+        if _is_under(key, _OF_RUNNING) or not _is_under(key, _OF_THE_MODEL):
+            hint = " 'regraft tune' searches for speed." * _is_under(key, _OF_SPEED)
+            raise InputError(f"sweep.space: {key} does not change the model. Remove it.{hint}")
+    return _checked(space, config)
+
+
+def without_lists(config: Config) -> Config:
+    """For all that comes before the search: the lists in its DeepSpeed JSON are left to DeepSpeed's defaults."""
+    return with_choices(config, dict.fromkeys(_lists_in(config.train.deepspeed)))
+
+
+def refuse_lists(deepspeed: dict[str, Any] | None) -> None:
+    for key in _lists_in(deepspeed):
+        raise InputError(f"{key} is a list. Choose one value, or have 'regraft tune' or train.tune: true choose.")
+
+
+def _lists_in(settings: Mapping[str, Any] | None, prefix: str = DEEPSPEED) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {}
+    for name, value in (settings or {}).items():
+        key = f"{prefix}.{name}"
+        if isinstance(value, dict):
+            found |= _lists_in(value, key)
+        elif _is_under(key, _ENGINE_SECTIONS) and _is_an_axis(key, value):
+            found[key] = value
+    return found
+
+
+def _space_of(section: str, entries: Mapping[str, Any]) -> Space:
+    space = Space(section, {}, {})
+    for key, value in entries.items():
+        if keys.is_a_range(value):
+            space.axes[key] = _range_of(section, key, value)
+        elif not _is_an_axis(key, value):
+            space.fixed[key] = value
+        elif value:
+            space.axes[key] = [item for at, item in enumerate(value) if item not in value[:at]]
+        else:
+            raise InputError(f"{section}: {key} has no choices. List some, or remove it.")
+    return space
+
+
+def _is_an_axis(key: str, value: Any) -> bool:
+    """Where a key's own value is a list, as with Adam's betas, only a list of lists is."""
+    takes_a_list = keys.takes_list(keys.from_dotted(key)) or ".leaf_module." in key
+    return isinstance(value, list) and (not takes_a_list or any(isinstance(item, list) for item in value))
+
+
+def _range_of(section: str, key: str, written: dict[str, Any]) -> Range:
+    try:
+        span = Range.model_validate(written)
+    except ValidationError:
+        raise InputError(
+            f"{section}: {key} is no range. Write it as {{low: 1e-5, high: 1e-2, log: true}}, with low below high, "
+            "and above 0 if log is true."
+        ) from None
+    is_whole = not keys.takes_fraction(keys.from_dotted(key))
+    return span if is_whole else span.model_copy(update={"low": float(span.low), "high": float(span.high)})
+
+
+def _checked(space: Space, config: Config) -> Space:
+    if space.size < 2:
+        lists = [key for key, value in space.fixed.items() if isinstance(value, list)]
+        hint = f" One list is one value of {lists[0]}: give it a list of lists." if lists else ""
+        example = _EXAMPLES[space.section.partition(".")[0]]
+        raise InputError(f"{space.section} leaves nothing to search. Give a key choices, as in {example}.{hint}")
+    for choices in space.variations():
+        space.conflict_in(choices, config)
+    return space
+
+
+def _ends(axis: list[Any] | Range) -> list[Any]:
+    return axis if isinstance(axis, list) else [axis.low, axis.high]
+
+
+def _is_under(key: str, sections: tuple[str, ...]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)

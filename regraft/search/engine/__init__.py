@@ -1,0 +1,1 @@
+"""`regraft tune`: the fastest engine settings that fit this machine."""

@@ -1,0 +1,1 @@
+"""`regraft sweep`: the settings that give the best model on a validation split."""

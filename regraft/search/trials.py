@@ -1,0 +1,63 @@
+"""A trial's record. Whatever goes wrong with its settings is a result, and not an error of the search."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, Self
+
+from regraft.config.choosing import Choices
+from regraft.errors import (
+    CrashedError,
+    InputError,
+    KilledError,
+    OutOfMemoryError,
+    RegraftError,
+    StoppedError,
+    TransientError,
+)
+from regraft.records import Record
+
+Status = Literal["running", "ok", "stopped", "out_of_memory", "crashed", "timed_out", "invalid"]
+
+_CAUSES_SHOWN = 3
+
+
+class Trial(Record):
+    name: str
+    choices: Choices
+    status: Status = "running"
+    cause: str | None = None
+    measured: list[float] = []
+    """In a tune, the speed each time that it was run. In a sweep, the score at each check and at the end."""
+    figures: dict[str, float] = {}
+    seconds: float = 0.0
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status not in ("running", "ok", "stopped")
+
+    def ended(self, status: Status, cause: str | None = None) -> Self:
+        return self.model_copy(update={"status": status, "cause": cause})
+
+    def having(self, measured: float, **figures: float) -> Self:
+        return self.model_copy(update={"measured": [*self.measured, measured], "figures": self.figures | figures})
+
+
+def failure_of(error: RegraftError) -> tuple[Status, str]:
+    """Raises the error again if it says nothing about the trial, as with a cancellation or a server that is down."""
+    if isinstance(error, InputError):
+        return "invalid", str(error)
+    if isinstance(error, StoppedError | TransientError) and not isinstance(error, KilledError | CrashedError):
+        raise error
+    without_remedy = str(error).rpartition(". ")[0] or str(error).rstrip(".")
+    return "out_of_memory" if isinstance(error, OutOfMemoryError | KilledError) else "crashed", f"{without_remedy}."
+
+
+def best_of(trials: Sequence[Trial], merit: Callable[[Trial], float]) -> Trial | None:
+    """Of equals, the first."""
+    return max((trial for trial in trials if trial.status == "ok"), key=merit, default=None)
+
+
+def all_failed(trials: Sequence[Trial], remedy: str) -> RegraftError:
+    by_cause = {trial.cause: trial for trial in reversed(trials)}
+    causes = "".join(f"\n  {trial.name}: {trial.cause}" for trial in [*by_cause.values()][::-1][:_CAUSES_SHOWN])
+    kind = InputError if all(trial.status == "invalid" for trial in trials) else RegraftError
+    return kind(f"Every trial failed ({len(trials)} in all).{causes}\n{remedy}")
