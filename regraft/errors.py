@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import signal
 from collections.abc import Iterable
 
 from regraft.redaction import redact
@@ -22,13 +23,10 @@ class InputError(RegraftError):
 class TransientError(RegraftError):
     """A server did not answer or a process was killed. Trying again may help."""
 
-
-class KilledError(TransientError):
-    """By SIGKILL, which is how the kernel answers a lack of memory."""
-
-
-class CrashedError(TransientError):
-    """By a fault of its own, such as SIGSEGV."""
+    def __init__(self, message: str, ended_by: int | None = None) -> None:
+        super().__init__(message)
+        self.ended_by = ended_by
+        """The signal, if one ended the process."""
 
 
 class StoppedError(RegraftError):
@@ -44,6 +42,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "can't allocate memory", "Cannot allocate memory", "ALLOC_FAILED", "std::bad_alloc")
     is_named = type(error).__name__ in ("OutOfMemoryError", "MemoryError")
     return is_named or (isinstance(error, RuntimeError | OSError) and any(sign in str(error) for sign in signs))
+
+
+def was_killed(error: BaseException) -> bool:
+    """By SIGKILL, which is how the kernel answers a lack of memory."""
+    return isinstance(error, TransientError) and error.ended_by == signal.SIGKILL
 
 
 def is_a_last_gasp(line: str) -> bool:

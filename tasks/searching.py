@@ -5,9 +5,8 @@ from regraft.runs.result import Result
 from regraft.runs.run import Run
 from regraft.search.engine import tuning
 from regraft.search.engine.tuning import TuneResult
-from regraft.search.recording import link_run
 from regraft.search.sweep import sweeping
-from regraft.search.sweep.planning import Sweep, plan_sweep
+from regraft.search.sweep.planning import Sweep, plan_sweep, rehearse_winner
 from regraft.search.sweep.sweeping import SweepResult
 from regraft.tasks.base import note_reuse, regraft_task
 
@@ -21,7 +20,9 @@ def tune_engine(run: Run, again: bool = False) -> TuneResult:
 
 @regraft_task
 def prepare_validation(config: Config) -> Sweep:
-    return plan_sweep(config)
+    sweep = plan_sweep(config)
+    rehearse_winner(config, sweep)
+    return sweep
 
 
 @regraft_task
@@ -31,7 +32,4 @@ def run_trials(sweep: Sweep, again: bool) -> SweepResult:
 
 @regraft_task
 def record_sweep(sweep: Sweep, selection: SweepResult, winner: Result) -> SweepResult:
-    link_run(sweep.search, winner.mlflow_run_id)
-    result = selection.model_copy(update={"run": winner.model_dump(mode="json")})
-    result.store()
-    return result
+    return sweeping.conclude(sweep, selection, winner)

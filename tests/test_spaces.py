@@ -40,8 +40,25 @@ def names(space):
 )
 def test_every_way_to_write_a_space_gives_the_same_trials(text, overrides):
     assert names(sweep_space(written(text, **overrides))) == [
-        *("lr=0.0001,rank=8", "lr=0.0001,rank=16", "lr=0.001,rank=8", "lr=0.001,rank=16")
+        *("rank=8,lr=0.0001", "rank=16,lr=0.0001", "rank=8,lr=0.001", "rank=16,lr=0.001")
     ]
+
+
+def test_names_do_not_depend_on_the_order_of_the_keys():
+    one, other = (
+        sweep_space(written(f"sweep.space: {{{text}}}"))
+        for text in ("seed: [1, 2], lora.rank: [4, 8]", "lora.rank: [4, 8], seed: [1, 2]")
+    )
+    assert sorted(names(one)) == sorted(names(other))
+
+
+def test_a_reference_leaves_the_types_of_the_choices_beside_it():
+    text = """sweep.space:
+      data.chat_template_args.thinks: [false, "${THINKS:-true}"]
+      train.lr: {low: 1e-5, high: "${HIGHEST:-0.1}"}
+      train.warmup_steps: {low: 0, high: 1e2}"""
+    thinks, lr, warmup = sweep_space(written(text)).axes.values()
+    assert (thinks, lr, repr(warmup.high)) == ([False, True], Range(low=1e-5, high=0.1), "100")
 
 
 def test_a_list_that_is_a_value_is_no_axis():
@@ -58,8 +75,8 @@ def test_a_list_that_is_a_value_is_no_axis():
 def test_a_list_of_lists_is_an_axis():
     text = "sweep: {space: {train.betas: [[0.8, 0.9], [0.9, 0.95]], lora.targets: [all-linear, [q_proj, v_proj]]}}"
     assert names(sweep_space(written(text))) == [
-        *("betas=0.8+0.9,targets=all-linear", "betas=0.8+0.9,targets=q_proj+v_proj"),
-        *("betas=0.9+0.95,targets=all-linear", "betas=0.9+0.95,targets=q_proj+v_proj"),
+        *("targets=all-linear,betas=0.8+0.9", "targets=q_proj+v_proj,betas=0.8+0.9"),
+        *("targets=all-linear,betas=0.9+0.95", "targets=q_proj+v_proj,betas=0.9+0.95"),
     ]
 
 
@@ -134,6 +151,9 @@ def test_a_winners_file_gives_the_config_that_its_trial_had():
         ("sweep", "sweep.space: {lora.rank: {low: 1.5, high: 8}}", "lora.rank cannot be"),
         ("sweep", "sweep.space: {train.lr: {low: 0, high: 1, log: true}}", "is no range"),
         ("sweep", "sweep.space: {train.lr: {low: 1e-4, hihg: 1}}", "is no range"),
+        ("sweep", "sweep.space: {train.lr: {min: 1, max: 2}, seed: [1, 2]}", "is no range"),
+        ("sweep", "sweep.space: {train.betas: {low: 0.1, high: 0.9}}", "takes a list, and so no range"),
+        ("sweep", f"sweep.space: {{data.system: [a, hf_{'x' * 34}]}}", "holds a secret"),
         ("sweep", "sweep.space: {data.eval_fraction: [0.1, 0.2]}", "would change the rows"),
         ("sweep", "sweep.space: {gate.min_gain: [0, 1]}", "does not change the model"),
         ("sweep", "sweep.space: {train.zero: [0, 1]}", "'regraft tune' searches for speed"),

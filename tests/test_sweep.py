@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import signal
 import subprocess
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from regraft.config.spaces import sweep_space
 from regraft.data.eval_rows import read_eval_rows
 from regraft.data.split import rows_of
 from regraft.data.store import TokenStore
+from regraft.errors import TransientError
 from regraft.models import machine
 from regraft.processes.enclosure import Enclosure
 from regraft.search.ledger import read_entries
@@ -27,12 +29,13 @@ from regraft.search.sweep.planning import plan_sweep
 from regraft.search.sweep.sampling import Sampler
 from regraft.search.sweep.sweeping import select
 from regraft.tracking.store import tracking_uri
+from regraft.training.launch import ensure_trained
 
 from embedders import topic_rows
 from reference import completion_sequences, mean_loss, with_adapter
 from servers import has_ended, wait_until
 from test_flow import REGRAFT
-from tiny import parity_rows, write_jsonl
+from tiny import CHATML, chat, colour_rows, parity_rows, write_jsonl
 
 RATES = {"train.lr": [1e-6, 1e-2]}
 
@@ -144,14 +147,57 @@ def test_a_sweep_in_which_every_trial_fails_says_why(planned):
         ({"sweep__method": "grid", "sweep__trials": 1}, "The grid has 2 combinations"),
         ({"sweep__method": "grid", "space": {"train.lr": {"low": 0.1, "high": 1}}}, "makes no grid"),
         (
-            {"space": {"data.prompt": ["{prompt}", "{prompt}{completion}"], "data.completion": "{completion}"}},
-            "would split the rows differently",
+            {
+                "space": {"data.prompt": ["{prompt}", "{prompt}{hint}"], "data.completion": "{completion}"},
+                "rows": [row | {"hint": "!" * (n > 40)} for n, row in enumerate(parity_rows(60))],
+                "data__eval": None,
+            },
+            "would hold out different rows",
         ),
+        ({"space": {"embedding.temperature": ["auto", 0.1]}}, "only some of its choices make an embedder"),
     ],
 )
 def test_a_sweep_that_could_not_compare_its_trials_is_refused(planned, settings, message):
     with pytest.raises(InputError, match=message):
         planned(**settings)
+
+
+def test_templates_may_be_given_by_the_space_alone_and_the_exam_has_room_for_the_longest_choice(planned):
+    space = {"data.prompt": ["{text}\n", "Q: {text}"], "data.completion": "{label}", "data.max_length": [8, 99]}
+    sweep = planned(space, colour_rows(60), data__eval=None, data__max_length=8)
+    assert (sweep.exam.max_length, len(list(read_eval_rows(sweep.exam.rows.path)))) == (
+        99,
+        len(fields_of(sweep.validation)),
+    )
+
+
+def test_an_edited_template_file_makes_a_new_sweep_and_an_embedder_a_split_of_its_own(planned):
+    for name in ("a.jinja", "b.jinja"):
+        Path(name).write_text(CHATML)
+    rows, space = [chat(f"{n}?", "yes") for n in range(40)], {"data.chat_template": ["a.jinja", "b.jinja"]}
+    before = planned(space, rows, data__eval=None).search
+    Path("b.jinja").write_text("Listen. " + CHATML)
+    assert planned(space, rows, data__eval=None).search != before
+
+    settings = {"data__eval": None, "data__prompt": "Q: {text}", "data__completion": "{label}"}
+    writer, embedder = (
+        planned(rows=colour_rows(90), **settings, **more) for more in ({}, {"embedding__temperature": 0.1})
+    )
+    assert as_set(fields_of(writer.validation)) != as_set(fields_of(embedder.validation))
+
+
+def test_a_killed_trial_gets_one_more_try_and_again_resumes_a_sweep_whose_winner_has_not_run(planned, monkeypatch):
+    def kill(job):
+        if job.plan.lr < 1e-3 or not kills:
+            kills.append(job.plan.lr)
+            raise TransientError("Training was ended by SIGKILL. Run it again.", ended_by=signal.SIGKILL)
+        return ensure_trained(job)
+
+    kills, sweep = [], planned({"train.lr": [1e-2, 1e-6]}, sweep__stop_early=False)
+    monkeypatch.setattr(searching, "ensure_trained", kill)
+    first = select(sweep, again=True)
+    assert [trial["status"] for trial in first.trials] == ["ok", "out_of_memory"]
+    assert (select(sweep, again=True).trials, kills) == (first.trials, [1e-2, 1e-6, 1e-6])
 
 
 def draw_all(config_file, score, **settings):
@@ -239,6 +285,9 @@ def test_only_the_winner_is_evaluated_and_a_sweep_that_continues_its_champion_th
 ):
     settings = colours(lora__continue_from="models:/tiny@champion", train__lr=1e-6, sweep__space=RATES)
     settings |= {"sweep.stop_early": False, "sweep.validation_fraction": 0.2}
+    with pytest.raises(InputError, match=r"gone\.csv does not exist"):
+        flows.sweep([str(config_file)], settings | {"evaluate.sets.other": "gone.csv"})
+    assert not any((tmp_path / "home").glob("searches/*/trials.json"))
     result = flows.sweep([str(config_file)], settings)
     run = result["run"]
     assert (result["metric"], result["best"]["settings"]) == ("exact_match", {"train.lr": 0.01})

@@ -1,12 +1,10 @@
 """The results of `regraft tune` and `regraft sweep` for a terminal."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from rich import box
 from rich.console import RenderableType
-from rich.table import Column, Table
 from rich.text import Text
 
 from regraft.cli import display
@@ -23,7 +21,7 @@ def tune(document: dict[str, Any]) -> list[RenderableType]:
     reasons = Counter(one["reason"].split(" as ")[0].partition(":")[0].lower() for one in document["pruned"])
     pruned = ", ".join(f"{count} {reason.replace('the same', 'alike')}" for reason, count in reasons.items())
     return [
-        _table(document, columns),
+        *_table(document, columns),
         *_causes(document),
         *([Text(f"Pruned without a trial: {pruned}.")] if pruned else []),
         Text.assemble(("Fastest: ", "bold green"), document["best"]["name"]),
@@ -38,7 +36,7 @@ def sweep(document: dict[str, Any]) -> list[RenderableType]:
     }
     rows = f"{document['validation_rows']:,} validation rows"
     return [
-        _table(document, columns),
+        *_table(document, columns),
         *_causes(document),
         Text.assemble((f"Best on {rows}: ", "bold green"), document["best"]["name"]),
         Text(f"To keep it, name this file after your config: {document['config_file']}"),
@@ -47,13 +45,18 @@ def sweep(document: dict[str, Any]) -> list[RenderableType]:
     ]
 
 
-def _table(document: dict[str, Any], columns: dict[str, Callable[[Trial], str]]) -> Table:
-    figures = (Column(Text(title), justify="right") for title in columns)
-    table = Table(Column("trial", overflow="fold"), "status", *figures, box=box.SIMPLE)
+def _table(document: dict[str, Any], columns: dict[str, Callable[[Trial], str]]) -> Iterator[Text]:
+    """As plain lines with the name last, where a long one is neither cut nor folded."""
+
+    def line(figures: Iterable[str], status: str, name: str, style: str) -> Text:
+        cells = (figure.rjust(max(len(title), 8)) for figure, title in zip(figures, columns, strict=True))
+        return Text("  ".join([*cells, f"{status:13}", name]), style=style)
+
+    yield line(columns, "status", "trial", "underline")
     for trial in document["trials"]:
-        cells = trial["name"], trial["status"].replace("_", " "), *(cell(trial) for cell in columns.values())
-        table.add_row(*map(Text, cells), style="bold" if trial["name"] == document["best"]["name"] else None)
-    return table
+        style = "bold" if trial["name"] == document["best"]["name"] else ""
+        yield line((cell(trial) for cell in columns.values()), trial["status"].replace("_", " "), trial["name"], style)
+    yield Text()
 
 
 def _causes(document: dict[str, Any]) -> Iterator[Text]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from regraft.config import keys
+from regraft.config.keys import Key
 from regraft.config.loading import Files, layer, nest, validate_deferred
 from regraft.config.paths import local_paths
 from regraft.config.schema import PROMPT_KEYS, Config
@@ -30,7 +31,7 @@ def carry_config(files: Files, overrides: Mapping[str, Any]) -> Carried:
     settings = [replace(s, written=replace(s, deferred=False).value) if s.key == ("name",) else s for s in settings]
     validate_deferred(settings)
     for setting in settings:
-        _refuse_secrets(setting)
+        refuse_secrets(setting.key, setting.written, setting.origin, "Prefect would store it")
     content = nest([replace(setting, written=_typed(setting)) for setting in settings])
     name = str(content.get("name", Config.model_fields["name"].default))
     paths = {".".join(setting.key): path for setting in settings for path in local_paths(setting)}
@@ -47,15 +48,15 @@ def _with_template_read(setting: Setting) -> Setting:
         raise InputError(f"{setting.origin}: data.chat_template: {first_line(error)}. Name a Jinja file.") from None
 
 
-def _refuse_secrets(setting: Setting) -> None:
+def refuse_secrets(key: Key, written: Any, origin: str, harm: str) -> None:
     def check(text: str) -> None:
-        if redact_tokens(text) != text or (keys.meant(setting.key)[-1] not in PROMPT_KEYS and holds_secret(text)):
+        if redact_tokens(text) != text or (keys.meant(key)[-1] not in PROMPT_KEYS and holds_secret(text)):
             raise InputError(
-                f"{setting.origin}: {'.'.join(setting.key)} holds a secret, and Prefect would store it. "
+                f"{origin}: {'.'.join(key)} holds a secret, and {harm}. "
                 "Write ${NAME} in its place, and set that variable on the workers."
             )
 
-    map_text(setting.written, check)
+    map_text(written, check)
 
 
 def _typed(setting: Setting) -> Any:

@@ -1,14 +1,15 @@
 """What a search may choose from: the axes that a config's lists and ranges make."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Self
 
 from pydantic import ValidationError, model_validator
 
 from regraft.config import keys
+from regraft.config.carrying import refuse_secrets
 from regraft.config.choosing import Choices, ConflictError, with_choices
 from regraft.config.schema import Config
 from regraft.config.types import Section
@@ -84,10 +85,13 @@ class Space:
             return str(error)
         return None
 
-    def configs_over(self, wanted: Container[str], config: Config) -> Iterator[Config]:
-        """One for each valid choice of these keys. The other axes are at their first."""
-        chosen = (self.first | {key: value} for key, axis in self.lists.items() if key in wanted for value in axis)
-        return (with_choices(config, choices) for choices in (self.first, *chosen) if self.admits(choices, config))
+    def within(self, *sections: str) -> "Space":
+        """With only the axes of these keys and sections."""
+        return replace(self, axes={key: axis for key, axis in self.axes.items() if _is_under(key, sections)})
+
+    def configs(self, config: Config) -> list[Config]:
+        """One for each of the variations that is valid."""
+        return [with_choices(config, choices) for choices in self.variations() if self.admits(choices, config)]
 
     def variations(self) -> Iterator[Choices]:
         """Each choice and each end of a range once, beside the first of every other axis."""
@@ -96,8 +100,8 @@ class Space:
 
 def tune_space(config: Config) -> Space:
     """With no axes if the config leaves the space to regraft."""
-    written = config.as_written()
-    space = _space_of("tune.space", _lists_in(written["train"]["deepspeed"]) | written["tune"]["space"])
+    listed = _lists_in(_with_references(config, "train", "deepspeed"))
+    space = _space_of("tune.space", listed | _with_references(config, "tune", "space"))
     for key in [*space.fixed, *space.axes]:
         if not _is_under(key, _OF_SPEED) or any(word in f"{key}{space.axes.get(key)}" for word in _LOSSY):
             raise InputError(
@@ -109,7 +113,7 @@ def tune_space(config: Config) -> Space:
 
 
 def sweep_space(config: Config) -> Space:
-    space = _space_of("sweep.space", config.as_written()["sweep"]["space"])
+    space = _space_of("sweep.space", _with_references(config, "sweep", "space"))
     for key in [*space.fixed, *space.axes]:
         if _is_under(key, _OF_ROWS):
             raise InputError(f"sweep.space: {key} would change the rows on which trials are compared. Remove it.")
@@ -129,6 +133,19 @@ def refuse_lists(deepspeed: dict[str, Any] | None) -> None:
         raise InputError(f"{key} is a list. Choose one value, or have 'regraft tune' or train.tune: true choose.")
 
 
+def _with_references(config: Config, section: str, name: str) -> Any:
+    """Choices are shown and stored, so text from the environment stays its reference. Numbers are resolved."""
+
+    def merged(value: Any, written: Any) -> Any:
+        if isinstance(value, dict) and isinstance(written, dict):
+            return {key: merged(item, written[key]) for key, item in value.items()}
+        if isinstance(value, list) and isinstance(written, list):
+            return list(map(merged, value, written))
+        return written if isinstance(value, str) else value
+
+    return merged(config.model_dump()[section][name], config.as_written()[section][name])
+
+
 def _lists_in(settings: Mapping[str, Any] | None, prefix: str = DEEPSPEED) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {}
     for name, value in (settings or {}).items():
@@ -143,7 +160,8 @@ def _lists_in(settings: Mapping[str, Any] | None, prefix: str = DEEPSPEED) -> di
 def _space_of(section: str, entries: Mapping[str, Any]) -> Space:
     space = Space(section, {}, {})
     for key, value in entries.items():
-        if keys.is_a_range(value):
+        refuse_secrets(keys.from_dotted(key), value, section, "the search would store it")
+        if keys.is_a_range(value) or (isinstance(value, dict) and not keys.takes_collection(keys.from_dotted(key))):
             space.axes[key] = _range_of(section, key, value)
         elif not _is_an_axis(key, value):
             space.fixed[key] = value
@@ -168,8 +186,11 @@ def _range_of(section: str, key: str, written: dict[str, Any]) -> Range:
             f"{section}: {key} is no range. Write it as {{low: 1e-5, high: 1e-2, log: true}}, with low below high, "
             "and above 0 if log is true."
         ) from None
-    is_whole = not keys.takes_fraction(keys.from_dotted(key))
-    return span if is_whole else span.model_copy(update={"low": float(span.low), "high": float(span.high)})
+    if keys.takes_list(keys.from_dotted(key)):
+        raise InputError(f"{section}: {key} takes a list, and so no range. Give it a list of lists.")
+    is_whole = not keys.takes_fraction(keys.from_dotted(key)) and span.low % 1 == span.high % 1 == 0
+    kind = int if is_whole else float
+    return span.model_copy(update={"low": kind(span.low), "high": kind(span.high)})
 
 
 def _checked(space: Space, config: Config) -> Space:

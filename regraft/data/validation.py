@@ -24,21 +24,24 @@ _SIDES = ("fit", "validation")
 
 
 def grouper_for(config: Config, train: list[DataFile], embeds: bool) -> Grouper:
-    data = config.data
-    layout = PairLayout(data.prompt, data.completion) if embeds else Layout(choose_format(config, first_row(train)))
+    data, first = config.data, next(rows_of(train[0]))
+    layout = PairLayout(data.prompt, data.completion) if embeds else Layout(choose_format(config, first))
     return Grouper(layout, data.group_by)
 
 
-def first_row(files: list[DataFile]) -> Row:
-    return next(rows_of(files[0]))
+def split_alike(configs: list[Config], train: list[DataFile], embeds: bool) -> bool:
+    """Whether all of them put each row into the same group, and so hold out the same rows."""
+    groupers = [grouper_for(config, train, embeds) for config in configs]
+    rows = (row for file in train for row in rows_of(file))
+    return len(groupers) < 2 or all(len({grouper.group(row) for grouper in groupers}) == 1 for row in rows)
 
 
 def split_for_validation(
-    config: Config, grouper: Grouper, train: list[DataFile], has_evaluation_files: bool
+    config: Config, train: list[DataFile], embeds: bool, has_evaluation_files: bool
 ) -> tuple[list[DataFile], list[DataFile]]:
     """The files to fit and those to validate on. Each keeps the name, weight and corpus of the one it came from."""
     data = config.data.model_copy(update={"eval_fraction": 0.0}) if has_evaluation_files else config.data
-    fraction = config.sweep.validation_fraction
+    fraction, grouper = config.sweep.validation_fraction, grouper_for(config, train, embeds)
 
     def trainable() -> Iterator[tuple[DataFile, Row]]:
         return ((file, row) for file, row, is_held_out in sided_files(data, grouper, train, []) if not is_held_out)
@@ -52,7 +55,7 @@ def split_for_validation(
         require_unchanged(train)
 
     key = digest(regraft.__version__, [(file.digest, file.suffix) for file in train], data.settings(), config.task)
-    folder = folders.cached("validation", digest(key, fraction), build)
+    folder = folders.cached("validation", digest(key, fraction, embeds), build)
     fit, validation = (_files_of(side, train, folder) for side in _SIDES)
     if not validation:
         raise InputError("data.train has too few rows to set some aside for a sweep's validation. Add rows.")

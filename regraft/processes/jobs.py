@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from regraft import errors
-from regraft.errors import CrashedError, KilledError, OutOfMemoryError, RegraftError, TransientError, is_a_last_gasp
+from regraft.errors import OutOfMemoryError, RegraftError, TransientError, is_a_last_gasp
 from regraft.processes.enclosure import current_enclosure, enclosed_environment
 from regraft.processes.standby import current_standby
 from regraft.processes.tether import stop
@@ -93,14 +93,12 @@ def _failure(title: str, failed: Worker, workers: list[Worker]) -> RegraftError:
     """One rank's end makes its peers fail too, so a kill or a known error is the cause wherever it is found."""
     for worker in workers:
         status = worker.process.poll()
-        if status == -signal.SIGKILL:
-            hint = "That usually means the machine ran out of memory."
-            return KilledError(f"{title} was ended by SIGKILL. {hint} Run the command again.")
-        if status and not worker.error and is_a_last_gasp(worker.last_output):
+        if status and status != -signal.SIGKILL and not worker.error and is_a_last_gasp(worker.last_output):
             return _out_of_memory(title, worker.last_output)
         if status is not None and status < 0:
-            kind = TransientError if -status in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) else CrashedError
-            return kind(f"{title} was ended by {signal.Signals(-status).name}. Run the command again.")
+            hint = " That usually means the machine ran out of memory." if status == -signal.SIGKILL else ""
+            message = f"{title} was ended by {signal.Signals(-status).name}.{hint} Run the command again."
+            return TransientError(message, ended_by=-status)
     known = next((worker.error for worker in (failed, *workers) if worker.error and worker.error["type"]), None)
     if known and known["type"] == OutOfMemoryError.__name__:
         return _out_of_memory(title, known["text"])

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
+from regraft.config import keys
 from regraft.config.choosing import Choices
 from regraft.config.spaces import Space
 from regraft.records import digest
@@ -15,7 +16,7 @@ _LONGEST_VALUE, _LONGEST_NAME = 24, 120
 
 
 def name_of(choices: Choices, space: Space) -> str:
-    labels = _labels(list(space.axes))
+    labels = _labels(sorted(space.axes, key=_place_in_the_schema))
     parts = (f"{labels[key]}={label_of(key, choices[key], space)}" for key in labels if choices[key] is not None)
     name = ",".join(parts) or "defaults"
     return name if len(name) <= _LONGEST_NAME else _marked(name[: _LONGEST_NAME - 7], name)
@@ -28,8 +29,14 @@ def label_of(key: str, value: Any, space: Space) -> str:
     return _marked(text, value) if is_alike else text
 
 
-def _labels(keys: list[str]) -> dict[str, str]:
-    short = {key: _SHORT.get(last := key.rpartition(".")[2], last).removesuffix("_size") for key in keys}
+def _place_in_the_schema(dotted: str) -> tuple[int, str]:
+    """So that a space which is written in another order has the same trials."""
+    key = ("train", "zero") if dotted.endswith(".stage") else keys.from_dotted(dotted)
+    return max(place for place, known in enumerate(keys.ANNOTATIONS) if key[: len(known)] == known), dotted
+
+
+def _labels(axes: list[str]) -> dict[str, str]:
+    short = {key: _SHORT.get(last := key.rpartition(".")[2], last).removesuffix("_size") for key in axes}
     uses = Counter(short.values())
     return {key: _plain(label if uses[label] == 1 else key) for key, label in short.items()}
 

@@ -14,8 +14,7 @@ from regraft.training.history import read_history
 
 log = logging.getLogger(__name__)
 
-_SEARCH_TAG, _WINNER_TAG = "regraft.search", "winner_run_id"
-_TRIAL_TAG, _PARENT_TAG = "regraft.trial", "mlflow.parentRunId"
+_SEARCH_TAG, _TRIAL_TAG, _PARENT_TAG = "regraft.search", "regraft.trial", "mlflow.parentRunId"
 _RUN_STATUS = {"ok": "FINISHED", "stopped": "KILLED"}
 
 
@@ -24,7 +23,7 @@ class Recorder:
 
     def __init__(self, search: Search, metrics_of: Callable[[Trial], dict[str, float]]) -> None:
         self._search, self._metrics_of = search, metrics_of
-        self.tracker = _tracker_of(search)
+        self.tracker = Tracker(search.model, search.name, {_SEARCH_TAG: search.name})
         self._unsent: dict[str, Trial] = {}
 
     def reconcile(self) -> None:
@@ -40,19 +39,19 @@ class Recorder:
 
     def note(self, trial: Trial | None) -> None:
         self._unsent |= {trial.name: trial} if trial else {}
-        try:
+        with _unless_away():
             for waiting in list(self._unsent.values()):
                 self._send(waiting)
                 del self._unsent[waiting.name]
             self.tracker.log_file(self._search.record)
-        except TransientError as error:
-            log.warning("%s The search goes on, and its records are sent later.", error)
 
-    def conclude(self, best: Trial, files: list[Path]) -> None:
-        self.tracker.set_tags({"best": best.name})
-        self.tracker.log_metrics(self._metrics_of(best), step=0)
-        for file in files:
-            self.tracker.log_file(file)
+    def name_best(self, best: Trial, files: list[Path]) -> None:
+        self.note(None)
+        with _unless_away():
+            self.tracker.set_tags({"best": best.name})
+            self.tracker.log_metrics(self._metrics_of(best), step=0)
+            for file in files:
+                self.tracker.log_file(file)
 
     def _send(self, trial: Trial) -> None:
         tracker = Tracker(self._search.model, trial.name, {_PARENT_TAG: self.tracker.run_id, _TRIAL_TAG: trial.name})
@@ -81,15 +80,13 @@ def recorded(
             with suppress(RegraftError):  # If MLflow is what failed, the first error says so.
                 recorder.tracker.end("FAILED" if isinstance(error, Exception) else "KILLED")
             raise
-        recorder.tracker.end("FINISHED")
+        with _unless_away():
+            recorder.tracker.end("FINISHED")
 
 
-def link_run(search: Search, mlflow_run_id: str) -> None:
-    """To the run that was made with the winner's settings."""
-    tracker = _tracker_of(search)
-    tracker.set_tags({_WINNER_TAG: mlflow_run_id})
-    tracker.end("FINISHED")
-
-
-def _tracker_of(search: Search) -> Tracker:
-    return Tracker(search.model, search.name, {_SEARCH_TAG: search.name})
+@contextmanager
+def _unless_away() -> Iterator[None]:
+    try:
+        yield
+    except TransientError as error:
+        log.warning("%s The search goes on, and its records are sent later.", error)

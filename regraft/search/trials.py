@@ -1,23 +1,17 @@
 """A trial's record. Whatever goes wrong with its settings is a result, and not an error of the search."""
 
+import signal
 from collections.abc import Callable, Sequence
 from typing import Literal, Self
 
 from regraft.config.choosing import Choices
-from regraft.errors import (
-    CrashedError,
-    InputError,
-    KilledError,
-    OutOfMemoryError,
-    RegraftError,
-    StoppedError,
-    TransientError,
-)
+from regraft.errors import InputError, OutOfMemoryError, RegraftError, StoppedError, TransientError, was_killed
 from regraft.records import Record
 
 Status = Literal["running", "ok", "stopped", "out_of_memory", "crashed", "timed_out", "invalid"]
 
 _CAUSES_SHOWN = 3
+_NO_FAULT = (None, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Trial(Record):
@@ -45,10 +39,12 @@ def failure_of(error: RegraftError) -> tuple[Status, str]:
     """Raises the error again if it says nothing about the trial, as with a cancellation or a server that is down."""
     if isinstance(error, InputError):
         return "invalid", str(error)
-    if isinstance(error, StoppedError | TransientError) and not isinstance(error, KilledError | CrashedError):
+    if isinstance(error, StoppedError) or (isinstance(error, TransientError) and error.ended_by in _NO_FAULT):
         raise error
     without_remedy = str(error).rpartition(". ")[0] or str(error).rstrip(".")
-    return "out_of_memory" if isinstance(error, OutOfMemoryError | KilledError) else "crashed", f"{without_remedy}."
+    return "out_of_memory" if isinstance(error, OutOfMemoryError) or was_killed(
+        error
+    ) else "crashed", f"{without_remedy}."
 
 
 def best_of(trials: Sequence[Trial], merit: Callable[[Trial], float]) -> Trial | None:

@@ -109,7 +109,7 @@ def _effect(estimate: Estimate) -> str:
     # Without chunks each label's logits count as a token of their own, and the plain path pads.
     whole_step = survey.step_tokens + survey.step_labels * (setup.zero == 3 or not survey.chunked_logits)
     size = "auto" if setup.micro_batch_tokens == "auto" else min(tokens, whole_step) if setup.fast_path else tokens
-    path = setup.fast_path and ("fast", setup.compile is True)
+    path = setup.fast_path and ("fast", setup.zero < 3 and setup.compile)
     return digest(setup.zero, zero, "nvme" in str(zero) and setup.deepspeed.get("aio"), size, checkpointing, path)
 
 

@@ -11,6 +11,8 @@ from regraft.training.sizing import FEWEST_TOKENS, MOST_TOKENS, choose_sizes
 # Bytes for each trained weight that a step adds to what the survey saw. Frozen weights have none of these.
 _GRADIENT_COPIES, _ADAM, _PARTITION, _BUCKET = 12, 8, 4, 4
 _GATHERED_BLOCKS = 2
+# What oneDNN keeps for each shape of product, and the allocator for reuse, as measured on SmolLM2-135M.
+_LIBRARY_CACHES = {"cpu": 2**28, "cuda": 0}
 # Only to order the trials. Each is a guess at how much longer a step takes.
 _TIME = {"checkpointing": 1.35, "stage_3": 1.2, "offload_param": 2.0, "offload_optimizer": 1.05, "plain": 1.5}
 _TIME_OF_COMPILED = {"cpu": 1.01, "cuda": 0.8}
@@ -32,7 +34,8 @@ class Estimate:
     def memory(self) -> int:
         """The peak on one device, in bytes."""
         besides_the_base = self.survey.in_use - Estimate(self.survey, self.survey.setup)._base
-        return round(besides_the_base + self._base + self._optimizer + self._activations)
+        caches = _LIBRARY_CACHES[self.survey.device_type]
+        return round(besides_the_base + self._base + self._optimizer + self._activations + caches)
 
     @property
     def share_of_room(self) -> float:

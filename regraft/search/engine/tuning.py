@@ -84,7 +84,7 @@ def tune(run: Run, again: bool = False) -> TuneResult:
             pruned=[{"name": name, "reason": reason} for name, reason in ledger.entries.pruned.items()],
         )
         result.save(search.folder / "result.json")
-        recorder.conclude(best, [result.config_file, result.deepspeed_file])
+        recorder.name_best(best, [result.config_file, result.deepspeed_file])
     log.info("The fastest settings are %s, at %s tokens/s.", best.name, f"{speed_of(best):,.0f}")
     return result
 

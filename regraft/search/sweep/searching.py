@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from regraft.config.judging import metric_name
-from regraft.errors import InputError, RegraftError, StoppedError
+from regraft.errors import InputError, RegraftError, StoppedError, was_killed
 from regraft.evaluation.embedding.jobs import ensure_mined
 from regraft.evaluation.metrics import find_metric
 from regraft.evaluation.scores import EvalFolder, ensure_evaluated
@@ -46,8 +46,6 @@ def find_best(sweep: Sweep, ledger: Ledger) -> Trial:
         failure = all_failed(ledger.trials, "Correct sweep.space or mend the cause, and run it again.")
         ledger.start_afresh()  # Otherwise the next attempt would find them finished, whatever has been mended.
         raise failure
-    if not ledger.entries.concluded_under:
-        ledger.amend(concluded_under=str(sweep.config.sweep.trials))
     return best
 
 
@@ -83,12 +81,16 @@ class _Searcher:
 
     def _carry_out(self, trial: Trial) -> None:
         log.info("%s: begins.", trial.name)
+        may_retry = True
         while trial.status == "running":
             started = time.monotonic()
             try:
                 trial = self._to_the_next_check(trial)
             except RegraftError as error:
                 _require_open()
+                if was_killed(error) and may_retry:
+                    may_retry = False  # The kernel may have taken it for another lane's appetite.
+                    continue
                 trial = trial.ended(*failure_of(error))
             trial = trial.model_copy(update={"seconds": trial.seconds + time.monotonic() - started})
             self._ledger.record(trial)
@@ -100,14 +102,16 @@ class _Searcher:
         )
         step = _stops_of(run)[len(trial.measured)]
         _train_to(step, run)
-        trial = trial.having(self._score(run, step, trial.name), steps=step, of_steps=run.plan.steps)
+        score, rows = self._score(run, step, trial.name)
+        trial = trial.having(score, steps=step, rows=rows)
         if step == run.plan.steps:
             return trial.ended("ok")
         if self._sampler.is_weak(trial, self._ledger.trials):
             return trial.ended("stopped", f"After {step:,} of {run.plan.steps:,} steps it was worse than the median.")
         return trial
 
-    def _score(self, run: Run, step: int, title: str) -> float:
+    def _score(self, run: Run, step: int, title: str) -> tuple[float, int]:
+        """With the number of rows that it is of."""
         loading = Loading(trust_remote_code=run.base.trust_remote_code)
         adapter = of_adapter(checkpoint_path(run.folder.checkpoints, step), run.base, title, loading)
         ensure_evaluated({"candidate": adapter}, [self._sweep.exam], run.folder.eval)
@@ -117,7 +121,7 @@ class _Searcher:
             raise InputError("No validation row is left that the model has not been trained on. Add new rows.")
         if not math.isfinite(score := find_metric(self._sweep.metric).value(rows)):
             raise RegraftError(f"Its score is not finite ({score}). Lower train.lr.")
-        return score
+        return score, len(rows)
 
 
 def _stops_of(run: Run) -> list[int]:

@@ -1,11 +1,13 @@
 """Keeps a sweep in MLflow, and writes its winner's file and its report."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from regraft.config.judging import metric_name
 from regraft.records import StoredRecord, write_atomically
+from regraft.runs.result import Result
 from regraft.search.layer_file import as_sections, write_layer
 from regraft.search.recording import recorded
 from regraft.search.sweep.planning import Sweep
@@ -35,11 +37,7 @@ class SweepResult(StoredRecord):
 
 def select(sweep: Sweep, again: bool = False) -> SweepResult:
     search, metric = sweep.search, metric_name(sweep.metric)
-
-    def metrics_of(trial: Trial) -> dict[str, float]:
-        return {f"validation/{metric}": trial.measured[-1]} if trial.measured else {}
-
-    with recorded(search, metrics_of, again) as (ledger, recorder):
+    with recorded(search, partial(_metrics, sweep), again) as (ledger, recorder):
         remember_parents(recorder.tracker, sweep.request, sweep.reference.parents.resolved)
         best = find_best(sweep, ledger)
         result = SweepResult(
@@ -48,16 +46,30 @@ def select(sweep: Sweep, again: bool = False) -> SweepResult:
             report=search.folder / "report.html",
             mlflow_run_id=recorder.tracker.run_id,
             metric=metric,
-            validation_rows=min(sweep.reference.data.summary.counts.eval_rows, sweep.exam.limit or 2**63),
+            validation_rows=round(best.figures["rows"]),
             best=_shown(best),
             trials=list(map(_shown, ledger.trials)),
         )
         write_layer(search.best, as_sections(best.choices), f"The best of regraft sweep by {metric}: {best.name}")
         write_atomically(result.report, render_report(sweep, ledger.trials, best, result.validation_rows))
         result.store()
-        recorder.conclude(best, [result.config_file, result.report])
+        recorder.name_best(best, [result.config_file, result.report])
     log.info("The best settings are %s, with a validation %s of %.4f.", best.name, metric, best.measured[-1])
     return result
+
+
+def conclude(sweep: Sweep, selection: SweepResult, winner: Result) -> SweepResult:
+    """Only now has the sweep come to its end. Until then `again` resumes it."""
+    with recorded(sweep.search, partial(_metrics, sweep)) as (ledger, recorder):
+        recorder.tracker.set_tags({"winner_run_id": winner.mlflow_run_id})
+        result = selection.model_copy(update={"run": winner.model_dump(mode="json")})
+        result.store()
+        ledger.amend(concluded_under=str(sweep.config.sweep.trials))
+    return result
+
+
+def _metrics(sweep: Sweep, trial: Trial) -> dict[str, float]:
+    return {f"validation/{metric_name(sweep.metric)}": trial.measured[-1]} if trial.measured else {}
 
 
 def _shown(trial: Trial) -> dict[str, Any]:
