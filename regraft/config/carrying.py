@@ -12,6 +12,7 @@ from regraft.config.paths import local_paths
 from regraft.config.schema import PROMPT_KEYS, Config
 from regraft.config.setting import Setting, escape_references
 from regraft.config.yaml_text import guess_types, map_text
+from regraft.decoding import read_text
 from regraft.errors import InputError, first_line
 from regraft.home import user_path
 from regraft.redaction import holds_secret, redact_tokens
@@ -43,8 +44,8 @@ def _with_template_read(setting: Setting) -> Setting:
     if setting.key != ("data", "chat_template") or not any(local_paths(setting)) or setting.is_waiting:
         return setting
     try:
-        return replace(setting, written=escape_references(user_path(path).read_text(encoding="utf-8-sig")))
-    except (OSError, UnicodeDecodeError) as error:
+        return replace(setting, written=escape_references(read_text(user_path(path))))
+    except OSError as error:
         raise InputError(f"{setting.origin}: data.chat_template: {first_line(error)}. Name a Jinja file.") from None
 
 

@@ -9,11 +9,13 @@ from typing import Any
 
 from pydantic import SecretStr
 
+from regraft import limits
 from regraft.config import keys
 from regraft.config.keys import Key
 from regraft.config.paths import A_SET, anchor_paths
 from regraft.config.setting import Setting
 from regraft.config.yaml_text import Unquoted, from_json, parse_yaml
+from regraft.decoding import read_text
 from regraft.errors import InputError
 from regraft.home import user_path
 
@@ -24,11 +26,13 @@ def mapping_settings(content: dict[str, Any], origin: str) -> Iterator[Setting]:
 
 def file_settings(path: Path, prefix: Key = (), deferred: bool = False) -> Iterator[Setting]:
     try:
-        content = parse_yaml(path.read_text(encoding="utf-8-sig"), str(path))
+        if path.stat().st_size > limits.CONFIG_BYTES:
+            raise InputError(
+                f"{path} is over {limits.CONFIG_BYTES:,} bytes, and so no config. Data goes under data.train."
+            )
+        content = parse_yaml(read_text(path), str(path))
     except OSError as error:
         raise InputError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if not isinstance(content, dict | None):
         raise InputError(f"{path} is not a config: it must hold 'key: value' lines. Data files go under data.train.")
     yield from _split(Setting(prefix, content or {}, str(path), path.absolute().parent, deferred), file=str(path))

@@ -6,10 +6,12 @@ PyYAML's own guesses are traps: `1e-4` is a string to it, `no` is False and `007
 import json
 import re
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import yaml
 
+from regraft import limits
 from regraft.errors import InputError
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -31,6 +33,8 @@ class LinedMapping(dict[str, Any]):
 def parse_yaml(text: str, origin: str) -> Any:
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
+        if root is not None and _count_values(root, {}, origin) > limits.CONFIG_VALUES:
+            raise InputError(f"{origin}: with its aliases it has over {limits.CONFIG_VALUES:,} values. Use fewer.")
         return None if root is None else _convert(root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -39,7 +43,7 @@ def parse_yaml(text: str, origin: str) -> Any:
             "Indent with spaces, and quote any value that holds braces or a colon."
         ) from None
     except (yaml.YAMLError, RecursionError):
-        raise InputError(f"{origin}: not valid YAML. Remove control characters and circular aliases.") from None
+        raise InputError(f"{origin}: not valid YAML. Remove control characters and deep nesting.") from None
 
 
 def from_json(value: Any) -> Any:
@@ -71,6 +75,18 @@ def _guess_type(value: str) -> Any:
     if _NUMBER.fullmatch(value):
         return int(value) if value.lstrip("+-").isdigit() else float(value)
     return _WORDS.get(value.lower(), str(value))
+
+
+def _count_values(node: yaml.Node, counted: dict[tuple[int, int], int], origin: str, depth: int = 0) -> int:
+    """As if every alias were written out, but without doing so. A long text counts as many."""
+    if depth > limits.NESTING:
+        raise InputError(f"{origin}: it is nested over {limits.NESTING} levels deep. Remove any circular alias.")
+    if isinstance(node, yaml.ScalarNode):
+        return 1 + len(node.value) // 100
+    if (id(node), depth) not in counted:
+        inner = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        counted[id(node), depth] = 1 + sum(_count_values(item, counted, origin, depth + 1) for item in inner)
+    return counted[id(node), depth]
 
 
 def _convert(node: yaml.Node) -> Any:

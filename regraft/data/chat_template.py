@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from regraft.data.messages import Message
 from regraft.data.rows import RowError
+from regraft.decoding import read_text
 from regraft.errors import InputError, first_line
 from regraft.home import user_path
 
@@ -39,8 +40,8 @@ def read_chat_template(setting: str | None) -> str | None:
     if setting == "default":
         return built_in("default")
     try:
-        return user_path(setting).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+        return read_text(user_path(setting))
+    except OSError as error:
         raise InputError(
             f"data.chat_template: {first_line(error)}. Name a Jinja file, or write the template."
         ) from None

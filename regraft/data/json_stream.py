@@ -5,9 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from regraft import limits
+from regraft.data.text_files import too_large
 from regraft.errors import InputError
 
 _CHUNK_CHARACTERS = 1 << 16
+_LONGEST_WORD = len(r"\ud83d\ude00")
 _WHITESPACE = re.compile(r"\s*")
 
 
@@ -52,14 +55,17 @@ class _Cursor:
             try:
                 value, end = self._decoder.raw_decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
-                # The buffer holds whole lines, so a value that merely needs more of them fails at its very end.
-                if error.pos < len(self._buffer) or not self._read_more():
+                if not (self._may_be_cut(error) and self._read_more()):
                     raise self._invalid(error) from None
             except (RecursionError, ValueError):
                 raise self.error("the row is nested too deeply or holds a huge number") from None
             else:
                 self._advance(end)
                 return value
+
+    def _may_be_cut(self, error: json.JSONDecodeError) -> bool:
+        """A value that merely needs more text fails near the buffer's end, or at the start of its last string."""
+        return error.pos >= len(self._buffer) - _LONGEST_WORD or error.msg.startswith("Unterminated string")
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self._label} line {self.line}: not valid JSON: {problem}. Correct or remove the row.")
@@ -74,8 +80,10 @@ class _Cursor:
 
     def _read_more(self) -> bool:
         rest = self._buffer[self._position :]
+        if len(rest) > limits.ROW_CHARACTERS:
+            raise too_large(f"{self._label} line {self.line}")
         # Doubling keeps the repeated attempts at one large value linear.
-        more = self._stream.read(max(_CHUNK_CHARACTERS, len(rest))) + self._stream.readline()
+        more = self._stream.read(min(max(_CHUNK_CHARACTERS, len(rest)), limits.ROW_CHARACTERS + 1 - len(rest)))
         if more:
             self._buffer, self._position = rest + more, 0
         return bool(more)

@@ -7,7 +7,7 @@ from typing import Any
 from regraft.config.schema import DataConfig
 from regraft.config.types import Task
 from regraft.data.messages import Message, is_trained, read_messages, read_tools
-from regraft.data.rows import PASSAGE, Fields, RowError
+from regraft.data.rows import PASSAGE, Fields, RowError, with_plain_names
 from regraft.data.templates import Template, as_text
 from regraft.models.card import PromptFormat
 
@@ -49,6 +49,7 @@ Sample = Document | Pair | Chat
 
 
 def infer_task(fields: Fields, data: DataConfig) -> Task:
+    fields = with_plain_names(fields)
     wants_chat = bool(data.system or data.chat_template or data.chat_template_args)
     if data.text:
         return "text"
@@ -76,6 +77,7 @@ class Layout:
         fields = shield(fields)
         if self._format.task == "text":
             return Document(self._text.values(fields), self._text.render(fields), **fields.get(PASSAGE, {}))
+        fields = fields if self._format.prompt else with_plain_names(fields)
         layout = "pair" if self._format.prompt else _recognise(fields)
         if layout not in ("pair", "alpaca", "chat"):
             raise _unrecognised(fields, self._format.task)

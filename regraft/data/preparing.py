@@ -22,7 +22,7 @@ from regraft.records import digest
 
 log = logging.getLogger(__name__)
 
-_LAYOUT = 2
+_LAYOUT = 3
 """Raised when the cached files change, so that earlier ones are built again."""
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,19 @@ class Row:
 
     def error(self, problem: object) -> InputError:
         return InputError(f"{self.origin}: {problem}{'' if str(problem).endswith(('.', '?')) else '.'}")
+
+
+def plain_name(column: str) -> str:
+    return "_".join(column.casefold().split())
+
+
+def with_plain_names(fields: Fields) -> Fields:
+    """A header such as " Prompt " counts as "prompt", unless another column does too."""
+    names = list(map(plain_name, fields))
+    if names == list(fields):
+        return fields
+    uses = Counter(names)
+    return {plain if uses[plain] == 1 else name: fields[name] for name, plain in zip(fields, names, strict=True)}
 
 
 def short_hash(value: Any) -> int:

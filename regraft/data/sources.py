@@ -14,7 +14,7 @@ from regraft.config.schema import DataConfig
 from regraft.config.types import Paths, Query, Source, Sources
 from regraft.data.embedding import beir
 from regraft.data.queries import run_query
-from regraft.data.readers import JOINED, LINES, SUFFIXES, format_suffix, read_rows
+from regraft.data.readers import JOINED, LINES, SUFFIXES, WORKBOOK, format_suffix, read_rows
 from regraft.errors import InputError, RegraftError, TransientError, first_line
 from regraft.home import home
 from regraft.records import digest, file_digest
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 Side = Literal["train", "eval", "corpus"]
 
-_NOT_DATA = re.compile(r"(^|/)(\.|_temporary/)|(^|/)(readme|licen[cs]e|dataset_infos?|_success)(\.[^/]*)?$", re.I)
+_NOT_DATA = re.compile(r"(^|/)(\.|~\$|_temporary/)|(^|/)(readme|licen[cs]e|dataset_infos?|_success)(\.[^/]*)?$", re.I)
 _TEST_NAME = re.compile(r"(test|testset|eval|validation|valid|val|dev|devset)(?![a-z])", re.I)
 _BROKEN_LOGIN = re.compile(r"https?://[^/@:\[]+:(?!\d+/)[^/?#@]*[/?#].*@")
 _SPLIT_NAMES = {"train": ["train|training"], "eval": ["validation|valid|val|dev", "test|eval"]}
@@ -198,7 +198,11 @@ def _data_files(names: list[str], root: str, url: str) -> list[str]:
     unreadable = sorted(name for name in candidates if not format_suffix(name))
     if unreadable:
         log.warning("%s: files of unknown format are skipped (%d, first: %s).", url, len(unreadable), unreadable[0])
-    return [name for name in candidates if format_suffix(name)]
+    readable = [name for name in candidates if format_suffix(name)]
+    exports = [name for name in readable if format_suffix(name) != WORKBOOK]
+    if exports and exports != readable:
+        log.warning("%s: workbooks beside other data files are skipped. If one is not their source, name it.", url)
+    return exports or readable
 
 
 def _pick_split(names: list[str], root: str, side: Side, where: str) -> list[str]:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from regraft.data.rows import Fields, RowError
+from regraft.data.rows import Fields, RowError, plain_name, with_plain_names
 from regraft.errors import InputError, suggest
 
 _COLUMN = r"\{(?P<column>[^\s{}\"':,][^{}\"':,\n]*)\}"
@@ -40,6 +40,8 @@ def look_up(fields: Fields, column: str, key: str) -> Any:
     """A column's value. Dots reach into objects and lists, as in `answers.text.0`."""
     if column in fields:
         return fields[column]
+    if plain_name(column) in (renamed := with_plain_names(fields)):
+        return renamed[plain_name(column)]
     value: Any = fields
     for part in column.split("."):
         if isinstance(value, dict) and part in value:

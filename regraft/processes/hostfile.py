@@ -17,6 +17,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from regraft.decoding import read_text
 from regraft.errors import InputError, TransientError, first_line
 from regraft.home import user_path
 from regraft.processes.meeting import RemoteChild, hold_meeting
@@ -33,8 +34,8 @@ _FORWARDED = re.compile(r"(NCCL|GLOO|UCX|FI|OMP|MKL|DS|TORCH|TORCHINDUCTOR|PYTOR
 def read_hostfile(path: str) -> dict[str, int]:
     """The slots of each host, in the file's order."""
     try:
-        lines = user_path(path).read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeDecodeError) as error:
+        lines = read_text(user_path(path)).splitlines()
+    except OSError as error:
         raise InputError(f"train.hostfile: {first_line(error)}. Name a file of 'host slots=N' lines.") from None
     hosts: dict[str, int] = {}
     for number, line in enumerate(lines, start=1):

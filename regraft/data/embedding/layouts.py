@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from regraft.data.rows import Fields, Row, RowError, short_hash
+from regraft.data.rows import Fields, Row, RowError, short_hash, with_plain_names
 from regraft.data.templates import Template, as_text
 
 GRADES = "pos_grades"
@@ -106,6 +106,7 @@ class PairLayout:
             raise row.error(error) from None
 
     def read(self, fields: Fields) -> Judged | ScoredPair:
+        fields = fields if self._templates else with_plain_names(fields)
         query, positives = self._main_texts(fields)
         if not query.strip():
             raise RowError("the query is empty. Give the row one, or remove it")
@@ -131,6 +132,7 @@ class PairLayout:
 
 def is_for_an_embedder(fields: Fields) -> bool:
     """Without `task`, only names that mean nothing else count."""
+    fields = with_plain_names(fields)
     has_passages = _first(fields, _POSITIVES[:3]) or any(map(_NEGATIVE.fullmatch, fields))
     return bool(_first(fields, _QUERIES[:2]) and has_passages) or {"sentence1", "sentence2", "score"} <= set(fields)
 
@@ -149,16 +151,18 @@ def _pair_hash(one: str, other: str) -> int:
 
 def passage_of(row: Row) -> str:
     """Of a corpus, with its title before it."""
-    if not (column := _first(row.fields, _PASSAGES)):
+    fields = with_plain_names(row.fields)
+    if not (column := _first(fields, _PASSAGES)):
         raise row.error(f"a passage needs one of the columns {', '.join(_PASSAGES)}. Rename the one that holds it")
-    title, text = as_text(row.fields.get("title")), as_text(row.fields[column])
+    title, text = as_text(fields.get("title")), as_text(fields[column])
     return f"{title} {text}".strip() if title else text
 
 
 def query_of(row: Row) -> Text:
-    column = _first(row.fields, _QUERIES)
-    words = as_text(row.fields[column]) if column else passage_of(row)
-    return Text(words, True, as_text(row.fields.get("prompt")) or None)
+    fields = with_plain_names(row.fields)
+    column = _first(fields, _QUERIES)
+    words = as_text(fields[column]) if column else passage_of(row)
+    return Text(words, True, as_text(fields.get("prompt")) or None)
 
 
 def _first(fields: Fields, names: tuple[str, ...]) -> str | None:

@@ -1,0 +1,222 @@
+"""Files as people save them, files that are too much, and random ones."""
+
+import csv
+import gzip
+import io
+import json
+import random
+import subprocess
+import sys
+import zipfile
+from datetime import datetime
+from pathlib import Path
+
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from regraft import InputError, limits, load_config
+from regraft.data import json_stream
+from regraft.data.sources import find_files
+
+from test_readers import read
+from tiny import write_jsonl
+
+CELLS = [
+    ["Café; “£5”, why?", "NA"],
+    ['a "quoted"\ntwo-line | cell', "007"],
+    ["plain words", "1.10"],
+    ["tab\there", "null"],
+    ["and one more", "TRUE"],
+]
+HEADER = ["prompt", "completion"]
+ROWS = [dict(zip(HEADER, cells, strict=True)) for cells in CELLS]
+
+
+def table(separator=",", header=HEADER, above="", cells=CELLS, **dialect):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n", **dialect).writerows([header, *cells])
+    return above + text.getvalue()
+
+
+def workbook(*sheets):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for number, rows in enumerate(sheets):
+        sheet = book.create_sheet(f"Sheet {number}")
+        for row in rows:
+            sheet.append(row)
+    book.save(content)
+    return content.getvalue()
+
+
+SAVED = {
+    "semicolons.csv": table(";").encode(),
+    "tabs.csv": table("\t").encode(),
+    "bars.csv": table("|").encode(),
+    "commas.tsv": table().encode(),
+    "stated.csv": table("^", above="sep=^\n").encode("utf-8-sig"),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "').encode(),
+    "excel.csv": table(";").replace("\n", "\r\n").encode("cp1252"),
+    "mac.csv": table().replace("\n", "\r").encode(),
+    "unicode.csv": table("\t").encode("utf-16"),
+    "unmarked.csv": table().encode("utf-16-be"),
+    "wide.csv": table().encode("utf-32"),
+    "titled.csv": table(";", above="Tickets of March\n\n").encode(),
+    "padded title.csv": table(above="Tickets,\n,\nExported today,\n").encode(),
+    "gaps.csv": table(cells=[[], CELLS[0], ["", " "], *CELLS[1:], ["", ""]]).encode(),
+    "joined.csv": (table(cells=CELLS[:2]) + table(cells=CELLS[2:])).encode(),
+    "trailing.csv": table(cells=[[*cells, ""] for cells in CELLS]).encode(),
+    "shouting.CSV.GZ": gzip.compress(table(";", [" Prompt", "COMPLETION "]).encode("utf-16")),
+    "unpacked.csv.gz": table().encode(),
+    "book.XLSX": workbook([["Tickets"], [], HEADER, *CELLS[:2], [], *CELLS[2:]]),
+    "array.jsonl": json.dumps(ROWS, ensure_ascii=False).encode("utf-16"),
+    "lines.json": "\r".join(json.dumps(row, ensure_ascii=False) for row in ROWS).encode("cp1252"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_gives_the_tokens_of_the_clean_one_however_it_was_saved(plan, name):
+    def tokens(path, **templates):
+        folder = plan(data__train=path, **templates).data.folder
+        return (folder / "tokens.bin").read_bytes()
+
+    Path(name).write_bytes(SAVED[name])
+    clean = tokens(write_jsonl(Path("clean.jsonl"), ROWS))
+    assert tokens(name) == tokens(name, data__prompt="{prompt}", data__completion="{Completion}") == clean
+
+
+def test_one_column_stays_one_whatever_its_cells_hold():
+    Path("a.csv").write_text("text\nyes; no\nup; down\nleft; right\n")
+    assert [row.fields for row in read("a.csv")] == [{"text": text} for text in ("yes; no", "up; down", "left; right")]
+
+
+def test_a_guessed_encoding_is_said_with_a_word_to_check_even_if_that_comes_late(caplog):
+    Path("a.csv").write_bytes(table(cells=[["plain", "row"]] * 200_000 + [["a naïve one", "x"]]).encode("cp1252"))
+    assert read("a.csv")[-1].fields["prompt"] == "a naïve one"
+    assert "a.csv is read as Windows-1252. If 'naïve' on line 200002 is wrong" in caplog.text
+
+
+def test_a_workbooks_cells_are_read_as_they_were_typed():
+    typed = {
+        "007": (7, "000"),
+        "1.10": (1.1, "0.00"),
+        "12%": (0.12, "0%"),
+        "3": (3.0, "General"),
+        "TRUE": (True, "General"),
+    }
+    typed |= {"0.3": (0.1 + 0.2, "General"), "2026-03-04": (datetime(2026, 3, 4), "dd/mm/yyyy"), "": (None, "General")}
+    book = openpyxl.Workbook()
+    book.active.append(["note", "value"])
+    for value, number_format in typed.values():
+        book.active.append(["x", value])
+        book.active.cell(book.active.max_row, 2).number_format = number_format
+    book.save("a.xlsx")
+    assert [row.fields["value"] for row in read("a.xlsx")] == list(typed)
+
+
+def test_a_workbook_with_two_tables_is_refused_and_one_beside_its_export_is_skipped(tmp_path, caplog):
+    Path("two.xlsx").write_bytes(workbook([HEADER, *CELLS], [HEADER, *CELLS]))
+    with pytest.raises(InputError, match="several sheets: 'Sheet 0', 'Sheet 1'"):
+        read("two.xlsx")
+    Path("~$two.xlsx").write_text("Excel's lock")
+    assert [file.path.name for file in find_files(str(tmp_path), "train")] == ["two.xlsx"]
+    Path("two.csv").write_text(table())
+    assert [file.path.name for file in find_files(str(tmp_path), "train")] == ["two.csv"]
+    assert "workbooks beside other data files are skipped" in caplog.text
+
+
+@pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")])
+def test_a_config_reads_the_same_however_it_was_saved(encoding, ending):
+    text = "model: {base: org/model}\ndata:\n  train: a.csv\n  system: |\n    Réponds en français.\n    Merci.\n"
+    Path("a.yaml").write_bytes(text.replace("\n", ending).encode(encoding))
+    assert load_config("a.yaml").data.system == "Réponds en français.\nMerci.\n"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_cells_survive_any_way_of_saving_them(seed, monkeypatch):
+    draw = random.Random(seed)
+    monkeypatch.setattr(json_stream, "_CHUNK_CHARACTERS", draw.randint(1, 40))
+
+    def cell():
+        return draw.choice("aé7") + "".join(draw.choices(",;|\t\"'\n\\ {}ab日😀", k=draw.randint(0, 12)))
+
+    for number in range(40):
+        cells = [[cell(), cell()] for _ in range(draw.randint(1, 8))]
+        rows = [dict(zip(HEADER, row, strict=True)) for row in cells]
+        typed = [row | {"more": [None, True, -1.5e-7, {"n": 10**12}]} for row in rows]
+        suffix, text, expected = draw.choice(
+            [
+                ("csv", table(draw.choice(",;|"), cells=cells), rows),
+                ("json", json.dumps(typed, indent=draw.choice([None, 1]), ensure_ascii=draw.random() < 0.5), typed),
+                ("jsonl", "\n".join(map(json.dumps, typed)), typed),
+            ]
+        )
+        content = text.replace("\n", draw.choice(["\n", "\r\n", "\r"])).encode(draw.choice(["utf-8", "utf-16"]))
+        Path(f"{number}.{suffix}").write_bytes(gzip.compress(content) if draw.random() < 0.3 else content)
+        assert [row.fields for row in read(f"{number}.{suffix}")] == expected, text
+
+
+def write_zip_bomb(path):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive, archive.open("xl/sharedStrings.xml", "w") as part:
+        for _ in range(300):
+            part.write(bytes(limits.MIB))
+
+
+def write_parquet(path, cell):
+    pyarrow.parquet.write_table(pyarrow.table({"text": [cell]}), path, compression="zstd")
+
+
+LAUGHS = "a: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [*a{n - 1}, *a{n - 1}, *a{n - 1}]}}\n" for n in range(1, 25))
+LONG = "a row may have 33,554,432 characters"
+TOO_MUCH = {
+    "endless.csv.gz": (
+        lambda path: path.write_bytes(gzip.compress(b"a,b\n" * 2**22) * 4000),
+        "over 300 times its size",
+    ),
+    "bomb.xlsx": (write_zip_bomb, "over 300 times its size"),
+    "unclosed.csv": (lambda path: path.write_bytes(b'a,b\n1,"' + (b"x" * 999 + b"\n") * 40_000), f"line 2: {LONG}"),
+    "long.jsonl": (lambda path: path.write_bytes(b'{"a": 1}\n{"a": "' + b"x" * 2**26 + b'"}'), f"line 2: {LONG}"),
+    "long.txt": (lambda path: path.write_bytes(b"x" * 2**26), f"line 1: {LONG}"),
+    "long.parquet": (lambda path: write_parquet(path, "x" * 2**26), f"row 1: {LONG}"),
+    "deep.json": (lambda path: path.write_text('{"a":' * 65 + "1" + "}" * 65), "nested 64 levels"),
+    "deeper.json": (lambda path: path.write_text('{"a":' * 10**6), "nested too deeply"),
+    "laughs.yaml": (lambda path: path.write_text(LAUGHS), "over 100,000 values"),
+    "circle.yaml": (lambda path: path.write_text("a: &a [*a, *a]"), "nested over 64 levels"),
+    "deep.yaml": (lambda path: path.write_text("[" * 10**5), "deep nesting"),
+    "large.yaml": (lambda path: path.write_text("# data\n" * 10**6), "and so no config"),
+}
+UNDER_A_CAP = """
+import resource, sys
+from pathlib import Path
+from regraft import InputError, load_config
+from regraft.data.readers import format_suffix, read_rows
+from regraft.models.memory_limits import _own_figure
+
+resource.setrlimit(resource.RLIMIT_DATA, (_own_figure("VmData") + 2**31,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
+for name in sys.argv[1:]:
+    try:
+        load_config(name) if name.endswith(".yaml") else list(read_rows(Path(name), format_suffix(name), name))
+    except InputError as error:
+        print(error)
+"""
+
+
+def test_what_is_past_a_limit_is_refused_under_a_cap_on_memory_and_processor_time():
+    for name, (write, _) in TOO_MUCH.items():
+        write(Path(name))
+    done = subprocess.run([sys.executable, "-c", UNDER_A_CAP, *TOO_MUCH], capture_output=True, text=True, check=True)
+    for (name, (_, message)), said in zip(TOO_MUCH.items(), done.stdout.splitlines(), strict=True):
+        assert said.startswith(name)
+        assert message in said
+        Path(name).unlink()
+
+
+def test_what_is_just_below_the_limits_is_read():
+    text = "x" * (limits.ROW_CHARACTERS - 20)
+    Path("a.csv").write_text(f"text,n\n{text},1\n")
+    Path("a.json").write_text(json.dumps([{"text": text}] * 2))
+    Path("deep.json").write_text('{"a":' * 64 + "1" + "}" * 64)
+    assert [row.fields["text"] == text for row in read("a.csv") + read("a.json")] == [True] * 3
+    assert len(read("deep.json")) == 1
