@@ -85,6 +85,12 @@ def _json(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print one JSON document on standard output")
 
 
+def _init(command: argparse.ArgumentParser) -> None:
+    command.add_argument("data", metavar="DATA", help="a file, folder, glob or URL")
+    command.add_argument("--out", type=Path, metavar="FILE", help="a new file (default: DATA's name, with .yaml)")
+    command.add_argument("--base", metavar="MODEL", help="a hub id or folder (default: a small model for the task)")
+
+
 def _run(command: argparse.ArgumentParser) -> None:
     command.add_argument("configs", nargs="+", metavar="CONFIG", help="YAML files")
 
@@ -201,6 +207,7 @@ def _count(text: str) -> int:
 
 
 _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
+    "init": ("write a first config for a data file", _init),
     "run": ("train, merge and evaluate a model, and promote it if it is better", _run),
     "check": ("validate the config and data, and show what is trained", _check),
     "tune": ("find the fastest engine settings that fit this machine", _search),

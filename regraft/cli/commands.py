@@ -20,7 +20,6 @@ from regraft.errors import InputError
 if TYPE_CHECKING:
     from regraft.promotion.by_hand import Change
     from regraft.promotion.locating import Loading
-    from regraft.runs.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -55,36 +54,20 @@ def sweep(arguments: Namespace) -> Output | None:
 @using_cache()
 def check(arguments: Namespace) -> Output:
     config = load_config(arguments.configs, arguments.overrides)
-    from regraft.models.tokenizer import load_tokenizer
-    from regraft.runs.samples import shown_rows
+    from regraft.cli.checking import check_config
 
-    planned = _rehearsed(config)
-    summary = planned.data.summary
-    for warning in summary.warnings:
-        log.warning("%s", warning)
-    document = {
-        "config": planned.config.shareable() | {"task": summary.prompt_format.task},
-        "data": summary.counts.model_dump(),
-        "plan": {"run": planned.name, "steps": planned.plan.steps, "lr": planned.plan.lr},
-        "warnings": summary.warnings,
-        "examples": shown_rows(planned, arguments.show),
-    }
-    if arguments.json:
-        return Output(document, [])
-    tokenizer = load_tokenizer(
-        planned.adapter_job.tokenizer, planned.base.trust_remote_code, summary.vocabulary.new_tokens
+    return Output(*check_config(config, arguments.show))
+
+
+@using_cache()
+def init(arguments: Namespace) -> Output:
+    from regraft.cli.starting import write_config
+
+    document = write_config(arguments.data, arguments.out, arguments.base)
+    log.info(
+        "Wrote %s. Next, 'regraft check' it to see what is trained, and 'regraft run' it.", document["config_file"]
     )
-    return Output(document, display.check(document, tokenizer))
-
-
-def _rehearsed(config: Config) -> "Run":
-    from regraft.runs.run import rehearse
-
-    if not config.lora.parents:  # Only they can need MLflow, which takes seconds to import.
-        return rehearse(config)
-    from regraft.scheduling.intake import rehearse_intake, take_in
-
-    return rehearse_intake(config, take_in(config))
+    return Output(document, [display.Verbatim(document["text"].rstrip())])
 
 
 @using_cache()
@@ -214,7 +197,7 @@ def _loading(arguments: Namespace, config: Config | None = None) -> "Loading":
 COMMANDS: dict[str, Callable[[Namespace], Output | None]] = {
     command.__name__: command
     for command in (
-        *(run, check, tune, sweep, merge, evaluate, predict, adapter),
+        *(init, run, check, tune, sweep, merge, evaluate, predict, adapter),
         *(status, promote, rollback, deploy, export, gc, ui),
     )
 }

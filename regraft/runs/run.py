@@ -121,6 +121,12 @@ class Run(Record):
         return is_final(self.folder.adapter, self.plan.steps)
 
     @property
+    def longest_row(self) -> int:
+        """In tokens. For an embedder, the most that a text may have."""
+        folder = self.data.folder
+        return self.data.summary.max_length if self.base.headless else int(TokenStore(folder).index["length"].max())
+
+    @property
     def origin(self) -> Origin:
         counts = self.data.summary.counts
         return Origin(name=self.config.name, run=self.name, data_digest=counts.digest, train_rows=counts.train_rows)

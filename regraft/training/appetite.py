@@ -9,12 +9,10 @@ from torch import Tensor, nn
 
 from regraft.models.blocks import find_blocks
 from regraft.models.loading import max_positions
-from regraft.training.sizing import Appetite
+from regraft.training.sizing import BYTES_PER_LOGIT, Appetite
 from regraft.training.trainee import Trainee
 
 _PROBE_TOKENS = 32
-# Logits, their log-softmax and its gradient, in fp32.
-_BYTES_PER_LOGIT = 12
 
 
 def measure_appetite(trainee: Trainee, input_ids: list[int], run: Callable[[list[int]], object]) -> Appetite:
@@ -25,7 +23,7 @@ def measure_appetite(trainee: Trainee, input_ids: list[int], run: Callable[[list
     has_head = trainee.model.get_output_embeddings() is not None
     return Appetite(
         activations=max(1, more - fewer) / (longer - longer // 2),
-        logits=_BYTES_PER_LOGIT * trainee.model.config.get_text_config().vocab_size * has_head,
+        logits=BYTES_PER_LOGIT * trainee.model.config.get_text_config().vocab_size * has_head,
         blocks=len(find_blocks(trainee.model)),
     )
 

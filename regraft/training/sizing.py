@@ -12,6 +12,8 @@ FEWEST_TOKENS = {"cpu": 128, "cuda": 1024}
 _USABLE_SHARE = 0.7
 # With checkpointing, activations fit in the rest.
 MOST_MEMORY_FOR_THE_BASE = 0.85
+# Logits, their log-softmax and its gradient, in fp32.
+BYTES_PER_LOGIT = 12
 
 
 class Appetite(NamedTuple):

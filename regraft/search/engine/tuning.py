@@ -11,7 +11,6 @@ from typing import Any
 import regraft
 from regraft.config.choosing import Choices
 from regraft.config.spaces import DEEPSPEED, ENGINE_KEYS
-from regraft.data.store import TokenStore
 from regraft.models import machine
 from regraft.models.memory_limits import main_memory, process_limits
 from regraft.records import StoredRecord, digest, write_atomically
@@ -53,8 +52,7 @@ def tune_of(run: Run) -> Search:
 
 def _data_shape(run: Run) -> list[object]:
     """To the nearest power of two, so that a night's new rows seldom call for a new search."""
-    summary, counts = run.data.summary, run.data.summary.counts
-    longest = summary.max_length if run.base.headless else int(TokenStore(run.data.folder).index["length"].max())
+    counts, longest = run.data.summary.counts, run.longest_row
     lengths = counts.train_tokens / counts.train_sequences, counts.label_tokens / counts.train_sequences, longest
     group = run.config.embedding.stated() if run.base.headless else None
     return [run.plan.batch_size, [round(math.log2(length)) for length in lengths], group]
