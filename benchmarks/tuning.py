@@ -1,7 +1,8 @@
 """python benchmarks/tuning.py CONFIG... [--KEY=VALUE...]
 
 Compares `regraft tune` with an exhaustive search of the same space, and the memory estimate with the measured peaks.
-Each search has a REGRAFT_HOME of its own, so that neither reuses the other's trials.
+Each search has a REGRAFT_HOME of its own, so that neither reuses the other's trials. If they name different winners,
+the two are timed in turns, since a shared machine's speed drifts by more than they may differ.
 """
 
 import json
@@ -9,8 +10,18 @@ import os
 import subprocess
 import sys
 import tempfile
-from statistics import median
+from statistics import fmean, median
 from typing import Any
+from unittest import mock
+
+from regraft.cli.arguments import parse_arguments
+from regraft.config import load_config
+from regraft.models.jobs import ensure_initial_adapter
+from regraft.runs.run import rehearse
+from regraft.search.engine.tuning import with_settings
+from regraft.training.measures import TimingJob, time_steps
+
+_ROUNDS = 6
 
 
 def tune(*words: str) -> dict[str, Any]:
@@ -20,6 +31,19 @@ def tune(*words: str) -> dict[str, Any]:
         done = subprocess.run(command, env=environment | {"REGRAFT_HOME": home}, stdout=subprocess.PIPE, check=True)
     result: dict[str, Any] = json.loads(done.stdout)
     return result
+
+
+def in_turns(words: list[str], choice: dict[str, Any], best: dict[str, Any]) -> None:
+    """Who goes first alternates, so that a steady drift favours neither."""
+    arguments, speeds = parse_arguments(["tune", *words]), {choice["name"]: [], best["name"]: []}
+    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, REGRAFT_HOME=home):
+        run = rehearse(load_config(arguments.configs, arguments.overrides | {"train.tune": True}))
+        ensure_initial_adapter(run.adapter_job)
+        for trial in [choice, best, best, choice] * (_ROUNDS // 2):
+            job = TimingJob(training=with_settings(run, trial["settings"]).train_job, warm_up=[4], timed=[1, 2, 3])
+            speeds[trial["name"]].append(round(time_steps(job).tokens_per_second))
+    share = fmean(speeds[choice["name"]]) / fmean(speeds[best["name"]])
+    print(f"In turns: {speeds}. The choice has {share:.1%} of the other's mean speed.")
 
 
 def count(result: dict[str, Any]) -> str:
@@ -47,6 +71,8 @@ def main(words: list[str]) -> None:
     print(f"tune: {count(climbed)}. Its choice, {choice}, has {share:.1%} of that speed in the exhaustive search.")
     typical = median(map(abs, errors))
     print(f"The estimate is off by {min(errors):+.0%} to {max(errors):+.0%}, and by {typical:.0%} as a median.")
+    if choice != best["name"]:
+        in_turns(words, climbed["best"], best)
 
 
 if __name__ == "__main__":
