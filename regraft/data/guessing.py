@@ -10,6 +10,7 @@ from regraft.config.schema import DataConfig
 from regraft.config.types import Task
 from regraft.data.embedding.layouts import is_for_an_embedder
 from regraft.data.layouts import infer_task
+from regraft.data.profile import ROWS_FOR_EACH_LABEL
 from regraft.data.rows import Fields, RowError, plain_name, with_plain_names
 from regraft.data.sources import DataFile
 from regraft.data.split import rows_of
@@ -23,7 +24,7 @@ _ANSWERS = (
 )
 _INPUTS = ("prompt", "question", "instruction", "input", "text", "query", "message", "sentence", "body", "review")
 _BOOKKEEPING = ("id", "index", "url", "date", "time", "timestamp", "at")
-_LONGEST_LABEL, _ROWS_FOR_EACH_LABEL = 60, 3
+_LONGEST_LABEL = 60
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _named(columns: Iterable[str], usual: tuple[str, ...]) -> str | None:
 
 
 def _are_labels(cells: list[str]) -> bool:
-    return len(set(cells)) * _ROWS_FOR_EACH_LABEL <= len(cells) and max(map(len, cells)) <= _LONGEST_LABEL
+    return len(set(cells)) * ROWS_FOR_EACH_LABEL <= len(cells) and max(map(len, cells)) <= _LONGEST_LABEL
 
 
 def _placed(column: str) -> str:

@@ -1,4 +1,4 @@
-"""What `regraft check` tells of the training rows: their lengths, their duplicates and the balance of their labels."""
+"""What the training rows are like: their lengths, their duplicates, and whether their answers are labels."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from regraft.data.examples import UNTRAINED
 from regraft.data.store import TokenStore
 from regraft.records import Record
 
-_MOST_LABELS, _ROWS_FOR_EACH_LABEL = 1000, 3
+ROWS_FOR_EACH_LABEL = 3
+_ROWS_SEEN, _MOST_LABEL_TOKENS = 3000, 32
 
 
 class Bin(Record):
@@ -35,13 +36,25 @@ def count_duplicates(row_ids: np.ndarray) -> int:
     return len(row_ids) - len(np.unique(row_ids))
 
 
+def has_labels(store: TokenStore) -> bool:
+    """Whether the answers are short and from a closed set. The order of the files plays no part."""
+    seen = store.canonical_order()[:_ROWS_SEEN]
+    if store.index["labels"][seen].max() > _MOST_LABEL_TOKENS:
+        return False
+    # A prompt that is repeated says nothing of how many answers there are.
+    distinct = {int(store.index["content"][position]): _answer(store, position) for position in seen}
+    return len(set(distinct.values())) * ROWS_FOR_EACH_LABEL <= len(distinct)
+
+
+def _answer(store: TokenStore, position: int) -> tuple[int, ...]:
+    return tuple(label for label in store[position].labels if label != UNTRAINED)
+
+
 def label_balance(store: TokenStore, decode: Callable[[list[int]], str]) -> dict[str, int] | None:
-    """Rows by answer, the most frequent first. None unless the answers are from a closed set."""
-    most, counts = min(_MOST_LABELS, len(store) // _ROWS_FOR_EACH_LABEL), Counter[tuple[int, ...]]()
-    for position in range(len(store)):
-        counts[tuple(label for label in store[position].labels if label != UNTRAINED)] += 1
-        if len(counts) > most:
-            return None
+    """Rows by label, the most frequent first. None if the answers are no labels."""
+    if not has_labels(store):
+        return None
+    counts = Counter(_answer(store, position) for position in range(len(store)))
     by_text: Counter[str] = Counter()
     for tokens, count in counts.items():
         by_text[decode(list(tokens))] += count

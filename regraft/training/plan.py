@@ -7,18 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.config import Config
-from regraft.config.schema import LoraConfig, Precision, Schedule, TrainConfig
+from regraft.config.schema import Precision, Schedule, TrainConfig
 from regraft.config.types import Auto
 from regraft.data.embedding.groups import GroupStore
 from regraft.data.store import TokenStore
 from regraft.models.base import Shape
 from regraft.records import Record
-
-# "auto" epochs: enough for this many steps, within these bounds.
-_WANTED_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 300, 1, 3
-# "auto" learning rate: the usual LoRA values, 1e-3 for a width of 576 and 2e-4 for 4,096, joined by a power law.
-_NARROW_WIDTH, _NARROW_LR, _LR_EXPONENT = 576, 1e-3, 0.82
-_LR_SHARE_WITHOUT_LORA, _LR_SHARE_OF_AN_EMBEDDER = 0.1, 0.3
+from regraft.training.defaults import defaults_for
 
 Store = TokenStore | GroupStore
 
@@ -83,14 +78,14 @@ def _shuffle(by_weight: dict[float, NDArray[np.intp]], random: np.random.RandomS
 
 
 def make_plan(config: Config, store: Store, shape: Shape) -> Plan:
-    train = config.train
+    train, defaults = config.train, defaults_for(store)
     per_epoch = BatchOrder(store, config.seed, train.batch_size).steps_per_epoch
-    epochs = _auto_epochs(per_epoch) if train.epochs == "auto" else train.epochs
+    epochs = defaults.epochs(per_epoch) if train.epochs == "auto" else train.epochs
     resolved = {
         "seed": config.seed,
         "precision": stated_precision(train),
         "steps": train.max_steps or max(1, math.ceil(round(epochs * per_epoch, 6))),
-        "lr": _auto_lr(shape.hidden_size or _NARROW_WIDTH, config.lora, store) if train.lr == "auto" else train.lr,
+        "lr": defaults.lr(shape.hidden_size, config.lora) if train.lr == "auto" else train.lr,
     }
     return Plan(**train.model_dump(include=set(Plan.model_fields)) | resolved)
 
@@ -102,13 +97,3 @@ def stated_precision(train: TrainConfig) -> Precision | Auto:
     if train.precision == "auto" and isinstance(enabled, bool):
         return "bf16" if enabled else "fp32"
     return train.precision
-
-
-def _auto_epochs(steps_per_epoch: int) -> int:
-    return min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, math.ceil(_WANTED_STEPS / steps_per_epoch)))
-
-
-def _auto_lr(width: int, lora: LoraConfig, store: Store) -> float:
-    share = _LR_SHARE_WITHOUT_LORA if lora.whole_modules == "all" else 1
-    share *= _LR_SHARE_OF_AN_EMBEDDER if isinstance(store, GroupStore) else 1
-    return float(f"{share * _NARROW_LR * min(1, _NARROW_WIDTH / width) ** _LR_EXPONENT:.2g}")
