@@ -40,6 +40,14 @@ class StoredRecord(Record):
         return cls.parse(path.read_bytes(), str(path))
 
     @classmethod
+    def load_if_there(cls, path: Path) -> Self | None:
+        """For a file in a folder that a user names."""
+        try:
+            return cls.load(path) if path.is_file() else None
+        except ValueError:
+            raise InputError(f"{path} is damaged. Restore the file.") from None
+
+    @classmethod
     def parse(cls, text: str | bytes, origin: str) -> Self:
         content = json.loads(text)
         known = cls.newest_format or cls.model_fields["format_version"].default

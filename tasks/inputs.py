@@ -13,7 +13,7 @@ from regraft.data.embedding.formats import wants_an_embedder
 from regraft.data.summary import SUMMARY, DataSummary, PreparedData
 from regraft.models.base import Base, describe_base, fetch_weights, record_folder
 from regraft.models.parents import Parents
-from regraft.promotion import parents as locating
+from regraft.promotion import parents as named_parents
 from regraft.runs.result import Result
 from regraft.scheduling.intake import Intake, take_in
 from regraft.scheduling.novelty import find_reason_to_skip
@@ -57,7 +57,7 @@ def _is_for_an_embedder(config: Config, start: Intake | Beginning) -> bool:
 
 @regraft_task
 def find_parents(config: Config, base: Base, start: Intake | Beginning) -> Parents:
-    found = locating.find_parents(config, start.request.training, base)
+    found = named_parents.find_parents(config, start.request.training, base)
     for parent in found.all:
         log.info("%s %s.", "Continuing" if parent is found.continued else "Stacking on", parent.title)
     return found

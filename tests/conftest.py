@@ -84,9 +84,9 @@ def inline_jobs(monkeypatch):
     """Runs one-process jobs in this process, which saves their seconds of imports. Several ranks stay real children."""
     from regraft.processes.jobs import run_job
 
-    def run_inline(title, target, job, on_event=lambda event: None, environments=({},)):
+    def run_inline(title, target, job, on_event=lambda event: None, environments=({},), stall_minutes=None):
         if len(environments) > 1:
-            return run_job(title, target, job, on_event, environments)
+            return run_job(title, target, job, on_event, environments, stall_minutes)
         with monkeypatch.context() as patch:
             for name, value in environments[0].items():
                 patch.setenv(name, value)

@@ -20,10 +20,10 @@ from regraft.processes.jobs import run_job
 from regraft.records import Record
 from regraft.runs.merging import merge_source
 from regraft.training import launch, rank
+from regraft.training.language_model import LanguageModelTask
 from regraft.training.launch import TrainJob
 from regraft.training.sizing import Appetite, choose_sizes
 from regraft.training.trainee import load_trainee, settle_stage
-from regraft.training.tuning import Tuner
 from regraft.training.world import World
 
 from reference import assert_matches_plain_training, assert_same_weights, state_of, weights_of, with_adapter
@@ -197,7 +197,7 @@ class Holding(Record):
 
 def watch_shards(job: TrainJob):
     """The most of the base that this rank holds, in its slices and in gathered weights, between two passes' blocks."""
-    world, held, gathered = World.join(), [], []
+    world, held, gathered = World.join(stall_minutes=30), [], []
     trainee = load_trainee(job, "fp32", world)
     weights = list(trainee.model.parameters())
 
@@ -211,8 +211,8 @@ def watch_shards(job: TrainJob):
     blocks = trainee.model.base_model.model.model.layers
     for block in blocks:
         block.mlp.register_forward_hook(note)
-    with Tuner(trainee, store, job.plan, world) as tuner:
-        path = tuner.tune()[0]
+    with LanguageModelTask(trainee, store, job.plan, world) as task:
+        path = task.choose_path()[0]
         for block in blocks:
             block.mlp.register_full_backward_hook(note)
         trainee.adapter.accumulate(path.stage([store[0]])())

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from regraft import InputError, load_config
+from regraft.data.files import rows_of
 from regraft.data.sources import find_files
-from regraft.data.split import rows_of
 from regraft.errors import TransientError
 from regraft.scheduling.intake import take_in
 from regraft.tasks import records

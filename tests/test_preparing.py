@@ -14,11 +14,10 @@ from transformers import AutoTokenizer
 from regraft import InputError
 from regraft.data.eval_rows import read_eval_rows
 from regraft.data.store import TokenStore
-from regraft.errors import TransientError
 from regraft.training.plan import BatchOrder
 
 from reference import trained_spans
-from tiny import byte_tokenizer, chat, parity_rows, save_base, write_jsonl
+from tiny import chat, parity_rows, save_base, write_jsonl
 
 
 def held_out(run):
@@ -207,17 +206,6 @@ def test_prepared_data_is_reused_until_it_is_edited_or_damaged(plan):
     assert (plan().data.folder / "tokens.bin").read_bytes() == content
     Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace("yes", "yep", 1))
     assert plan().name != first.name
-
-
-def test_a_file_that_changes_while_it_is_read_is_not_cached(plan, monkeypatch, tmp_path):
-    def change_then_load(*arguments):
-        write_jsonl(Path("train.jsonl"), parity_rows(9))
-        return byte_tokenizer()
-
-    monkeypatch.setattr("regraft.data.building.load_tokenizer", change_then_load)
-    with pytest.raises(TransientError, match=r"train.jsonl changed while it was read"):
-        plan()
-    assert not list(tmp_path.glob("home/cache/data/*/tokens.bin"))
 
 
 def test_a_text_file_is_trained_as_one_document(plan, base):

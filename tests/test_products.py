@@ -32,9 +32,8 @@ def test_logits_and_gradients_are_the_models_own(tmp_path, uses_onednn, family):
         is_used = any("mkldnn" in event.name and "linear" in event.name for event in profile.events())
         return is_used, output.logits, torch.autograd.grad(output.loss, trained)
 
-    undo = products.use_quick_products(model)
-    is_used, *quick = compute()
-    undo()
+    with products.use_quick_products(model):
+        is_used, *quick = compute()
     is_still_used, *own = compute()
     assert (is_used, is_still_used) == (uses_onednn, False)
     torch.testing.assert_close(quick, own)

@@ -23,7 +23,7 @@ from regraft.tracking.store import tracking_uri
 from regraft.tracking.tracker import Tracker, latest_runs
 from regraft.training import launch, measures
 from regraft.training.measures import Survey, Timing
-from regraft.training.setup import Tuning
+from regraft.training.setup import Settled
 from regraft.training.sizing import Appetite
 
 from reference import assert_same_weights, weights_of
@@ -71,7 +71,7 @@ def machine(monkeypatch, inline_jobs):
 
         def time_steps(job):
             tried.append(job.training.setup)
-            return Timing(tuning=Tuning(compiled=True), tokens_per_second=speed(tried[-1]), peak_memory=GIB, loss=1)
+            return Timing(settled=Settled(compiled=True), tokens_per_second=speed(tried[-1]), peak_memory=GIB, loss=1)
 
         monkeypatch.setattr(searching, "survey", lambda job: survey_of(run, **survey))
         monkeypatch.setattr(searching, "time_steps", time_steps)
@@ -256,7 +256,7 @@ FAULTS = """
 import os, resource, signal, sys, time
 from pathlib import Path
 from regraft.training.measures import Timing, TimingJob
-from regraft.training.setup import Tuning
+from regraft.training.setup import Settled
 
 def trial(job: TimingJob):
     print("UserWarning: an error may occur, such as running out of memory", file=sys.stderr, flush=True)
@@ -277,7 +277,7 @@ def trial(job: TimingJob):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         Path("hanging").write_text(str(os.getpid()))
         time.sleep(3600)
-    yield Timing(tuning=Tuning(), tokens_per_second=1, peak_memory=1, loss=1)
+    yield Timing(settled=Settled(), tokens_per_second=1, peak_memory=1, loss=1)
 """
 
 

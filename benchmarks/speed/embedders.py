@@ -21,8 +21,8 @@ from benchmarks.speed.trials import ALPHA, LR, OURS, RANK, Tick, Trial, take_tur
 from regraft.config import Config
 from regraft.data.embedding.groups import GroupStore
 from regraft.data.embedding.texts import TextEncoder
+from regraft.data.files import rows_of
 from regraft.data.sources import find_files
-from regraft.data.split import rows_of
 from regraft.models.tokenizer import load_tokenizer
 from regraft.runs.run import Run, rehearse
 from regraft.training.plan import BatchOrder

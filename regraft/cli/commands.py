@@ -61,7 +61,7 @@ def check(arguments: Namespace) -> Output:
 
 @using_cache()
 def init(arguments: Namespace) -> Output:
-    from regraft.cli.starting import write_config
+    from regraft.cli.first_config import write_config
 
     document = write_config(arguments.data, arguments.out, arguments.base)
     log.info(
@@ -167,12 +167,12 @@ def export(arguments: Namespace) -> Output:
 def gc(arguments: Namespace) -> Output:
     from regraft.scheduling.retention import collect_garbage
 
-    sweep = collect_garbage(for_real=arguments.yes)
+    cleanup = collect_garbage(for_real=arguments.yes)
     document = {
-        "deleted": sweep.for_real,
-        "bytes": sum(sweep.freed.values()),
-        "paths": [{"path": str(path), "bytes": size} for path, size in sweep.freed.items()],
-        "kept": [{"path": str(path), "reason": reason} for path, reason in sweep.spared.items()],
+        "deleted": cleanup.for_real,
+        "bytes": sum(cleanup.freed.values()),
+        "paths": [{"path": str(path), "bytes": size} for path, size in cleanup.freed.items()],
+        "kept": [{"path": str(path), "reason": reason} for path, reason in cleanup.spared.items()],
     }
     return Output(document, operations.garbage(document))
 

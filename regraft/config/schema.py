@@ -145,6 +145,7 @@ class TrainConfig(Section):
     save_every: Count = 100
     save_every_minutes: Positive = 15.0
     keep_checkpoints: Count = 3
+    stall_minutes: Annotated[float, Field(gt=0, le=100_000)] = 30.0
     ranks: Count | Auto = "auto"
     zero: Annotated[int, Field(ge=0, le=3)] | Auto = "auto"
     micro_batch_tokens: Count | Auto = "auto"

@@ -27,7 +27,7 @@ _OF_ROWS = (
 _OF_THE_MODEL = ("seed", "task", "model", "data", "embedding", "lora", "train")
 _OF_RUNNING = (
     *(*_OF_SPEED, DEEPSPEED, "train.tune", "train.ranks", "train.hostfile", "model.trust_remote_code"),
-    *("train.save_every", "train.save_every_minutes", "train.keep_checkpoints"),
+    *("train.save_every", "train.save_every_minutes", "train.keep_checkpoints", "train.stall_minutes"),
 )
 _EXAMPLES = {"tune": "train.micro_batch_tokens: [512, 2048]", "sweep": "train.lr: [1e-4, 1e-3]"}
 _MOST_COMBINATIONS = 10_000

@@ -9,9 +9,9 @@ from regraft.data import formatting
 from regraft.data.encoding import Encoder
 from regraft.data.eval_rows import EVAL_ROWS, digest_of, read_eval_rows
 from regraft.data.examples import Encoded
+from regraft.data.files import DataFile, rows_of
 from regraft.data.rows import Row
-from regraft.data.sources import DataFile
-from regraft.data.split import Grouper, rows_of, sided_rows
+from regraft.data.split import Grouper, sided_rows
 from regraft.data.store import StoreWriter, TokenStore
 from regraft.data.summary import SUMMARY, DataCounts, DataSummary
 from regraft.data.tally import NOTHING_HELD_OUT, OVERLAP, Tally

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 import regraft
 from regraft import folders
-from regraft.data.sources import DataFile, require_unchanged
-from regraft.data.split import rows_of
+from regraft.data.files import DataFile, rows_of, unchanged
 from regraft.records import digest
 
 RowIds = NDArray[np.uint64]
@@ -31,9 +30,9 @@ def rows_digest(files: list[DataFile]) -> str:
 
 
 def _row_ids(file: DataFile) -> RowIds:
+    @unchanged([file])
     def build(out: Path) -> None:
         np.save(out / _IDS, np.fromiter((row.id for row in rows_of(file)), "<u8"))
-        require_unchanged([file])
 
     key = digest(regraft.__version__, file.digest, file.suffix)
     folder = folders.cached("rows", key, build)

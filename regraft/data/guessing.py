@@ -9,11 +9,10 @@ from statistics import fmean
 from regraft.config.schema import DataConfig
 from regraft.config.types import Task
 from regraft.data.embedding.layouts import is_for_an_embedder
+from regraft.data.files import DataFile, rows_of
 from regraft.data.layouts import infer_task
 from regraft.data.profile import ROWS_FOR_EACH_LABEL
 from regraft.data.rows import Fields, RowError, plain_name, with_plain_names
-from regraft.data.sources import DataFile
-from regraft.data.split import rows_of
 from regraft.data.templates import Template, as_text
 from regraft.errors import InputError
 

@@ -10,8 +10,9 @@ from regraft.data.building import DataBuilder
 from regraft.data.chat_template import read_chat_template
 from regraft.data.embedding.building import EmbeddingBuilder
 from regraft.data.embedding.held_out import corpus_files
+from regraft.data.files import DataFile, unchanged
 from regraft.data.sets import prepare_sets
-from regraft.data.sources import DataFile, find_corpus, require_unchanged
+from regraft.data.sources import find_corpus
 from regraft.data.summary import SUMMARY, DataSummary, PreparedData
 from regraft.models.base import Base
 from regraft.models.card import embedding_format_of
@@ -37,13 +38,13 @@ def prepare_data(
     corpus = find_corpus(config.data) if corpus is None else corpus
     all_corpora = corpus_files(corpus, train + held_out)
 
+    @unchanged(train + held_out + all_corpora)
     def build(out: Path) -> None:
         log.info("Reading and tokenising the data.")
         if base.headless:
             EmbeddingBuilder(config, base, (train, held_out, corpus), parents).write(out)
         else:
             DataBuilder(config, base, train, held_out, parents).write(out)
-        require_unchanged(train + held_out + all_corpora)
 
     key = _cache_key(config, base, train, held_out, parents)
     if base.headless:

@@ -10,7 +10,7 @@ from typing import Any
 
 from regraft import limits
 from regraft.data.rows import Row
-from regraft.data.tables import Record, count_titles, filled, fits, table_rows
+from regraft.data.tables import Line, count_titles, filled, fits, table_rows
 from regraft.data.text_files import File, too_large
 from regraft.errors import InputError
 
@@ -50,7 +50,7 @@ def _shape(file: File, separator: str) -> tuple[bool, bool, int]:
 
 def _first_records(file: File, separator: str) -> tuple[int, list[list[str]]]:
     """The number of titles, and the cells from the header on."""
-    first: list[Record] = []
+    first: list[Line] = []
     with suppress(InputError):  # Reading the file will say what is wrong there.
         first.extend(islice(filled(_records(file, separator)), _RECORDS_SEEN))
     titles = count_titles(first)
@@ -89,7 +89,7 @@ def _is_spaced(file: File, separator: str) -> bool:
     return len(first) > 1 and all(len(cells) > 1 and cells[1].startswith(" ") for cells in first)
 
 
-def _records(file: File, separator: str, **dialect: Any) -> Iterator[Record]:
+def _records(file: File, separator: str, **dialect: Any) -> Iterator[Line]:
     line, characters = 1, 0
 
     def lines() -> Iterator[str]:

@@ -10,11 +10,12 @@ from regraft.config.judging import SetConfig
 from regraft.config.schema import DataConfig
 from regraft.data.embedding import sets as embedding_sets
 from regraft.data.eval_rows import EVAL_ROWS, EvalRow, RowSet, digest_of, read_eval_rows
+from regraft.data.files import DataFile, rows_of, unchanged
 from regraft.data.formatting import choose_format
 from regraft.data.layouts import Layout, infer_task
 from regraft.data.rows import Row, RowError
-from regraft.data.sources import DataFile, find_data, find_files, require_unchanged
-from regraft.data.split import Grouper, rows_of, sided_rows
+from regraft.data.sources import find_data, find_files
+from regraft.data.split import Grouper, sided_rows
 from regraft.errors import InputError
 from regraft.models.card import PromptFormat
 from regraft.records import digest
@@ -89,10 +90,10 @@ def _can_read(prompt_format: PromptFormat, row: Row) -> bool:
 def _stored(
     rows: Callable[[], Iterable[EvalRow]], files: list[DataFile], prompt_format: PromptFormat, settings: object
 ) -> RowSet:
+    @unchanged(files)
     def build(out: Path) -> None:
         with (out / EVAL_ROWS).open("w", encoding="utf-8") as lines:
             lines.writelines(held.to_line() for held in rows())
-        require_unchanged(files)
 
     key = digest(regraft.__version__, [(file.label, file.digest) for file in files], prompt_format, settings)
     folder = folders.cached("sets", key, build)

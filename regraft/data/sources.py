@@ -1,20 +1,21 @@
 """Expands files, folders, globs, URLs and queries into local files whose content is known."""
 
-import glob
 import logging
 import re
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Any
 
 import regraft
 from regraft import folders
 from regraft.config.schema import DataConfig
 from regraft.config.types import Paths, Query, Source, Sources
 from regraft.data.embedding import beir
+from regraft.data.files import DataFile, unchanged
+from regraft.data.listing import Side, list_files
 from regraft.data.queries import run_query
-from regraft.data.readers import JOINED, LINES, SUFFIXES, WORKBOOK, format_suffix, read_rows
+from regraft.data.readers import JOINED, LINES, SUFFIXES, format_suffix, read_rows
 from regraft.errors import InputError, RegraftError, TransientError, first_line
 from regraft.home import home
 from regraft.records import digest, file_digest
@@ -23,39 +24,10 @@ from regraft.storage.remote import open_filesystem
 
 log = logging.getLogger(__name__)
 
-Side = Literal["train", "eval", "corpus"]
 
-_NOT_DATA = re.compile(r"(^|/)(\.|~\$|_temporary/)|(^|/)(readme|licen[cs]e|dataset_infos?|_success)(\.[^/]*)?$", re.I)
 _TEST_NAME = re.compile(r"(test|testset|eval|validation|valid|val|dev|devset)(?![a-z])", re.I)
 _BROKEN_LOGIN = re.compile(r"https?://[^/@:\[]+:(?!\d+/)[^/?#@]*[/?#].*@")
-_SPLIT_NAMES = {"train": ["train|training"], "eval": ["validation|valid|val|dev", "test|eval"]}
-_NO_SHARED_NEGATIVES = re.compile(r"no_in_batch_neg(/[^/]*|(\.\w+)+)$")
 _CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
-
-
-@dataclass(frozen=True)
-class DataFile:
-    label: str
-    """The name for messages, free of secrets."""
-    address: str
-    """A digest of the full path or URL."""
-    is_named: bool
-    """Whether the config names this very file, and not a folder or glob that holds it."""
-    path: Path
-    suffix: str
-    weight: float
-    digest: str
-    entry: int = 0
-    """The place of its source in the config's list."""
-    corpus: "DataFile | None" = None
-    """Of a BEIR folder."""
-    test_split: "DataFile | None" = None
-    """Likewise."""
-
-    @property
-    def shares_negatives(self) -> bool:
-        """By FlagEmbedding's rule, which reads the name of the file and of its folder."""
-        return not _NO_SHARED_NEGATIVES.search(self.label)
 
 
 def find_data(data: DataConfig) -> tuple[list[DataFile], list[DataFile]]:
@@ -85,13 +57,6 @@ def find_files(sources: Sources | Paths | None, side: Side, key: str = "") -> li
     return list({file.address: file for file in files}.values())
 
 
-def require_unchanged(files: list[DataFile]) -> None:
-    """Otherwise what was read would be cached under a key that describes other content."""
-    for file in files:
-        if file_digest(file.path) != file.digest:
-            raise TransientError(f"{file.label} changed while it was read. Run again when the export has finished.")
-
-
 def _expand(source: Source | Query, side: Side, key: str) -> list[DataFile]:
     if isinstance(source, Query):
         return [_export(source, key)]
@@ -102,7 +67,7 @@ def _expand(source: Source | Query, side: Side, key: str) -> list[DataFile]:
     try:
         if joined := _as_beir(filesystem, path.rstrip("/"), side, source, key):
             return [joined]
-        names = _list(filesystem, path, source.path, side, where)
+        names = list_files(filesystem, path, source.path, side, where)
         return [_fetch(filesystem, name, name == path, source, key) for name in names]
     except RegraftError:
         raise
@@ -138,11 +103,11 @@ def _as_beir(filesystem: Any, path: str, side: Side, source: Source, key: str) -
 def _joined(qrels: DataFile, queries: DataFile, corpus: DataFile) -> DataFile:
     files = [qrels, queries, corpus]
 
+    @unchanged(files)
     def build(out: Path) -> None:
         judgements, questions, documents = (read_rows(file.path, file.suffix, file.label) for file in files)
         left_out = beir.join_tables(judgements, questions, documents, out / "rows")
         (out / "left_out").write_text("\n".join(left_out))
-        require_unchanged(files)
 
     folder = folders.cached("beir", digest(regraft.__version__, [(file.digest, file.suffix) for file in files]), build)
     if left_out := (folder / "left_out").read_text().splitlines():
@@ -172,53 +137,6 @@ def _explain(error: Exception, where: str) -> RegraftError:
     if status == 404 or (isinstance(cause, FileNotFoundError | NotADirectoryError) and status is None):
         return InputError(f"{where} does not exist. Check the path; a relative one starts at the file that names it.")
     return TransientError(f"{where} cannot be fetched: {first_line(cause)}. Check the server and the network.")
-
-
-def _list(filesystem: Any, path: str, url: str, side: Side, where: str) -> list[str]:
-    if url.startswith(("http://", "https://")) or filesystem.isfile(path):
-        return [path]
-    if filesystem.isdir(path):
-        names = _data_files(filesystem.find(path), path.rstrip("/"), url)
-        names = _pick_split(names, path, side, where) if url.startswith("hf://") and side != "corpus" else names
-    elif glob.has_magic(path):
-        names = _data_files([name for name in filesystem.glob(path) if filesystem.isfile(name)], _fixed_part(path), url)
-    else:
-        return [filesystem.info(path)["name"]]  # raises, with the reason
-    if not names:
-        raise InputError(f"{where} holds no data files. They must end in one of {', '.join(SUFFIXES)}.")
-    return sorted(names)
-
-
-def _fixed_part(pattern: str) -> str:
-    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
-
-
-def _data_files(names: list[str], root: str, url: str) -> list[str]:
-    candidates = [name for name in names if not _NOT_DATA.search(name.removeprefix(root))]
-    unreadable = sorted(name for name in candidates if not format_suffix(name))
-    if unreadable:
-        log.warning("%s: files of unknown format are skipped (%d, first: %s).", url, len(unreadable), unreadable[0])
-    readable = [name for name in candidates if format_suffix(name)]
-    exports = [name for name in readable if format_suffix(name) != WORKBOOK]
-    if exports and exports != readable:
-        log.warning("%s: workbooks beside other data files are skipped. If one is not their source, name it.", url)
-    return exports or readable
-
-
-def _pick_split(names: list[str], root: str, side: Side, where: str) -> list[str]:
-    """A hub data set holds all its splits and subsets side by side. Reading them all would train on the test rows."""
-
-    def named(words: str) -> list[str]:
-        pattern = re.compile(rf"(?<![a-z])({words})(?![a-z])", re.I)
-        return [name for name in names if pattern.search(name.removeprefix(root))]
-
-    chosen = next(filter(None, map(named, _SPLIT_NAMES[side])), [])
-    if not chosen and any(named(words) for choices in _SPLIT_NAMES.values() for words in choices):
-        raise InputError(f"{where} has no split for this purpose. Name its files with a glob.")
-    subsets = sorted({str(PurePosixPath(name).parent) for name in chosen})
-    if len(subsets) > 1:
-        raise InputError(f"{where} has several subsets. Name one of: hf://{', hf://'.join(subsets)}.")
-    return chosen or names
 
 
 def _fetch(filesystem: Any, name: str, is_named: bool, source: Source, key: str) -> DataFile:

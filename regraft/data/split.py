@@ -8,11 +8,9 @@ from typing import Any, Protocol
 
 from regraft.config.schema import DataConfig
 from regraft.data.eval_rows import EvalRow
-from regraft.data.readers import read_rows
+from regraft.data.files import DataFile, rows_of
 from regraft.data.rows import Fields, Row, RowError, short_hash
-from regraft.data.sources import DataFile
 from regraft.data.templates import as_text, look_up
-from regraft.errors import InputError
 
 _FEWEST_GROUPS = 5
 
@@ -55,15 +53,6 @@ def sided_files(
         yield from ((file, row, is_held_out(row)) for row in rows_of(file))
     for file in held_out:
         yield from ((file, row, True) for row in rows_of(file))
-
-
-def rows_of(file: DataFile) -> Iterator[Row]:
-    rows = read_rows(file.path, file.suffix, file.label)
-    first = next(rows, None)
-    if first is None:
-        raise InputError(f"{file.label} has no rows. Export it again, or leave it out.")
-    yield first
-    yield from rows
 
 
 def _holdout_test(data: DataConfig, grouper: Grouper, files: list[DataFile]) -> Callable[[Row], bool]:

@@ -7,13 +7,13 @@ from itertools import chain, islice
 from regraft.data.rows import Row
 from regraft.errors import InputError
 
-Record = tuple[int, list[str]]
+Line = tuple[int, list[str]]
 """The number of its line, and its cells."""
 
 _MOST_TITLES = 10
 
 
-def table_rows(records: Iterator[Record], at: Callable[[int], str], remedy: str) -> Iterator[Row]:
+def table_rows(records: Iterator[Line], at: Callable[[int], str], remedy: str) -> Iterator[Row]:
     records = filled(records)
     first = list(islice(records, _MOST_TITLES + 2))
     records = chain(first[count_titles(first) :], records)
@@ -30,11 +30,11 @@ def table_rows(records: Iterator[Record], at: Callable[[int], str], remedy: str)
             yield Row({name: cell for name, cell in zip(header, cells, strict=False) if name}, at(line))
 
 
-def filled(records: Iterator[Record]) -> Iterator[Record]:
+def filled(records: Iterator[Line]) -> Iterator[Line]:
     return ((line, cells) for line, cells in records if any(map(str.strip, cells)))
 
 
-def count_titles(first: Sequence[Record]) -> int:
+def count_titles(first: Sequence[Line]) -> int:
     """A title has one cell. Above one column, a bare word is that column's name, whatever its rows may hold."""
     titles = next((n for n, (_, cells) in enumerate(first) if sum(bool(cell.strip()) for cell in cells) > 1), 0)
     if not titles or titles + 1 == len(first) or not first[0][1][0].strip():

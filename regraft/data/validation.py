@@ -11,12 +11,12 @@ from regraft import folders
 from regraft.config import Config
 from regraft.config.schema import DataConfig
 from regraft.data.embedding.layouts import PairLayout
+from regraft.data.files import DataFile, rows_of, unchanged
 from regraft.data.formatting import choose_format
 from regraft.data.layouts import Layout
 from regraft.data.readers import JOINED
 from regraft.data.rows import Row, short_hash
-from regraft.data.sources import DataFile, require_unchanged
-from regraft.data.split import Grouper, holdout_bound, newest_groups, rows_of, sided_files, time_of
+from regraft.data.split import Grouper, holdout_bound, newest_groups, sided_files, time_of
 from regraft.errors import InputError
 from regraft.records import digest, file_digest
 
@@ -46,13 +46,13 @@ def split_for_validation(
     def trainable() -> Iterator[tuple[DataFile, Row]]:
         return ((file, row) for file, row, is_held_out in sided_files(data, grouper, train, []) if not is_held_out)
 
+    @unchanged(train)
     def build(out: Path) -> None:
         validates = _validation_test(data, grouper, (row for _, row in trainable()), fraction)
         for file, pairs in groupby(trainable(), key=lambda pair: pair[0]):
             _write_sides(
                 file, (row for _, row in pairs), validates, [out / f"{side}-{train.index(file)}" for side in _SIDES]
             )
-        require_unchanged(train)
 
     key = digest(regraft.__version__, [(file.digest, file.suffix) for file in train], data.settings(), config.task)
     folder = folders.cached("validation", digest(key, fraction, embeds), build)

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from regraft.data.rows import Row
-from regraft.data.tables import Record, filled, table_rows
+from regraft.data.tables import Line, filled, table_rows
 from regraft.data.text_files import File
 from regraft.errors import InputError, RegraftError, first_line
 
@@ -49,12 +49,12 @@ def _only_sheet(book: Any, file: File) -> Any:
     return sheets[0] if sheets else book.worksheets[0]
 
 
-def _records(sheet: Any) -> Iterator[Record]:
+def _records(sheet: Any) -> Iterator[Line]:
     sheet.reset_dimensions()  # Some tools state a wrong size, and rows beyond it would be lost.
     return ((number, list(map(_as_shown, cells))) for number, cells in enumerate(sheet.iter_rows(), 1))
 
 
-def _padded(records: Iterator[Record]) -> Iterator[Record]:
+def _padded(records: Iterator[Line]) -> Iterator[Line]:
     """A workbook leaves out a row's last cells if they are empty, and a note beside the table has no column."""
     records = filled(records)
     first = list(islice(records, 12))

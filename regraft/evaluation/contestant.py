@@ -15,7 +15,7 @@ from regraft.models.base import Pin
 from regraft.models.card import Card, PromptFormat
 from regraft.models.embedding_format import EmbeddingFormat
 from regraft.models.sentence_files import has_sentence_files
-from regraft.models.tokenizer import has_chat_template, has_tokenizer
+from regraft.models.tokenizer import has_chat_template, tokenizer_folder
 from regraft.records import Record
 
 _WELL_KNOWN_ANSWERS = (["completion"], ["output"])
@@ -59,7 +59,7 @@ class Contestant(Record):
 
     @property
     def tokenizer_folder(self) -> Path:
-        return self.adapter if self.adapter and has_tokenizer(self.adapter) else self.folder
+        return tokenizer_folder(self.adapter, self.folder)
 
     def own_format(self, rows: RowSet) -> PromptFormat | None:
         """The format that it was trained on, if that says anything about rows of this kind."""

@@ -22,7 +22,7 @@ from regraft.models.loading import (
     max_positions,
     without_peft,
 )
-from regraft.models.machine import best_precision
+from regraft.models.machine import resolve_precision
 from regraft.models.mapped import MappedModel
 from regraft.models.products import use_quick_products
 from regraft.models.quantized import quantize_onto
@@ -43,7 +43,7 @@ class LoadedModel:
         # A language model's adapter has its place only under the head, also when the model is to embed.
         has_head = contestant.adapter and read_settings(contestant.adapter).get("task_type") == "CAUSAL_LM"
         self._headless = headless and not has_head
-        self.dtype: Dtype = best_precision() if contestant.dtype == "auto" else contestant.dtype
+        self.dtype: Dtype = resolve_precision(contestant.dtype)
         self.tokenizer = load_tokenizer(contestant.tokenizer_folder, contestant.trust_remote_code)
 
     @cached_property

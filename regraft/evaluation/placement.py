@@ -17,7 +17,7 @@ def fits_one_gpu(contestant: Contestant) -> bool:
     """True without a GPU, where there is no other place for it."""
     if not machine.gpu_count():
         return True
-    dtype = machine.best_precision() if contestant.dtype == "auto" else contestant.dtype
+    dtype = machine.resolve_precision(contestant.dtype)
     size = count_weights(contestant.folder) * BYTES[dtype]
     return size <= machine.gpu_memory() * _MOST_MEMORY_FOR_WEIGHTS
 

@@ -4,10 +4,10 @@ import logging
 import tempfile
 from pathlib import Path
 
+from regraft.data.files import rows_of
 from regraft.data.readers import read_lines
 from regraft.data.rows import Fields
 from regraft.data.sources import find_files
-from regraft.data.split import rows_of
 from regraft.errors import InputError
 from regraft.evaluation.contestant import Contestant
 from regraft.evaluation.jobs import run_with_progress

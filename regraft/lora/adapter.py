@@ -1,7 +1,7 @@
 """A whole adapter in memory, from and to PEFT's tensors and files."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -100,13 +100,10 @@ class Adapter:
         return with_sizes(settings, ranks, {module: update.scale for module, update in self.updates.items()})
 
     def peft_tensors(self) -> dict[str, Tensor]:
-        # safetensors takes no views, and no tensor twice.
-        return {PREFIX + name: tensor.contiguous().clone() for name, tensor in self._named_tensors()}
+        return _for_peft(self._named_tensors())
 
     def save(self, folder: Path) -> None:
-        save_file(self.peft_tensors(), folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-        # Keys stay in their order, since the first rank pattern that matches counts.
-        (folder / ADAPTER_CONFIG).write_text(json.dumps(self.peft_settings(), indent=2, default=sorted))
+        write_peft_files(self._named_tensors(), self.peft_settings(), folder)
 
     def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for module, update in self.updates.items():
@@ -119,6 +116,18 @@ class Adapter:
     def _is_in_a_whole_module(self, tensor: str) -> bool:
         is_a_tied_head = self.settings.get("ensure_weight_tying") and tensor == "lm_head.weight"
         return is_a_tied_head or any(f".{module}." in f".{tensor}" for module in self.whole_modules)
+
+
+def write_peft_files(tensors: Iterable[tuple[str, Tensor]], settings: Settings, folder: Path) -> None:
+    """From tensors under the base's own names."""
+    save_file(_for_peft(tensors), folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    # Keys stay in their order, since the first rank pattern that matches counts.
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2, default=sorted))
+
+
+def _for_peft(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    # safetensors takes no views, and no tensor twice.
+    return {PREFIX + name: tensor.contiguous().clone() for name, tensor in tensors}
 
 
 def _take(tensors: dict[str, Tensor], suffix: str) -> dict[str, Tensor]:

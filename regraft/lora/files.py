@@ -59,6 +59,11 @@ def layer_of(module: str) -> int | None:
     return int(found["layer"]) if found else None
 
 
+def is_in_layers(module: str, layers: list[int] | None) -> bool:
+    """No choice of layers rules out a module that is in none."""
+    return not layers or layer_of(module) in (None, *layers)
+
+
 def name_in_layer(module: str) -> str:
     found = _IN_A_LAYER.fullmatch(module)
     return found["name"] if found else module

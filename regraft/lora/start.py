@@ -7,7 +7,6 @@ come first, then the negative of PiSSA's start, and last the trained ones. So me
 from pathlib import Path
 from statistics import fmean
 
-from regraft.errors import InputError
 from regraft.records import Record, StoredRecord
 
 START = "start.json"
@@ -53,10 +52,7 @@ class Start(StoredRecord):
 
 
 def read_start(adapter: Path) -> Start:
-    try:
-        return Start.load(adapter / START) if (adapter / START).is_file() else Start()
-    except ValueError:
-        raise InputError(f"{adapter / START} is damaged. Restore the file.") from None
+    return Start.load_if_there(adapter / START) or Start()
 
 
 def describe_loss(kept: dict[str, Kept]) -> str | None:

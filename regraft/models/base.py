@@ -12,6 +12,7 @@ from regraft.config.schema import ModelConfig
 from regraft.errors import InputError, first_line
 from regraft.home import home, user_path
 from regraft.models import hub
+from regraft.models.sentence_files import pooling_file
 from regraft.models.tokenizer import has_tokenizer, tokenizer_files
 from regraft.models.trained_rows import TRAINED_ROWS
 from regraft.records import Record, StoredRecord, digest, file_digest
@@ -135,7 +136,11 @@ def _folder_digest(folder: Path) -> str:
     files = [path for path in folder.iterdir() if path.suffix in _MODEL_SUFFIXES and path.is_file()]
     if not any(path.suffix in _WEIGHT_SUFFIXES for path in files):
         raise InputError(f"model.base: {folder} has no weights. Copy the model's .safetensors files into it.")
-    return digest({path.name: _remembered_digest(path, path.stat().st_size, path.stat().st_ctime_ns) for path in files})
+    named = {path.name: path for path in files}
+    if (pooling := pooling_file(folder)) and (folder / pooling).is_file():
+        named[pooling] = folder / pooling
+    stats = ((name, path, path.stat()) for name, path in named.items())
+    return digest({name: _remembered_digest(path, stat.st_size, stat.st_ctime_ns) for name, path, stat in stats})
 
 
 @lru_cache(maxsize=1024)

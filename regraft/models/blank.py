@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from regraft.config.schema import LoraConfig
 from regraft.errors import InputError, first_line
 from regraft.lora.adapter import Adapter
-from regraft.lora.files import is_named, layer_of
+from regraft.lora.files import is_in_layers, is_named
 from regraft.lora.settings import NO_TARGETS
 from regraft.models.embeddings import table_names, tables_of, task_type
 from regraft.models.loading import POOLER, Model
@@ -81,7 +81,7 @@ def _targets(model: Model, lora: LoraConfig, whole: WholeModules) -> str | list[
     names = [name for name in names if not whole.hold(name)]
     if whole.names and not names:
         return NO_TARGETS
-    return [name for name in names if layer_of(name) in (None, *lora.layers)] if lora.layers else lora.targets
+    return [name for name in names if is_in_layers(name, lora.layers)] if lora.layers else lora.targets
 
 
 def _tables_agree(model: Model) -> bool:

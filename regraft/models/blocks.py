@@ -1,7 +1,7 @@
 """A model's repeated layers: the unit that is compiled, recomputed, sharded and streamed."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -14,6 +14,15 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.ModuleList):
         return list(dict.fromkeys(module))
     return [block for child in module.children() for block in find_blocks(child)]
+
+
+def replace_classes(modules: Iterable[nn.Module], replacement: Callable[[type], type]) -> ExitStack:
+    """Until the result is closed. With `replaced_forwards`, each block would be compiled anew."""
+    undo = ExitStack()
+    for module in modules:
+        undo.callback(setattr, module, "__class__", type(module))
+        module.__class__ = replacement(type(module))
+    return undo
 
 
 @contextmanager

@@ -7,7 +7,6 @@ from pydantic import field_serializer
 
 from regraft.config.schema import Precision, Quantization
 from regraft.config.types import Task
-from regraft.errors import InputError
 from regraft.models.base import Pin
 from regraft.models.embedding_format import EmbeddingFormat
 from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
@@ -83,7 +82,4 @@ def embedding_format_of(folder: Path) -> EmbeddingFormat | None:
 
 
 def read_card(folder: Path) -> Card | None:
-    try:
-        return Card.load(folder / CARD) if (folder / CARD).is_file() else None
-    except ValueError:
-        raise InputError(f"{folder / CARD} is damaged. Restore the file.") from None
+    return Card.load_if_there(folder / CARD)

@@ -1,17 +1,15 @@
 """Makes one plain PEFT folder of an adapter that another tool saved in its own way."""
 
-import json
 import re
 import shutil
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from regraft.errors import InputError
-from regraft.lora.adapter import ROWS_SUFFIX, rows_by_id
+from regraft.lora.adapter import ROWS_SUFFIX, rows_by_id, write_peft_files
 from regraft.lora.files import (
-    ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PREFIX,
     is_headless,
@@ -49,9 +47,7 @@ def convert_adapter(job: ConversionJob) -> None:
     _fit_factors(tensors, model, job)
     copies = _fit_tables(tensors, model, job)
     settings |= _keep_only_changed_rows(tensors, copies, settings, model)
-    stored = {PREFIX + name: tensor.contiguous().clone() for name, tensor in tensors.items()}
-    save_file(stored, job.out / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-    (job.out / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2))
+    write_peft_files(tensors.items(), settings, job.out)
     for path in tokenizer_files(saved.tokenizer) if saved.tokenizer else []:
         shutil.copyfile(path, job.out / path.name)
 

@@ -4,8 +4,10 @@ import ctypes
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import overload
 
-from regraft.config.schema import Precision
+from regraft.config.schema import Dtype, Precision
+from regraft.config.types import Auto
 from regraft.processes.enclosure import VISIBLE_GPUS, enclosed_environment
 
 _FIRST_WITH_BF16 = 8
@@ -53,6 +55,14 @@ def _processor() -> str:
     with suppress(OSError):
         return Path("/proc/cpuinfo").read_text()
     return ""
+
+
+@overload
+def resolve_precision(precision: Precision | Auto) -> Precision: ...
+@overload
+def resolve_precision(precision: Dtype | Auto) -> Dtype: ...
+def resolve_precision(precision: Dtype | Auto) -> Dtype:
+    return best_precision() if precision == "auto" else precision
 
 
 def best_precision() -> Precision:

@@ -26,7 +26,7 @@ from regraft.models.loading import TORCH_DTYPES, Model, attach_whole_adapter, be
 from regraft.models.mapped import MappedModel
 from regraft.models.quantized import round_block
 from regraft.models.sentence_files import read_sentence_files, write_sentence_files
-from regraft.models.tokenizer import declared_stop_ids, has_tokenizer, load_tokenizer
+from regraft.models.tokenizer import declared_stop_ids, has_tokenizer, load_tokenizer, tokenizer_folder
 from regraft.models.trained_rows import TRAINED_ROWS
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ _SENTENCES = [
 
 def merge_and_verify(job: MergeJob) -> None:
     trusted = job.base.trust_remote_code
-    tokenizer = load_tokenizer(job.adapter if has_tokenizer(job.adapter) else job.base.folder, trusted)
+    tokenizer = load_tokenizer(tokenizer_folder(job.adapter, job.base.folder), trusted)
     rows = _probe_rows(job, tokenizer)
     base_logits, expected = _merge(job, tokenizer, rows)
     actual = _streamed_logits(job, MappedModel(job.out, job.dtype, trusted, job.out.parent, job.base.headless), rows)

@@ -1,12 +1,13 @@
 """Matrix products by the faster of torch's two CPU libraries. Its default, MKL, can run at half speed on AMD's."""
 
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from regraft.models.blocks import replace_classes
 from regraft.models.machine import is_amd
 
 _PREFERS_ONEDNN = is_amd() and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -32,17 +33,9 @@ _opaque = torch.library.custom_op("regraft::product", _by_onednn, mutates_args=(
 _opaque.register_fake(lambda left, right, _: left.new_empty((left.shape[0], right.shape[1])))
 
 
-def use_quick_products(model: nn.Module) -> Callable[[], None]:
-    """Has the model's frozen linear layers use `product`. Returns the function that undoes it."""
-    layers = {layer: type(layer) for layer in model.modules() if _is_hastened(layer)}
-    for layer, own in layers.items():
-        layer.__class__ = _QUICK[own]
-
-    def undo() -> None:
-        for layer, own in layers.items():
-            layer.__class__ = own
-
-    return undo
+def use_quick_products(model: nn.Module) -> ExitStack:
+    """Has the model's frozen linear layers use `product`, until the result is closed."""
+    return replace_classes(filter(_is_hastened, model.modules()), _QUICK.__getitem__)
 
 
 def _is_hastened(layer: Any) -> bool:

@@ -8,12 +8,12 @@ import transformers
 
 from regraft.config.schema import LoraConfig
 from regraft.errors import InputError, suggest
-from regraft.lora.files import is_headless, is_named, layer_of, read_settings
+from regraft.lora.files import is_headless, is_in_layers, is_named, layer_of, read_settings
 from regraft.lora.start import read_start
 from regraft.models.base import Base
 from regraft.models.card import read_card
 from regraft.models.parents import Parent, Parents
-from regraft.models.tokenizer import has_tokenizer, load_tokenizer
+from regraft.models.tokenizer import load_tokenizer, tokenizer_folder
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def check_targets(lora: LoraConfig, base: Base, trains_token_rows: bool) -> None
     _require_known("lora.whole_modules", whole, [n for n in modules if list(modules[n].parameters())], base.pin.source)
     _require_layers(lora.layers, adaptable, base)
     adapted = [n for n in adaptable if (any(is_named(n, one) for one in targets) if targets else n not in tables)]
-    _require_known("lora.ranks", lora.ranks, [n for n in adapted if _is_in(n, lora.layers)], "the adapter")
+    _require_known("lora.ranks", lora.ranks, [n for n in adapted if is_in_layers(n, lora.layers)], "the adapter")
     if trains_token_rows and (table := next((name for name in adapted if name in tables), None)):
         raise InputError(
             f"lora.targets: rows of '{table.rpartition('.')[2]}' are trained for new tokens or the chat template's "
@@ -60,9 +60,7 @@ def check_parents(parents: Parents, lora: LoraConfig, base: Base, is_quantized: 
 
         model = skeleton(base)
         for parent in parents.all:
-            tokenizer = load_tokenizer(
-                parent.folder if has_tokenizer(parent.folder) else base.folder, base.trust_remote_code
-            )
+            tokenizer = load_tokenizer(tokenizer_folder(parent.folder, base.folder), base.trust_remote_code)
             require_fit(model, parent.folder, len(tokenizer), base.pin.source)
 
 
@@ -104,7 +102,3 @@ def _require_layers(wanted: list[int] | None, modules: list[str], base: Base) ->
     last = max(layer_of(module) or 0 for module in modules)
     if wanted and max(wanted) > last:
         raise InputError(f"lora.layers: {base.pin.source} has no layer {max(wanted)}. Choose from 0 to {last}.")
-
-
-def _is_in(module: str, layers: list[int] | None) -> bool:
-    return not layers or layer_of(module) in (None, *layers)

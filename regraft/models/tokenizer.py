@@ -42,6 +42,11 @@ def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer_config.json").is_file()
 
 
+def tokenizer_folder(adapter: Path | None, base: Path) -> Path:
+    """An adapter's own tokenizer wins, since it may have more tokens."""
+    return adapter if adapter and has_tokenizer(adapter) else base
+
+
 def tokenizer_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.is_file() and _TOKENIZER_FILE.fullmatch(path.name))
 

@@ -4,6 +4,7 @@ A job is a JSON line that names a function and holds its record. Log records, th
 and its error go to the parent as JSON lines on standard output. Whatever libraries print goes to standard error.
 """
 
+import faulthandler
 import gc
 import importlib
 import json
@@ -20,11 +21,12 @@ from unittest import mock
 
 import psutil
 
-from regraft.errors import OutOfMemoryError, RegraftError, first_line, is_out_of_memory
+from regraft.errors import OutOfMemoryError, RegraftError, explain_full_disk, first_line, is_out_of_memory
 
 STOP = "stop\n"
 """In place of SIGTERM, which cannot be sent to another machine."""
 
+SHOW_STACK = signal.SIGUSR2
 # A child that has grown past this ends after its job, since only an exit returns memory for certain.
 _MOST_BYTES_KEPT = 2 * 2**30
 
@@ -67,15 +69,22 @@ def _carry_out(request: dict[str, Any], channel: _Channel) -> bool:
             function = pkgutil.resolve_name(request["target"])
             for event in function(get_type_hints(function)["job"].model_validate_json(request["job"])) or ():
                 channel.send("event", event=event.model_dump(mode="json"))
-    except RegraftError as error:
-        channel.send("error", type=type(error).__name__, text=str(error))
     except Exception as error:
-        traceback.print_exc()
-        kind = OutOfMemoryError.__name__ if is_out_of_memory(error) else None
-        channel.send("error", type=kind, text=f"{type(error).__name__}: {first_line(error)}")
+        channel.send("error", **_described(error))
     else:
         return True
     return False
+
+
+def _described(error: Exception) -> dict[str, str | None]:
+    """The name of the error that the parent is to raise, if it is a known one, and its text."""
+    if full_disk := explain_full_disk(error):
+        return {"type": RegraftError.__name__, "text": full_disk}
+    if isinstance(error, RegraftError):
+        return {"type": type(error).__name__, "text": str(error)}
+    traceback.print_exception(error)
+    kind = OutOfMemoryError.__name__ if is_out_of_memory(error) else None
+    return {"type": kind, "text": f"{type(error).__name__}: {first_line(error)}"}
 
 
 def _is_light() -> bool:
@@ -97,6 +106,7 @@ def _import_for_good(module: str) -> None:
 def main(modules: list[str]) -> int:
     channel, lines = _open_channel(), os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A library that asks a question must not get a job for an answer.
+    faulthandler.register(SHOW_STACK)
     requests: SimpleQueue[str] = SimpleQueue()
     threading.Thread(target=_listen, args=(requests, lines), daemon=True).start()
     for module in modules:

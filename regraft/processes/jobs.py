@@ -3,12 +3,16 @@
 import logging
 import os
 import signal
+import time
 from collections.abc import Callable, Mapping, Sequence
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from subprocess import Popen
 from typing import Any
 
 from regraft import errors
 from regraft.errors import OutOfMemoryError, RegraftError, TransientError, is_a_last_gasp
+from regraft.processes.child import SHOW_STACK
 from regraft.processes.enclosure import current_enclosure, enclosed_environment
 from regraft.processes.standby import current_standby
 from regraft.processes.tether import stop
@@ -17,6 +21,7 @@ from regraft.records import Record
 
 # Long enough for a rank to finish its step and write a checkpoint.
 GRACE_SECONDS = 120
+_STACK_SECONDS = 1
 
 OnEvent = Callable[[dict[str, Any]], None]
 
@@ -27,26 +32,35 @@ def run_job(
     job: Record,
     on_event: OnEvent = lambda event: None,
     environments: Sequence[Mapping[str, str]] = ({},),
+    stall_minutes: float | None = None,
 ) -> None:
     """Calls `target` ("module:function") with `job`, in one process for each of `environments`.
 
-    The function is named, not passed, so that this process need not import what it imports.
+    The function is named, not passed, so that this process need not import what it imports. A job that
+    yields nothing for `stall_minutes` is taken to hang, and is ended.
     """
     standby = current_standby()
     if standby is None or len(environments) > 1:
-        return run_on(list(map(start_child, environments)), title, target, job, on_event)
+        return run_on(list(map(start_child, environments)), title, target, job, on_event, stall_minutes)
     with standby.worker() as worker:
         worker.send(target=target, job=job.model_dump_json(), environment=dict(environments[0]), stay=True)
-        return _supervise(title, [worker], on_event)
+        return _supervise(title, [worker], on_event, stall_minutes)
 
 
-def run_on(processes: Sequence[Process], title: str, target: str, job: Record, on_event: OnEvent) -> None:
+def run_on(
+    processes: Sequence[Process],
+    title: str,
+    target: str,
+    job: Record,
+    on_event: OnEvent,
+    stall_minutes: float | None = None,
+) -> None:
     """As `run_job`, in children that have been started. They end with the job."""
     inbox: Inbox = SimpleQueue()
     workers = [Worker(process, inbox) for process in processes]
     for worker in workers:
         worker.send(target=target, job=job.model_dump_json(), environment={}, stay=False)
-    _supervise(title, workers, on_event)
+    _supervise(title, workers, on_event, stall_minutes)
 
 
 def share_of_cores(processes: int) -> dict[str, str]:
@@ -57,11 +71,17 @@ def share_of_cores(processes: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads)} if processes > 1 else {}
 
 
-def _supervise(title: str, workers: list[Worker], on_event: OnEvent) -> None:
+def _supervise(title: str, workers: list[Worker], on_event: OnEvent, stall_minutes: float | None) -> None:
     if enclosure := current_enclosure():
         enclosure.admit([worker.process for worker in workers])
     try:
-        failed = _relay(workers, on_event)
+        failed = _relay(workers, on_event, stall_minutes and 60 * stall_minutes)
+    except Empty:
+        _end_stalled(workers)
+        raise TransientError(
+            f"{title} made no progress for {stall_minutes:g} minutes, so its processes were ended. debug.log shows "
+            "where each stood. Run the command again; if it was only slow, raise train.stall_minutes."
+        ) from None
     except BaseException:
         stop([worker.process for worker in workers], GRACE_SECONDS)
         raise
@@ -71,17 +91,29 @@ def _supervise(title: str, workers: list[Worker], on_event: OnEvent) -> None:
         raise failure
 
 
-def _relay(workers: list[Worker], on_event: OnEvent) -> Worker | None:
-    """Until all are done, or one has failed, which it returns."""
-    running = len(workers)
+def _end_stalled(workers: list[Worker]) -> None:
+    """Those on this machine first print their stacks."""
+    for worker in workers:
+        if isinstance(worker.process, Popen):
+            worker.process.send_signal(SHOW_STACK)
+    time.sleep(_STACK_SECONDS)
+    stop([worker.process for worker in workers], grace_seconds=0)
+    with suppress(Empty):
+        _relay(workers, lambda event: None, _STACK_SECONDS)
+
+
+def _relay(workers: list[Worker], on_event: OnEvent, patience: float | None) -> Worker | None:
+    """Until all are done, or one has failed, which it returns. Raises `Empty` after `patience` without an event."""
+    running, last_event = len(workers), time.monotonic()
     while running:
-        worker, message = workers[0].inbox.get()
+        worker, message = workers[0].inbox.get(timeout=patience and max(0, last_event + patience - time.monotonic()))
         if message["kind"] == "log":
             # The other ranks only repeat what the first one says.
             level = message["level"] if worker is workers[0] else logging.DEBUG
             logging.getLogger(message["logger"]).log(level, "%s", message["text"])
         elif message["kind"] == "event":
             on_event(message["event"])
+            last_event = time.monotonic()
         elif message.get("status"):
             return worker
         elif message["kind"] != "error":

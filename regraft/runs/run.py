@@ -9,8 +9,9 @@ from regraft.data.embedding.checks import check_trainable
 from regraft.data.embedding.formats import wants_an_embedder
 from regraft.data.embedding.groups import GroupStore
 from regraft.data.embedding.passages import TRAINED
+from regraft.data.files import DataFile
 from regraft.data.preparing import prepare_data
-from regraft.data.sources import DataFile, find_data
+from regraft.data.sources import find_data
 from regraft.data.store import TokenStore
 from regraft.data.summary import PreparedData
 from regraft.evaluation.contestant import Contestant
@@ -21,7 +22,7 @@ from regraft.models.base import Base, describe_base
 from regraft.models.card import Card, Origin
 from regraft.models.embedding_format import EmbeddingFormat
 from regraft.models.jobs import AdapterJob
-from regraft.models.machine import best_precision
+from regraft.models.machine import resolve_precision
 from regraft.models.parents import NO_PARENTS, Parents
 from regraft.models.targets import check_parents, check_targets
 from regraft.processes.jobs import run_job
@@ -165,7 +166,7 @@ class Run(Record):
             content=base.pin.revision,
             card=None,
             # The precision in which evaluation will load it, so that the two share the corpus's vectors.
-            dtype=best_precision() if self.plan.precision == "auto" else self.plan.precision,
+            dtype=resolve_precision(self.plan.precision),
             trust_remote_code=base.trust_remote_code,
         )
         vectors = CorpusVectors(contestant=miner, embedding=embedding, folder=self.data.folder, name=TRAINED)

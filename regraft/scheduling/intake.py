@@ -7,11 +7,11 @@ from regraft.config import Config
 from regraft.config.judging import BUILT_IN_METRICS, metric_name
 from regraft.data.census import distinct_rows, rows_digest
 from regraft.data.chat_template import read_chat_template
-from regraft.data.embedding.formats import states_an_embedder, wants_an_embedder
+from regraft.data.embedding.formats import wants_an_embedder
 from regraft.data.embedding.held_out import corpus_files
 from regraft.data.embedding.layouts import is_flag_embedding
-from regraft.data.sources import DataFile, find_corpus, find_data, find_files
-from regraft.data.split import rows_of
+from regraft.data.files import DataFile, rows_of
+from regraft.data.sources import find_corpus, find_data, find_files
 from regraft.evaluation.custom import source_digest
 from regraft.models.base import Pin, pin_base
 from regraft.promotion.parents import find_parents, parents_in_a_request
@@ -93,8 +93,8 @@ def _settings_digest(config: Config, experiment: list[object]) -> str:
     content = config.model_dump(exclude=idle) | {"lora": config.lora.stated()}
     for section in ("evaluate", "gate"):
         content[section] = _with_portable_metrics(content[section])
-    if states_an_embedder(config):  # whose gate has another default
-        content["gate"]["is_stated"] = "metric" in config.gate.model_fields_set
+    if config.gate.metric == "loss" and "metric" in config.gate.model_fields_set:  # An embedder has another default.
+        content["gate"]["is_stated"] = True
     return digest(content, *experiment)
 
 

@@ -31,7 +31,7 @@ _RUN_NAME = re.compile(r"(?P<name>\w[\w.-]*)-[0-9a-f]{12}")
 
 
 @dataclass
-class Sweep:
+class Cleanup:
     """Deletes, or with `for_real` false only lists what it would."""
 
     for_real: bool
@@ -104,30 +104,30 @@ class _Needs:
 
 def apply_retention(config: Config) -> None:
     """After a flow run. What fails here leaves more on the disk, and must not fail a run that has succeeded."""
-    sweep = Sweep(for_real=True)
+    cleanup = Cleanup(for_real=True)
     try:
         if config.keep_runs != "all":
-            sweep.trim_runs(_runs_by_name()[config.name][config.keep_runs :], config.name)
-            sweep.clear_cache(CACHE_DAYS)
+            cleanup.trim_runs(_runs_by_name()[config.name][config.keep_runs :], config.name)
+            cleanup.clear_cache(CACHE_DAYS)
             if config.storage:
                 _thin_out_storage(Remote.open(config.storage, "storage"), config.name, config.keep_runs)
     except (RegraftError, OSError) as error:
         log.warning("Old runs' files were not all deleted: %s", error)
-    if sweep.freed:
-        log.info("Freed %.2f GB of old runs' large files and unused cache.", sum(sweep.freed.values()) / 1e9)
+    if cleanup.freed:
+        log.info("Freed %.2f GB of old runs' large files and unused cache.", sum(cleanup.freed.values()) / 1e9)
 
 
-def collect_garbage(for_real: bool) -> Sweep:
+def collect_garbage(for_real: bool) -> Cleanup:
     """As retention with no run kept and no day's grace. A name's latest run is spared if it can still be resumed."""
-    sweep = Sweep(for_real)
+    cleanup = Cleanup(for_real)
     for name, (latest, *older) in _runs_by_name().items():
         if latest.result.is_file():
             older.insert(0, latest)
         elif _large_files(latest):
-            sweep.spared[latest.root] = "it is running or can be resumed"
-        sweep.trim_runs(older, name)
-    sweep.clear_cache(unused_for_days=0)
-    return sweep
+            cleanup.spared[latest.root] = "it is running or can be resumed"
+        cleanup.trim_runs(older, name)
+    cleanup.clear_cache(unused_for_days=0)
+    return cleanup
 
 
 def _runs_by_name() -> dict[str, list[RunFolder]]:

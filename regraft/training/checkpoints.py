@@ -12,7 +12,7 @@ from pathlib import Path
 from regraft import folders
 from regraft.errors import RegraftError
 from regraft.records import StoredRecord
-from regraft.training.setup import Tuning
+from regraft.training.setup import Settled
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ STATE = "training.json"
 _NAME = re.compile(r"checkpoint-(\d+)")
 
 
-class TrainingState(Tuning, StoredRecord):
+class TrainingState(Settled, StoredRecord):
     steps: int = 0
     resumed_from_step: int = 0
     final_loss: float | None = None

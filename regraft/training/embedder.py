@@ -1,4 +1,4 @@
-"""What a rank does differently for an embedder: its paths through the model, its batches and its objective."""
+"""What a rank does for an embedder: its paths through the model, its batches and its objective."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,14 +16,14 @@ from regraft.training.contrast import ContrastiveLoss
 from regraft.training.contrastive import Contrastive
 from regraft.training.launch import TrainJob
 from regraft.training.plan import BatchOrder
-from regraft.training.setup import Tuning
+from regraft.training.setup import Settled
 from regraft.training.sizing import fitting_tokens
+from regraft.training.task import TrainingTask
 from regraft.training.trainee import Trainee
-from regraft.training.tuning import PathTuner
 from regraft.training.world import World
 
 
-class EmbedderTuner(PathTuner):
+class EmbedderTask(TrainingTask):
     def __init__(self, trainee: Trainee, job: TrainJob, embedding: EmbeddingFormat, world: World) -> None:
         store = GroupStore(job.data)
         encoder = TextEncoder(load_tokenizer(job.initial_adapter, job.base.trust_remote_code), embedding)
@@ -36,12 +36,12 @@ class EmbedderTuner(PathTuner):
     def batch(self, step: int) -> Sequence[Drawn]:
         return self._drawer.draw(self._order.positions(step), self._plan.seed, step)
 
-    def objective(self, path: Any, tuning: Tuning) -> Contrastive:
-        assert tuning.micro_batch_tokens
+    def objective(self, path: Any, settled: Settled) -> Contrastive:
+        assert settled.micro_batch_tokens
         is_auto = self._trainee.setup.micro_batch_tokens == "auto"
         # A size that the user has set, or that followed a lack of memory, is all that may be held at once.
-        kept = fitting_tokens(self._appetite, self._free_memory, tuning.activation_checkpointing) if is_auto else 0
-        return Contrastive(path, self._loss, self._world, tuning.micro_batch_tokens, kept, self._trainee.is_sharded)
+        kept = fitting_tokens(self._appetite, self._free_memory, settled.activation_checkpointing) if is_auto else 0
+        return Contrastive(path, self._loss, self._world, settled.micro_batch_tokens, kept, self._trainee.is_sharded)
 
     def _row(self, input_ids: list[int]) -> Tokens:
         return Tokens(input_ids)

@@ -1,7 +1,6 @@
 """A LoRA layer whose update is added inside the matrix products, where PEFT makes three more passes over memory."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,22 +8,13 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from regraft.models.blocks import find_blocks
+from regraft.models.blocks import find_blocks, replace_classes
 from regraft.models.loading import Model
 from regraft.models.products import product
 
 
-@contextmanager
-def fused_lora(model: Model) -> Iterator[None]:
-    """By changing the layers' class. With a function for each layer, every block would be compiled anew."""
-    layers = list(filter(_can_fuse, model.modules()))
-    try:
-        for layer in layers:
-            layer.__class__ = _FusedLinear
-        yield
-    finally:
-        for layer in layers:
-            layer.__class__ = lora.Linear
+def fused_lora(model: Model) -> ExitStack:
+    return replace_classes(filter(_can_fuse, model.modules()), lambda own: _FusedLinear)
 
 
 def fuses_every_matrix(model: Model) -> bool:

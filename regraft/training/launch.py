@@ -21,7 +21,7 @@ from regraft.records import Record
 from regraft.training.checkpoints import checkpoint_path, latest_checkpoint
 from regraft.training.history import Step
 from regraft.training.plan import Plan
-from regraft.training.setup import Setup, Tuning
+from regraft.training.setup import Settled, Setup
 from regraft.training.sizing import leaner
 
 log = logging.getLogger(__name__)
@@ -59,15 +59,15 @@ def ensure_trained(job: TrainJob, on_step: Callable[[Step], None] = lambda step:
         return True
     if latest:
         log.info("Resuming from %s.", latest.name)
-    tunings: list[Tuning] = []
+    all_settled: list[Settled] = []
     try:
-        _follow_ranks(job.model_copy(update={"resume_from": latest}), tunings.append, on_step)
+        _follow_ranks(job.model_copy(update={"resume_from": latest}), all_settled.append, on_step)
     except OutOfMemoryError:
-        ensure_trained(_leaner_job(job, tunings[0] if tunings else None), on_step)
+        ensure_trained(_leaner_job(job, all_settled[0] if all_settled else None), on_step)
     return False
 
 
-def _leaner_job(job: TrainJob, used: Tuning | None) -> TrainJob:
+def _leaner_job(job: TrainJob, used: Settled | None) -> TrainJob:
     if job.base.headless:
         longest, rows = (
             DataSummary.load(job.data / SUMMARY).max_length,
@@ -84,12 +84,12 @@ def _leaner_job(job: TrainJob, used: Tuning | None) -> TrainJob:
     return job.model_copy(update={"setup": remedy[0]})
 
 
-def _follow_ranks(job: TrainJob, on_tuning: Callable[[Tuning], None], on_step: Callable[[Step], None]) -> None:
+def _follow_ranks(job: TrainJob, on_settled: Callable[[Settled], None], on_step: Callable[[Step], None]) -> None:
     with progress(_TITLE) as show:
 
         def on_event(event: dict[str, Any]) -> None:
             if "step" not in event:
-                return on_tuning(Tuning.model_validate(event))
+                return on_settled(Settled.model_validate(event))
             step = Step.model_validate(event)
             show(step.step, job.plan.steps, f"loss {step.loss:.4f}, {step.tokens / step.seconds:,.0f} tokens/s")
             return on_step(step)
@@ -108,9 +108,9 @@ def run_on_ranks(title: str, target: str, job: Record, setup: Setup, on_event: O
         common = {RENDEZVOUS: str(Path(scratch, "rendezvous"))}
         if shared_folder is None:
             environments = [common | local_rank(rank, setup.ranks) for rank in range(setup.ranks)]
-            return run_job(title, target, job, on_event, environments)
+            return run_job(title, target, job, on_event, environments, setup.stall_minutes)
         with allocation.ranks(common) if allocation else ranks_on_hosts(setup.hosts, Path(scratch), common) as ranks:
-            return run_on(ranks, title, target, job, on_event)
+            return run_on(ranks, title, target, job, on_event, setup.stall_minutes)
 
 
 def local_rank(rank: int, ranks: int) -> dict[str, str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from regraft.records import Record
 from regraft.training.launch import TrainJob, run_on_ranks
-from regraft.training.setup import Setup, Tuning
+from regraft.training.setup import Settled, Setup
 from regraft.training.sizing import Appetite
 
 
@@ -43,7 +43,7 @@ class TimingJob(Record):
 
 
 class Timing(Record):
-    tuning: Tuning
+    settled: Settled
     tokens_per_second: float
     peak_memory: int
     loss: float

@@ -9,7 +9,7 @@ from regraft.training.launch import TrainJob
 from regraft.training.loop import train_steps
 from regraft.training.measures import Survey, Timing, TimingJob
 from regraft.training.rank import enable_lora_dropout, started_rank
-from regraft.training.tuning import PathTuner, chunks_logits
+from regraft.training.task import TrainingTask, chunks_logits
 
 # The heaviest step is looked for among so many.
 _STEPS_SEEN = 100
@@ -18,9 +18,9 @@ _STEPS_SEEN = 100
 def survey_rank(job: TrainJob) -> Iterator[Survey]:
     offer_to_the_oom_killer()
     with started_rank(job) as rank:
-        world, trainee, tuner = rank.world, rank.trainee, rank.tuner
-        appetite, path = tuner.appetite_in_training()
-        heaviest = _heaviest_step(tuner, job.plan.steps)
+        world, trainee, task = rank.world, rank.trainee, rank.task
+        appetite, path = task.appetite_in_training()
+        heaviest = _heaviest_step(task, job.plan.steps)
         survey = Survey(
             device_type=world.device.type,
             setup=trainee.setup,
@@ -33,10 +33,10 @@ def survey_rank(job: TrainJob) -> Iterator[Survey]:
             appetite=appetite,
             chunked_logits=chunks_logits(path),
             chunk=CHUNK,
-            longest_row=tuner.longest_row,
+            longest_row=task.longest_row,
             heaviest_step=heaviest,
-            step_tokens=tuner.computed_tokens_of(tuner.batch(heaviest), path),
-            step_labels=sum(getattr(row, "label_count", 0) for row in tuner.batch(heaviest)),
+            step_tokens=task.computed_tokens_of(task.batch(heaviest), path),
+            step_labels=sum(getattr(row, "label_count", 0) for row in task.batch(heaviest)),
         )
         if world.is_first:
             yield survey
@@ -47,16 +47,16 @@ def time_rank(job: TimingJob) -> Iterator[Timing]:
     offer_to_the_oom_killer()
     order = [*job.warm_up, *job.timed]
     with started_rank(job.training) as rank:
-        path, tuning = rank.tuner.tune()
+        path, settled = rank.task.choose_path()
         keep_freed_memory()
         enable_lora_dropout(rank.trainee.model)
-        plan, objective = job.training.plan.model_copy(update={"steps": len(order)}), rank.tuner.objective(path, tuning)
+        plan, objective = job.training.plan.model_copy(update={"steps": len(order)}), rank.task.objective(path, settled)
         steps = train_steps(
-            rank.engine, objective, lambda step: rank.tuner.batch(order[(step - 1) % len(order)]), plan, rank.world, 0
+            rank.engine, objective, lambda step: rank.task.batch(order[(step - 1) % len(order)]), plan, rank.world, 0
         )
         timed = list(steps)[len(job.warm_up) :]
         timing = Timing(
-            tuning=tuning,
+            settled=settled,
             tokens_per_second=sum(step.tokens for step in timed) / sum(step.seconds for step in timed),
             peak_memory=int(-rank.world.least(-rank.world.peak_memory())),
             loss=timed[-1].loss,
@@ -65,5 +65,5 @@ def time_rank(job: TimingJob) -> Iterator[Timing]:
             yield timing
 
 
-def _heaviest_step(tuner: PathTuner, steps: int) -> int:
-    return max(range(1, min(steps, _STEPS_SEEN) + 1), key=lambda step: sum(map(len, tuner.batch(step))))
+def _heaviest_step(task: TrainingTask, steps: int) -> int:
+    return max(range(1, min(steps, _STEPS_SEEN) + 1), key=lambda step: sum(map(len, task.batch(step))))

@@ -17,17 +17,18 @@ from regraft.errors import StoppedError
 from regraft.lora.files import ADAPTER_WEIGHTS
 from regraft.models.card import CARD, Card
 from regraft.models.loading import Model
-from regraft.models.machine import best_precision, keep_freed_memory
+from regraft.models.machine import keep_freed_memory, resolve_precision
 from regraft.training.checkpoints import OPTIMIZER, STATE, TrainingState
-from regraft.training.embedder import EmbedderTuner
+from regraft.training.embedder import EmbedderTask
 from regraft.training.engine import Engine
 from regraft.training.history import Step, append_step, rewind_history
+from regraft.training.language_model import LanguageModelTask
 from regraft.training.launch import TrainJob
 from regraft.training.loop import train_steps
 from regraft.training.saving import Saver
-from regraft.training.setup import Tuning
+from regraft.training.setup import Settled
+from regraft.training.task import TrainingTask
 from regraft.training.trainee import Trainee, load_trainee
-from regraft.training.tuning import PathTuner, Tuner
 from regraft.training.world import World
 
 log = logging.getLogger(__name__)
@@ -38,42 +39,42 @@ class Rank:
     world: World
     trainee: Trainee
     engine: Engine
-    tuner: PathTuner
+    task: TrainingTask
     state: TrainingState
     card: Card
 
 
-def train_rank(job: TrainJob) -> Iterator[Tuning | Step]:
+def train_rank(job: TrainJob) -> Iterator[Settled | Step]:
     """Trains to the last step. The first rank yields what was settled on, and then each step's record."""
     with started_rank(job) as rank:
-        world, tuner, state = rank.world, rank.tuner, rank.state
-        path, tuning = tuner.tune()
-        log.info("Training in %s on %d %s: %s.", rank.card.precision, world.size, _devices(world), tuning.in_words())
+        world, task, state = rank.world, rank.task, rank.state
+        path, settled = task.choose_path()
+        log.info("Training in %s on %d %s: %s.", rank.card.precision, world.size, _devices(world), settled.in_words())
         if world.is_first:
-            yield tuning
+            yield settled
         keep_freed_memory()
         enable_lora_dropout(rank.trainee.model)
-        steps = train_steps(rank.engine, tuner.objective(path, tuning), tuner.batch, job.plan, world, state.steps)
+        steps = train_steps(rank.engine, task.objective(path, settled), task.batch, job.plan, world, state.steps)
         saver = Saver(job, rank.card, rank.engine, world)
         due = islice(steps, job.last_step - state.steps)
-        yield from _record(due, job, state.model_copy(update=tuning.model_dump()), saver, world)
+        yield from _record(due, job, state.model_copy(update=settled.model_dump()), saver, world)
 
 
 @contextmanager
 def started_rank(job: TrainJob) -> Iterator[Rank]:
-    world = World.join()
-    precision = best_precision() if job.plan.precision == "auto" else job.plan.precision
+    world = World.join(job.setup.stall_minutes)
+    precision = resolve_precision(job.plan.precision)
     trainee = load_trainee(job, precision, world)
     engine, state = _start_engine(job, trainee, world)
     card = Card.load(job.initial_adapter / CARD).model_copy(update={"precision": precision})
-    with _tuner(job, card, trainee, world) as tuner:
-        yield Rank(world, trainee, engine, tuner, state, card)
+    with _task_of(job, card, trainee, world) as task:
+        yield Rank(world, trainee, engine, task, state, card)
 
 
-def _tuner(job: TrainJob, card: Card, trainee: Trainee, world: World) -> PathTuner:
+def _task_of(job: TrainJob, card: Card, trainee: Trainee, world: World) -> TrainingTask:
     if embedding := card.prompt_format.embedding:
-        return EmbedderTuner(trainee, job, embedding, world)
-    return Tuner(trainee, TokenStore(job.data), job.plan, world)
+        return EmbedderTask(trainee, job, embedding, world)
+    return LanguageModelTask(trainee, TokenStore(job.data), job.plan, world)
 
 
 def _record(steps: Iterator[Step], job: TrainJob, state: TrainingState, saver: Saver, world: World) -> Iterator[Step]:

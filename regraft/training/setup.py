@@ -37,6 +37,7 @@ class Setup(Record):
     save_every: int
     save_every_minutes: float
     keep_checkpoints: int
+    stall_minutes: float
 
     @property
     def zero(self) -> int:
@@ -49,7 +50,7 @@ class Setup(Record):
         return self.model_copy(update={"deepspeed": self.deepspeed | {"zero_optimization": zero}, "may_shard": False})
 
 
-class Tuning(Record):
+class Settled(Record):
     """What the ranks settled on."""
 
     zero: int = 0

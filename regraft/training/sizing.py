@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from regraft.training.setup import Setup, Tuning
+from regraft.training.setup import Settled, Setup
 
 # Larger micro-batches are no faster.
 MOST_TOKENS = {"cpu": 1024, "cuda": 8192}
@@ -46,7 +46,7 @@ def fitting_tokens(appetite: Appetite, free: float, checkpointing: bool) -> int:
     return 1 << (fitting.bit_length() - 1)
 
 
-def leaner(setup: Setup, used: Tuning | None, longest_row: int, batch_size: int) -> tuple[Setup, str] | None:
+def leaner(setup: Setup, used: Settled | None, longest_row: int, batch_size: int) -> tuple[Setup, str] | None:
     """The next settings to try after memory ran out, and what changed. `used` is None if no step was reached."""
     tokens = min(used.micro_batch_tokens or 0, longest_row * batch_size) if used else 0
     checkpointing = used.activation_checkpointing if used else setup.activation_checkpointing is True

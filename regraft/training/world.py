@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 
 import psutil
 import torch
@@ -19,7 +20,7 @@ class World:
     device: torch.device
 
     @classmethod
-    def join(cls) -> "World":
+    def join(cls, stall_minutes: float) -> "World":
         rank, size, device = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), torch.device("cpu")
         if gpus := gpu_count():
             # Slurm can show each task its own GPU alone. DeepSpeed, too, takes the device from this variable.
@@ -30,7 +31,9 @@ class World:
         if not distributed.is_initialized():
             # A file, because torch's TCP store listens on every interface.
             meeting = f"file://{os.environ[RENDEZVOUS]}"
-            distributed.init_process_group("nccl" if gpus else "gloo", meeting, rank=rank, world_size=size)
+            # The flow is to notice a hang first: it can say where each rank stands, and it tries again.
+            timeout = timedelta(minutes=2 * stall_minutes)
+            distributed.init_process_group("nccl" if gpus else "gloo", meeting, timeout, size, rank)
         return cls(rank, size, device)
 
     @property

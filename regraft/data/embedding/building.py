@@ -10,8 +10,8 @@ from regraft.data.embedding.groups import GroupStore, GroupWriter
 from regraft.data.embedding.held_out import HeldOutWriter, corpus_files, held_out_digest, read_corpus
 from regraft.data.embedding.layouts import Judged, PairLayout, ScoredPair, is_flag_embedding
 from regraft.data.embedding.texts import TextEncoder
+from regraft.data.files import DataFile
 from regraft.data.rows import Row
-from regraft.data.sources import DataFile
 from regraft.data.split import Grouper, sided_files
 from regraft.data.summary import SUMMARY, DataCounts, DataSummary
 from regraft.data.tally import NOTHING_HELD_OUT, OVERLAP, Tally

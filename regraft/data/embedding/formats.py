@@ -12,10 +12,9 @@ from regraft.data.embedding.groups import GroupStore
 from regraft.data.embedding.layouts import is_for_an_embedder
 from regraft.data.embedding.solved import fixed_examples
 from regraft.data.embedding.texts import TextEncoder
+from regraft.data.files import DataFile, rows_of
 from regraft.data.layouts import infer_task
 from regraft.data.rows import RowError
-from regraft.data.sources import DataFile
-from regraft.data.split import rows_of
 from regraft.errors import InputError
 from regraft.models.base import Shape, read_shape
 from regraft.models.card import embedding_format_of

@@ -9,9 +9,9 @@ from pathlib import Path
 from regraft.data.embedding.layouts import Judged, PairLayout, ScoredPair, Text, passage_of
 from regraft.data.embedding.passages import CORPUS, Passages, PassageWriter
 from regraft.data.eval_rows import EVAL_ROWS, EvalRow, digest_of, read_eval_rows, sample
+from regraft.data.files import DataFile, rows_of
 from regraft.data.rows import Row
-from regraft.data.sources import DataFile
-from regraft.data.split import Grouper, rows_of
+from regraft.data.split import Grouper
 from regraft.data.tally import Tally
 from regraft.records import digest
 

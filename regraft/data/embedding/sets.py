@@ -12,8 +12,9 @@ from regraft.data.embedding.held_out import HeldOutWriter, corpus_files, held_ou
 from regraft.data.embedding.layouts import PairLayout, ScoredPair
 from regraft.data.embedding.passages import CORPUS, Passages
 from regraft.data.eval_rows import EVAL_ROWS, RowSet
-from regraft.data.sources import DataFile, find_corpus, find_data, find_files, require_unchanged
-from regraft.data.split import Grouper, rows_of, sided_rows
+from regraft.data.files import DataFile, rows_of, unchanged
+from regraft.data.sources import find_corpus, find_data, find_files
+from regraft.data.split import Grouper, sided_rows
 from regraft.data.tally import Tally
 from regraft.errors import InputError
 from regraft.models.card import PromptFormat
@@ -61,9 +62,9 @@ def prepare_set(section: str, settings: SetConfig, usual: RowSet) -> RowSet:
 def _stored(
     write: Callable[[Path, Tally], None], files: list[list[DataFile]], prompt_format: PromptFormat, settings: object
 ) -> RowSet:
+    @unchanged([file for side in files for file in side])
     def build(out: Path) -> None:
         write(out, tally := Tally())
-        require_unchanged([file for side in files for file in side])
         (out / "warnings.txt").write_text("\n".join(tally.sentences()), encoding="utf-8")
 
     key = digest(regraft.__version__, [[(file.label, file.digest) for file in side] for side in files], settings)

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import pyarrow.parquet
 
-from regraft.data.sources import DataFile, find_files
+from regraft.data.files import DataFile
+from regraft.data.sources import find_files
 from regraft.errors import InputError
 from regraft.evaluation.contestant import Contestant
 from regraft.evaluation.jobs import run_with_progress

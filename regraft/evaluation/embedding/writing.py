@@ -8,9 +8,8 @@ import pyarrow
 import pyarrow.parquet
 
 from regraft.data.embedding.layouts import Text, passage_of, query_of
+from regraft.data.files import rows_of, unchanged
 from regraft.data.rows import Row
-from regraft.data.sources import require_unchanged
-from regraft.data.split import rows_of
 from regraft.data.templates import as_text
 from regraft.errors import InputError
 from regraft.evaluation.embedding.embedder import Embedder
@@ -26,13 +25,12 @@ def write_vectors(job: EmbeddingJob) -> Iterator[Advance]:
     if not total:
         raise InputError("--file has no rows. Give one text on each line.")
     embedder, texts, writer = Embedder(LoadedModel(job.contestant, headless=True), job.embedding), _texts(job), None
-    with ExitStack() as closing:
+    with unchanged(job.files), ExitStack() as closing:
         for done in range(0, total, _ROWS_AT_ONCE):
             table = _table(list(islice(texts, _ROWS_AT_ONCE)), embedder, job)
             writer = writer or closing.enter_context(pyarrow.parquet.ParquetWriter(job.out, table.schema))
             writer.write_table(table)
             yield Advance(done=done + len(table), total=total, note="texts")
-    require_unchanged(job.files)
 
 
 def _texts(job: EmbeddingJob) -> Iterator[tuple[str, Text]]:

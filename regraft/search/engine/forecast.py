@@ -46,7 +46,7 @@ def forecast_memory(run: Run) -> Forecast:
 
 def _survey_on_paper(run: Run) -> Survey:
     model, counts, gpus = skeleton(run.base), run.data.summary.counts, machine.gpu_count()
-    size = BYTES[machine.best_precision() if run.plan.precision == "auto" else run.plan.precision]
+    size = BYTES[machine.resolve_precision(run.plan.precision)]
     blocks, table = find_blocks(model), model.get_input_embeddings().weight
     in_blocks = {id(weight) for block in blocks for weight in block.parameters()}
     matrices = {name: one for name, one in model.named_parameters() if id(one) in in_blocks and one.ndim == 2}

@@ -140,7 +140,7 @@ class _Searcher:
 
 
 def _with_timing(trial: Trial, timing: Timing, wants_compiling: bool) -> Trial:
-    if wants_compiling and not timing.tuning.compiled:
+    if wants_compiling and not timing.settled.compiled:
         return trial.ended("invalid", "This model cannot be compiled here.")
     peak = max(timing.peak_memory, trial.figures.get("peak_memory", 0))
     return trial.having(timing.tokens_per_second, peak_memory=peak, loss=timing.loss).ended("ok")

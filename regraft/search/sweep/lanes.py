@@ -40,7 +40,7 @@ def _is_sharded(run: Run) -> bool:
     """Whether a trial should have all the GPUs."""
     if run.setup.zero == 3 or not machine.gpu_count():
         return True
-    precision = machine.best_precision() if run.plan.precision == "auto" else run.plan.precision
+    precision = machine.resolve_precision(run.plan.precision)
     base = count_weights(run.base.folder) * BYTES[precision]
     return run.setup.may_shard and base > machine.gpu_memory() * MOST_MEMORY_FOR_THE_BASE
 

@@ -9,8 +9,9 @@ from regraft.config.spaces import Space, sweep_space
 from regraft.data.census import rows_digest
 from regraft.data.chat_template import read_chat_template
 from regraft.data.embedding.formats import wants_an_embedder
+from regraft.data.files import DataFile
 from regraft.data.preparing import prepare_data
-from regraft.data.sources import DataFile, find_corpus, find_data
+from regraft.data.sources import find_corpus, find_data
 from regraft.data.validation import split_alike, split_for_validation
 from regraft.errors import InputError
 from regraft.evaluation.exams import Exam

@@ -11,21 +11,17 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from regraft.data.examples import EMPTY, Example
-from regraft.data.store import TokenStore
 from regraft.models.blocks import find_blocks, replaced_forwards
 from regraft.models.products import use_quick_products
-from regraft.packing.check import changes_logits, explained, objection_to_packing, rows_to_compare
-from regraft.packing.paths import FastPath, ModelPath, PlainPath
-from regraft.packing.tree import grow_tree
+from regraft.packing.check import explained
+from regraft.packing.paths import FastPath
 from regraft.training.appetite import measure_appetite
 from regraft.training.compiling import compiled_blocks, repays_compiling
 from regraft.training.fused_lora import fused_lora, fuses_every_matrix
 from regraft.training.fused_norm import fused_norms
-from regraft.training.objective import LanguageModelling, Objective
+from regraft.training.objective import Objective
 from regraft.training.path_check import AnyPath, Reference
-from regraft.training.plan import BatchOrder, Plan
-from regraft.training.setup import Tuning
+from regraft.training.setup import Settled
 from regraft.training.sizing import Appetite, choose_sizes
 from regraft.training.trainee import Trainee
 from regraft.training.world import World
@@ -33,7 +29,7 @@ from regraft.training.world import World
 log = logging.getLogger(__name__)
 
 
-class PathTuner(ExitStack, ABC):
+class TrainingTask(ExitStack, ABC):
     """What it does to the model holds until it is closed. Every rank must use one.
 
     A subclass brings what depends on the task: the two paths, the batches and the objective.
@@ -53,7 +49,7 @@ class PathTuner(ExitStack, ABC):
     def batch(self, step: int) -> Sequence[Sized]: ...
 
     @abstractmethod
-    def objective(self, path: Any, tuning: Tuning) -> Objective[Any]: ...
+    def objective(self, path: Any, settled: Settled) -> Objective[Any]: ...
 
     @abstractmethod
     def _row(self, input_ids: list[int]) -> Any: ...
@@ -68,7 +64,7 @@ class PathTuner(ExitStack, ABC):
     def _computed_tokens(self, path: Any) -> float:
         """In the whole run, roughly."""
 
-    def tune(self) -> tuple[Any, Tuning]:
+    def choose_path(self) -> tuple[Any, Settled]:
         objection = self._objection_to_packing()
         if objection is None:
             fast, reference = self._fast_path(), self._reference()
@@ -120,7 +116,7 @@ class PathTuner(ExitStack, ABC):
         model = self._trainee.model
         with ExitStack() as changes:
             changes.enter_context(fused_lora(model))
-            changes.callback(use_quick_products(model))
+            changes.enter_context(use_quick_products(model))
             if compiling:
                 changes.enter_context(compiled_blocks(model, self._trainee.setup.compile_cache))
             else:
@@ -151,10 +147,10 @@ class PathTuner(ExitStack, ABC):
 
     def _settle(
         self, path: AnyPath, compiled: bool = False, plain_because: str | None = None
-    ) -> tuple[AnyPath, Tuning]:
+    ) -> tuple[AnyPath, Settled]:
         self.enter_context(path.in_use())
         tokens, checkpointing = self._sizes(path)
-        return path, Tuning(
+        return path, Settled(
             zero=self._trainee.setup.zero,
             fast_path=plain_because is None,
             plain_because=plain_because,
@@ -162,44 +158,6 @@ class PathTuner(ExitStack, ABC):
             micro_batch_tokens=tokens,
             activation_checkpointing=checkpointing,
         )
-
-
-class Tuner(PathTuner):
-    """For a language model."""
-
-    def __init__(self, trainee: Trainee, store: TokenStore, plan: Plan, world: World) -> None:
-        self._store, self._plan, self._order = store, plan, BatchOrder(store, plan.seed, plan.batch_size)
-        super().__init__(trainee, PlainPath(trainee.model), _examples_to_check(store), world)
-
-    def batch(self, step: int) -> list[Example]:
-        return [self._store[position] for position in self._order.positions(step)]
-
-    def objective(self, path: ModelPath, tuning: Tuning) -> LanguageModelling:
-        assert tuning.micro_batch_tokens
-        world = self._world
-        return LanguageModelling(path, tuning.micro_batch_tokens, world.rank, world.size, self._trainee.is_sharded)
-
-    def _row(self, input_ids: list[int]) -> Example:
-        return EMPTY.followed_by(input_ids[:-1], input_ids[-1:])
-
-    def _packing_test(self) -> str | None:
-        return objection_to_packing(self._trainee.model, self._examples)
-
-    def _fast_path(self) -> FastPath:
-        model = self._trainee.model
-        # Under ZeRO-3 each call of the head gathers it, and ranks with more chunks would call it more often.
-        in_chunks = not (self._trainee.is_sharded or changes_logits(model, self._examples[-1]))
-        return FastPath(model, in_chunks, shares_prefixes=not self._has_dropout)
-
-    def computed_tokens_of(self, batch: Sequence[Example], path: ModelPath) -> int:
-        if not isinstance(path, FastPath):
-            return len(batch) * max(map(len, batch))
-        return len(grow_tree([example.input_ids for example in batch], path.shares_prefixes))
-
-    def _computed_tokens(self, path: FastPath) -> float:
-        first = self.batch(1)
-        computed_share = self.computed_tokens_of(first, path) / sum(map(len, first))
-        return float(computed_share * self._store.index["length"].mean() * len(first) * self._plan.steps)
 
 
 def chunks_logits(path: AnyPath) -> bool:
@@ -210,9 +168,3 @@ def _with_compiled_loss(path: AnyPath) -> AnyPath:
     return (
         replace(path, loss_kernel=torch.compile(path.loss_kernel, dynamic=True)) if isinstance(path, FastPath) else path
     )
-
-
-def _examples_to_check(store: TokenStore) -> list[Example]:
-    order = store.canonical_order()
-    by_length = order[store.index["length"][order].argsort(kind="stable")]
-    return rows_to_compare(store[by_length[-1]].input_ids, store[by_length[len(store) // 4]].input_ids)

@@ -1,0 +1,57 @@
+"""What a rank does for a language model: its paths through the model, its batches and its objective."""
+
+from collections.abc import Sequence
+
+from regraft.data.examples import EMPTY, Example
+from regraft.data.store import TokenStore
+from regraft.packing.check import changes_logits, objection_to_packing, rows_to_compare
+from regraft.packing.paths import FastPath, ModelPath, PlainPath
+from regraft.packing.tree import grow_tree
+from regraft.training.objective import LanguageModelling
+from regraft.training.plan import BatchOrder, Plan
+from regraft.training.setup import Settled
+from regraft.training.task import TrainingTask
+from regraft.training.trainee import Trainee
+from regraft.training.world import World
+
+
+class LanguageModelTask(TrainingTask):
+    def __init__(self, trainee: Trainee, store: TokenStore, plan: Plan, world: World) -> None:
+        self._store, self._plan, self._order = store, plan, BatchOrder(store, plan.seed, plan.batch_size)
+        super().__init__(trainee, PlainPath(trainee.model), _examples_to_check(store), world)
+
+    def batch(self, step: int) -> list[Example]:
+        return [self._store[position] for position in self._order.positions(step)]
+
+    def objective(self, path: ModelPath, settled: Settled) -> LanguageModelling:
+        assert settled.micro_batch_tokens
+        world = self._world
+        return LanguageModelling(path, settled.micro_batch_tokens, world.rank, world.size, self._trainee.is_sharded)
+
+    def _row(self, input_ids: list[int]) -> Example:
+        return EMPTY.followed_by(input_ids[:-1], input_ids[-1:])
+
+    def _packing_test(self) -> str | None:
+        return objection_to_packing(self._trainee.model, self._examples)
+
+    def _fast_path(self) -> FastPath:
+        model = self._trainee.model
+        # Under ZeRO-3 each call of the head gathers it, and ranks with more chunks would call it more often.
+        in_chunks = not (self._trainee.is_sharded or changes_logits(model, self._examples[-1]))
+        return FastPath(model, in_chunks, shares_prefixes=not self._has_dropout)
+
+    def computed_tokens_of(self, batch: Sequence[Example], path: ModelPath) -> int:
+        if not isinstance(path, FastPath):
+            return len(batch) * max(map(len, batch))
+        return len(grow_tree([example.input_ids for example in batch], path.shares_prefixes))
+
+    def _computed_tokens(self, path: FastPath) -> float:
+        first = self.batch(1)
+        computed_share = self.computed_tokens_of(first, path) / sum(map(len, first))
+        return float(computed_share * self._store.index["length"].mean() * len(first) * self._plan.steps)
+
+
+def _examples_to_check(store: TokenStore) -> list[Example]:
+    order = store.canonical_order()
+    by_length = order[store.index["length"][order].argsort(kind="stable")]
+    return rows_to_compare(store[by_length[-1]].input_ids, store[by_length[len(store) // 4]].input_ids)
