@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu test-services lint simulate
+.PHONY: install demo test test-gpu test-kills test-services lint simulate
 
 install: .venv/.installed
 
@@ -18,6 +18,9 @@ test: install
 
 test-gpu: install
 	REGRAFT_TEST_GPU=1 $(BIN)/pytest tests/test_gpu.py -m gpu
+
+test-kills: install
+	REGRAFT_TEST_KILLS=100 $(BIN)/pytest tests/test_kills.py --capture=no
 
 test-services: install
 	$(BIN)/pytest -m services

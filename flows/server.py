@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from prefect.client.orchestration import get_client
 from prefect.events.worker import EventsWorker
@@ -54,12 +55,25 @@ def embedded_server() -> Iterator[str]:
         listener.bind(("127.0.0.1", 0))
         server = None
         try:
-            with folders.locked(home("prefect")):  # two servers must not migrate one database at once
+            # Two servers must not migrate one database at once.
+            with folders.locked(home("prefect")), _whole_or_anew(home("prefect") / "prefect.db"):
                 server = _start(listener)
                 _wait_until_listening(server, listener)
             yield f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         finally:
             stop([server] if server else [], grace_seconds=10)
+
+
+@contextmanager
+def _whole_or_anew(database: Path) -> Iterator[None]:
+    """No server starts on a database whose first migrations were cut off. Such a one holds nothing yet."""
+    unfinished = database.with_name("unfinished")
+    if unfinished.exists() or not database.exists():
+        unfinished.touch()
+        for file in database.parent.glob(f"{database.name}*"):
+            file.unlink()
+    yield
+    unfinished.unlink(missing_ok=True)
 
 
 def _start(listener: socket.socket) -> subprocess.Popen[str]:

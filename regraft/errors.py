@@ -1,11 +1,14 @@
 """The errors that regraft raises on purpose. Each message names the cause and the remedy."""
 
 import difflib
+import errno
 import re
 import signal
 from collections.abc import Iterable
 
 from regraft.redaction import redact
+
+FREE_SOME_SPACE = "What was finished is kept. Free space, as with 'regraft gc', and run the command again."
 
 
 class RegraftError(Exception):
@@ -42,6 +45,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "can't allocate memory", "Cannot allocate memory", "ALLOC_FAILED", "std::bad_alloc")
     is_named = type(error).__name__ in ("OutOfMemoryError", "MemoryError")
     return is_named or (isinstance(error, RuntimeError | OSError) and any(sign in str(error) for sign in signs))
+
+
+def explain_full_disk(error: BaseException | None) -> str | None:
+    """The message for an error that a full disk caused, whatever other error it has been turned into since."""
+    # Only Python's own errors have a number. safetensors, tokenizers and SQLite pass on words.
+    signs = ("(os error 28)", "(os error 122)", "database or disk is full")
+    while error:
+        has_number = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if has_number or (not isinstance(error, RegraftError) and any(sign in str(error) for sign in signs)):
+            return f"The disk is full ({first_line(error)}). {FREE_SOME_SPACE}"
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def was_killed(error: BaseException) -> bool:

@@ -27,17 +27,23 @@ class Manifest(StoredRecord):
 @contextmanager
 def publish(target: Path, key: str = "") -> Iterator[Path]:
     """Yields an empty folder beside `target`, which takes its place, with a manifest, if the block succeeds."""
-    staging = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
-    try:
+    with scratch_folder(target.with_name(f".{target.name}.partial")) as staging:
         yield staging
         _seal(staging, key)
         discard(target)
         staging.rename(target)
         _flush(target.parent)
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """Empty, and gone afterwards. Its place is fixed, so that the next use clears what a kill has left."""
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir(parents=True)
+    try:
+        yield path
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def discard(folder: Path) -> None:

@@ -9,9 +9,9 @@ from prefect.runtime import flow_run
 
 from regraft.config import Config
 from regraft.records import write_atomically
-from regraft.report.markdown import render_summary
 from regraft.report.page import render_report
 from regraft.report.sharing import log_result
+from regraft.report.summary import render_summary
 from regraft.runs.provenance import record_provenance
 from regraft.runs.result import Decision, Result, collect_result
 from regraft.runs.run import Run

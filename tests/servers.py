@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import select
 import socket
 import sys
 import threading
@@ -10,6 +11,7 @@ import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import ThreadingTCPServer
 from urllib.parse import unquote, urlsplit
 
 import psutil
@@ -44,6 +46,29 @@ def serve(respond):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+class Relay(ThreadingTCPServer):
+    """Stands between clients and a server, as a network that can be cut."""
+
+    daemon_threads, is_cut = True, False
+
+    def __init__(self, url):
+        super().__init__(("127.0.0.1", 0), None)
+        self._target, self.url = ("127.0.0.1", urlsplit(url).port), f"http://127.0.0.1:{self.server_address[1]}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def finish_request(self, client, _):
+        with socket.create_connection(self._target) as server, suppress(OSError):
+            while True:
+                source = select.select([client, server], [], [])[0][0]
+                if self.is_cut or not (data := source.recv(2**16)):
+                    return
+                (server if source is client else client).sendall(data)
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
 
 
 def serve_folder(folder):

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 from regraft import InputError, RegraftError, flows, load_config
 from regraft.config.spaces import sweep_space
 from regraft.data.eval_rows import read_eval_rows
-from regraft.data.split import rows_of
+from regraft.data.files import rows_of
 from regraft.data.store import TokenStore
 from regraft.errors import TransientError
 from regraft.models import machine

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from regraft.cli.arguments import parse_arguments
 from regraft.cli.commands import COMMANDS
-from regraft.errors import InputError, RegraftError
+from regraft.errors import InputError, RegraftError, explain_full_disk
 from regraft.processes.collector import collect_seldom
 from regraft.progress import console
 from regraft.redaction import redact
@@ -34,15 +34,21 @@ def main(words: list[str] | None = None) -> int:
     _set_up_output()
     try:
         _run_command(sys.argv[1:] if words is None else words)
-    except RegraftError as error:
-        return _fail(str(error), 2 if isinstance(error, InputError) else 1)
-    except OSError as error:
-        return _fail(f"{error}. Check the disk's free space and the permissions.", 1)
-    except Exception:
-        return _fail(f"regraft has a bug. Please report this:\n{traceback.format_exc()}", 1)
+    except Exception as error:
+        return _fail(*_message_and_status(error))
     except KeyboardInterrupt:
         return _fail("Interrupted. The same command goes on from where this one stopped.", 1)
     return 0
+
+
+def _message_and_status(error: Exception) -> tuple[str, int]:
+    if full_disk := explain_full_disk(error):
+        return full_disk, 1
+    if isinstance(error, RegraftError):
+        return str(error), 2 if isinstance(error, InputError) else 1
+    if isinstance(error, OSError):
+        return f"{error}. Check the disk's free space and the permissions.", 1
+    return f"regraft has a bug. Please report this:\n{traceback.format_exc()}", 1
 
 
 def _run_command(words: list[str]) -> None:

@@ -1,12 +1,11 @@
 """Where a version came from: for programs in lineage.json, and for people in its model card."""
 
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from regraft import folders
+from regraft import folders, markdown
 from regraft.gate.verdict import Verdict
 from regraft.lora.start import Ancestor, Start, read_start
 from regraft.models.base import Pin
@@ -53,8 +52,11 @@ def upload_entry(files: ModelFiles, mlflow_run_id: str, lineage: Lineage) -> Ent
 
 
 def _model_card(model: Path, lineage: Lineage) -> str:
-    source = resources.files("regraft.promotion").joinpath("model_card.jinja").read_text(encoding="utf-8")
-    template = jinja2.Template(source, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("regraft.promotion", ""), trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"plain": markdown.plain, "code": markdown.code}
+    template = environment.get_template("model_card.jinja")
     card = read_card(model)
     # Indented JSON is one code block in Markdown, whatever the user's templates hold.
     left_out: Any = {"chat_template": True, "embedding": {"examples"}}

@@ -1,6 +1,7 @@
 """Which MLflow is used: the one that MLFLOW_TRACKING_URI names, or a database in REGRAFT_HOME."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from json import JSONDecodeError
@@ -89,7 +90,17 @@ def _setting_up() -> Iterator[None]:
         yield
 
 
+def _create_database() -> None:
+    """MLflow makes its tables in some hundred steps, and cannot open a database in which a kill stopped that."""
+    with folders.scratch_folder(home() / ".mlflow.db.partial") as scratch:
+        database = scratch / f"{uuid.uuid4().hex}.db"  # MLflow keeps its connections by address.
+        MlflowClient(f"sqlite:///{database}")
+        database.rename(home() / "mlflow.db")
+
+
 def _connect() -> MlflowClient:
+    if is_blank():
+        _create_database()
     try:
         return MlflowClient(tracking_uri())
     except MlflowException as error:  # Nothing has been sent yet, so it is the URI that is wrong.

@@ -7,7 +7,7 @@ import sys
 
 from regraft.errors import InputError, RegraftError
 from regraft.processes.tether import spawn, stop
-from regraft.tracking.store import artifact_root, tracking_uri
+from regraft.tracking.store import artifact_root, open_client, tracking_uri
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,7 @@ def _require_free_port(host: str, port: int) -> None:
 def serve_ui(host: str, port: int) -> None:
     """Serves until it is interrupted."""
     _require_free_port(host, port)
+    open_client()  # The server would create a missing database in place.
     log.info("MLflow's UI is starting at http://%s:%d. Ctrl-C stops it.", host, port)
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", host, "--port", str(port), "--workers", "1"]
     settings = {

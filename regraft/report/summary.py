@@ -1,21 +1,17 @@
 """The decision in a few lines of Markdown, for Prefect's UI. It quotes none of the rows."""
 
-import re
 from collections.abc import Iterator
 
+from regraft.markdown import plain
 from regraft.runs.result import Decision, Result
-
-_MARKUP = re.compile(r"([\\`*_\[\]<>|&~#!])")
 
 
 def render_summary(name: str, result: Result, decision: Decision, link: str | None) -> str:
     run = f"`{result.mlflow_run_id}`"
     where = f"[MLflow run]({link}), with the full report" if link else f"MLflow run {run}; see it with `regraft ui`"
     scores = [] if result.skipped else ["\n".join(_score_table(result, decision))]
-    notice = [f"**{_plain(result.notice)}**"] if result.notice else []
-    return "\n\n".join(
-        [f"# {_plain(name)}: {decision.headline}", _plain(decision.reason), *notice, *scores, f"{where}."]
-    )
+    notice = [f"**{plain(result.notice)}**"] if result.notice else []
+    return "\n\n".join([f"# {plain(name)}: {decision.headline}", plain(decision.reason), *notice, *scores, f"{where}."])
 
 
 def _score_table(result: Result, decision: Decision) -> Iterator[str]:
@@ -26,8 +22,4 @@ def _score_table(result: Result, decision: Decision) -> Iterator[str]:
         yield "|---|" + "--:|" * len(columns)
     for metric in result.metrics["candidate"] or ():
         cells = (f"{scores[metric]:.4f}" if metric in scores else "" for scores in columns.values())
-        yield f"| {_plain(metric)} | {' | '.join(cells)} |"
-
-
-def _plain(text: str) -> str:
-    return _MARKUP.sub(r"\\\1", text)
+        yield f"| {plain(metric)} | {' | '.join(cells)} |"
