@@ -69,11 +69,11 @@ def open_run(run: Run, start: Intake | Beginning) -> Tracker:
 @regraft_task
 def record_result(run: Run, request: Request, decision: Decision, tracker: Tracker) -> Result:
     cached = [name for name, reused in reused_tasks.get({}).items() if reused]
-    result = collect_result(run, decision, tracker.run_id, cached, request.key)
+    result = collect_result(run, _as_if_unbroken(run, decision, tracker), tracker.run_id, cached, request.key)
     result.save(run.folder.result)
     write_atomically(run.folder.report, render_report(run, result))
     log_result(run, result, tracker)
-    _announce(run.config.name, result, _news(run, decision, tracker))
+    _announce(run.config.name, result)
     remember_answer(tracker, request)
     tracker.end("FINISHED")
     return result
@@ -84,25 +84,35 @@ def record_skip(config: Config, earlier: Result) -> Result:
     _rename_flow_run(f"{config.name}-nothing-new")
     result = keep_skip(earlier, cached=_WORK)
     log.info("Skipped. %s", result.gate and result.gate.reason)
-    _announce(config.name, result, "unchanged")
+    _announce(config.name, result)
     return result
 
 
-def _news(run: Run, decision: Decision, tracker: Tracker) -> str:
+def _as_if_unbroken(run: Run, decision: Decision, tracker: Tracker) -> Decision:
     """A run that was killed after its promotion finds itself unchanged, although nobody has heard of it yet."""
-    if decision.outcome != "unchanged" or has_answered(tracker):
-        return decision.outcome
-    aliases = Registry(run.config.name).read().aliases
-    events = {aliases.get("challenger"): "challenger", aliases.get("champion"): "promoted"}
-    return events.get(decision.version, "unchanged")
+    if decision.outcome != "unchanged":
+        return decision
+    for event in Registry(run.config.name).read().history[-1:]:
+        is_its_own = event.version == decision.version and event.action in ("promoted", "challenger")
+        if is_its_own and not (has_answered(tracker) and tracker.outcome() in ("promoted", "challenger")):
+            said = {"outcome": event.action, "promoted": event.action == "promoted", "reason": event.reason}
+            return decision.model_copy(update=said)
+    return decision
 
 
-def _announce(name: str, result: Result, news: str) -> None:
+def _announce(name: str, result: Result) -> None:
     assert result.gate
     decision, link = result.gate, run_link(result.mlflow_run_id)
     key = re.sub(r"[^a-z0-9]+", "-", f"regraft-{name.lower()}")  # Prefect keeps a history under each key.
     create_markdown_artifact(render_summary(name, result, decision, link), key, decision.headline)
-    emit(news, name, decision.version, reason=decision.reason, mlflow_run_id=result.mlflow_run_id, mlflow_url=link)
+    emit(
+        decision.outcome,
+        name,
+        decision.version,
+        reason=decision.reason,
+        mlflow_run_id=result.mlflow_run_id,
+        mlflow_url=link,
+    )
 
 
 def _rename_flow_run(name: str) -> None:

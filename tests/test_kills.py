@@ -34,7 +34,10 @@ def outcome_of(result):
         "champion": champion(),
         "versions": {number: version.content for number, version in standings.versions.items()},
         "history": [(event.action, event.version, event.replaced) for event in standings.history],
-        "runs": sorted((run.info.run_name, run.info.status, run.data.tags["gate.outcome"]) for run in runs),
+        "runs": sorted(
+            (run.info.run_name, run.info.status, run.data.tags["gate.outcome"], run.data.tags["gate.reason"])
+            for run in runs
+        ),
         "losses": sorted((metric.step, metric.value) for metric in losses),
     }
 

@@ -93,8 +93,11 @@ def test_a_promotion_is_announced_although_its_run_was_cut_off(retrain, colours,
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
         patch.setattr(records, "render_report", lambda *_: 1 / 0)
         retrain(colours())
-    for force in (False, False, True):
-        retrain(colours(retrain__force=force))
+    gates = [retrain(colours(retrain__force=force))["gate"] for force in (False, False, True)]
+    assert [(gate["promoted"], gate["reason"].startswith("The candidate is better")) for gate in gates] == [
+        (True, True),
+        *[(False, False)] * 2,
+    ]
     retrain(colours(known=1))
     assert events == ["promoted", "unchanged", "unchanged", "rejected"]
 
