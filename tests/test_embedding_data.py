@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -337,3 +338,11 @@ def test_the_saved_config_of_an_embedder_loads_as_it_ran(plan_embedder, base):
     assert regraft.load_config("saved.json").model_dump() == run.config.model_dump()
     assert run.config.gate.metric == "ndcg_at_10"
     assert plan_embedder(gate__metric="loss").config.gate.metric == "loss"
+
+
+def test_a_changed_pooling_file_or_a_gate_on_the_loss_is_news(encoder, config_file, tmp_path):
+    folder = shutil.copytree(encoder, tmp_path / "encoder")
+    settings = {"model.base": folder, "data.train": write_jsonl(Path("pairs.jsonl"), topic_rows(9)), "data.eval": None}
+    keys = [take_in(load_config(config_file, settings | more)).request.key for more in ({}, {"gate.metric": "loss"})]
+    (folder / "1_Pooling" / "config.json").write_text('{"pooling_mode": "max"}')
+    assert len({*keys, take_in(load_config(config_file, settings)).request.key}) == 3

@@ -107,3 +107,19 @@ def test_the_forecast_counts_the_weights_that_peft_trains(plan, inline_jobs, lor
     assert (
         _survey_on_paper(run).trained == ParameterCounts.load(run.folder.initial_adapter / PARAMETER_COUNTS).trainable
     )
+
+
+@pytest.mark.parametrize(
+    ("count", "answer", "epochs", "lr"),
+    [
+        (160, lambda n: f"label {n % 7}", 5, 2e-3),
+        (4000, lambda n: f"label {n % 7}", 3, 2e-3),
+        (160, lambda n: f"number {n}", 3, 1e-3),
+        (4000, lambda n: f"number {n}", 2, 1e-3),
+        (160, lambda n: f"A long reply that is one of only a few, such as this, number {n % 7}.", 3, 1e-3),
+    ],
+)
+def test_the_default_recipe_follows_the_number_of_rows_and_the_kind_of_answer(plan, count, answer, epochs, lr):
+    rows = [{"prompt": f"question {n}\n", "completion": answer(n)} for n in range(count)]
+    chosen = plan(rows, data__eval_fraction=0, train__max_steps=None, train__lr="auto", train__batch_size=16).plan
+    assert (chosen.steps, chosen.lr) == (epochs * count // 16, lr)
