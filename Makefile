@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu test-kills test-services lint simulate
+.PHONY: install demo test test-gpu test-kills test-services lint reference simulate
 
 install: .venv/.installed
 
@@ -24,6 +24,9 @@ test-kills: install
 
 test-services: install
 	$(BIN)/pytest -m services
+
+reference: install
+	$(BIN)/python docs/write_reference.py
 
 simulate: install
 	$(BIN)/python benchmarks/gate.py

@@ -5,7 +5,6 @@ import pytest
 import yaml
 
 from regraft import InputError, load_config
-from regraft.config.keys import ANNOTATIONS, is_section
 
 MINIMAL = "model: {base: org/model}\ndata: {train: /data/train.csv}\n"
 ROOT = Path(__file__).parents[1]
@@ -161,15 +160,3 @@ def test_environment_text_stays_a_reference_and_the_saved_config_loads_again(mon
     assert config.shareable()["data"]["eval"] == "https://host/a.csv?sig=${SIGNATURE}"
     Path("saved.yaml").write_text(yaml.safe_dump(config.shareable()))
     assert load_config("saved.yaml").model_dump() == config.model_dump()
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
-def test_every_shipped_config_loads(path, monkeypatch):
-    for variable in ("BANKING77", "E2E", "SCIFACT"):
-        monkeypatch.setenv(variable, "/data")
-    assert load_config(path).name == path.stem
-
-
-def test_every_key_is_documented():
-    page = (ROOT / "docs" / "config.md").read_text()
-    assert [key for key in ANNOTATIONS if not is_section(key) and f"`{'.'.join(key)}`" not in page] == []

@@ -57,27 +57,50 @@ Metrics = Annotated[list[Metric], Listed]
 
 class SetConfig(Section):
     path: Paths
+    """As `data.eval`."""
     task: Task | None = None
+    """As `task`, for these rows."""
     prompt: Text | None = None
+    """As `data.prompt`, for these rows."""
     completion: Text | None = None
+    """As `data.completion`, for these rows."""
     text: Text | None = None
+    """As `data.text`, for these rows."""
     system: str | None = None
+    """As `data.system`, for these rows."""
     group_by: Text | None = None
+    """As `data.group_by`, for these rows."""
     metrics: Metrics | None = None
+    """As `evaluate.metrics`, for these rows."""
     labels: Annotated[list[Text], Listed] | None = None
+    """As `evaluate.labels`, for these rows."""
     max_new_tokens: Count | Auto | None = None
+    """As `evaluate.max_new_tokens`, for these rows."""
     limit: Count | None = None
+    """As `evaluate.limit`, for these rows."""
 
 
 class EvaluateConfig(Section):
+    """What is [scored](evaluation.md). Changing one retrains nothing."""
+
     metrics: Metrics | None = None
+    """[Metrics](evaluation.md#metrics), or your own as `module:function`. Left out, `exact_match`; for text
+    `perplexity`; for an embedder [all of its own](embedders.md#evaluation). `loss` and those of the gate are always
+    reported."""
     labels: Annotated[list[Text], Listed] = []
+    """Valid labels that no evaluation row has."""
     max_new_tokens: Count | Auto = "auto"
+    """`auto` is the longest reference plus 8, at most 512."""
     limit: Count | None = None
+    """Score only this many rows, chosen by their prompts' hash and not from the top of the file."""
     sets: Annotated[dict[str, SetConfig], Removable] = {}
+    """More [sets](evaluation.md#sets) by name: each a path, or the keys below. A later `null` removes one."""
     templates: Annotated[dict[str, Text], Removable, BeforeValidator(_numbered)] = {}
+    """More [prompts](evaluation.md#prompts) to score under, by name or as a list."""
     template: Text | None = None
+    """The one that counts for a model without a format of its own. Left out, the best."""
     log_text: bool = True
+    """`false` keeps the rows' text out of MLflow."""
 
     @model_validator(mode="after")
     def _names_fit(self) -> Self:
@@ -96,11 +119,17 @@ class EvaluateConfig(Section):
 
 class Guard(Section):
     metric: Metric
+    """Any metric."""
     set: Text | None = None
+    """One of `evaluate.sets`, in place of the held-out rows."""
     floor: float | None = None
+    """The lowest score that passes."""
     ceiling: float | None = None
+    """The highest score that passes."""
     max_drop: Annotated[float, Field(ge=0)] | None = None
+    """How much worse than its rival the candidate may be."""
     against: Literal["champion", "base"] = "champion"
+    """That rival: `champion` or `base`."""
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:
@@ -110,8 +139,15 @@ class Guard(Section):
 
 
 class GateConfig(Section):
+    """[The gate](gate.md) explains these. Changing one retrains nothing."""
+
     metric: Metric = "loss"
+    """What decides. An embedder's default is `ndcg_at_10`, or on scored pairs `spearman`."""
     min_gain: float = 0.0
+    """What the gain's lower bound must clear, in the metric's units. May be negative."""
     confidence: Annotated[float, Field(ge=0.5, le=0.999)] = 0.95
+    """One-sided, from 0.5 to 0.999."""
     guards: list[Guard] = []
+    """[Limits](gate.md#guards) on other metrics and sets."""
     approval: Literal["auto", "manual"] = "auto"
+    """With `manual`, a winner waits as `challenger`."""

@@ -50,11 +50,19 @@ DtypeName = BeforeValidator(_short_dtype_name)
 
 
 class ModelConfig(Section):
+    """The base model."""
+
     base: Text
+    """A hub id or a folder. For a gated model, set `HF_TOKEN`."""
     revision: Text | None = None
+    """A branch, tag or commit on the hub, in place of the main branch."""
     trust_remote_code: bool = False
+    """Run the code that comes with the model."""
     new_tokens: Annotated[list[Text], Listed] = []
+    """Tokens to add. Only their rows of the input table and the head are trained, each starting as the mean of the
+    tokens that spelled it. A padded table with room keeps its size."""
     quantization: Quantization | None = None
+    """`nf4` for [QLoRA](scaling.md#qlora)."""
 
     @property
     def rounding(self) -> list[str]:
@@ -63,20 +71,38 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
+    """The rows, and how they become tokens. [Data](data.md) explains these."""
+
     train: Sources | None = None
+    """A file, folder, glob or URL, `{path, weight}`, `{sql, url, weight}`, or a list of them. A run needs it."""
     eval: Paths | None = None
+    """The same, without weights. Left out, rows are [held out](data.md#the-held-out-split) by a hash."""
     corpus: Paths | None = None
+    """What an [embedder](embedders.md#evaluation) searches, given as `data.eval` is. Left out, every passage in the
+    data."""
     eval_fraction: Fraction = 0.1
+    """The share that the split holds out; `0` for no evaluation."""
     group_by: Text | None = None
+    """A column whose rows stay on one side of the split, and count as one observation in the gate. Left out, the input
+    fields."""
     split_by_date: Text | None = None
+    """A date column. The split then holds out the newest rows."""
     system: str | None = None
+    """A system prompt for chat rows that have none."""
     prompt: Text | None = None
+    """A [template](data.md#layouts) over columns, for what the model is given."""
     completion: Text | None = None
+    """Likewise, for what it is to write."""
     text: Text | None = None
+    """The template for the task `text`, in place of `{text}`."""
     chat_template: Text | None = None
+    """A Jinja file, Jinja text, or `default`, in place of the model's."""
     chat_template_args: FreeForm = {}
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
     allow_special_tokens: bool = False
+    """Read special-token text in rows as tokens."""
     max_length: Annotated[int, Field(ge=2)] = 1024
+    """Tokens in a sequence; never more than the base has positions."""
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
@@ -91,21 +117,37 @@ class DataConfig(Section):
 
 
 class LoraConfig(Section):
+    """The adapter. [Adapters](adapters.md) explains the methods, continuing and stacking."""
+
     rank: Count = 16
+    """The rank of each module's update."""
     alpha: Positive = 32.0
+    """The update is scaled by alpha / rank."""
     dropout: Fraction = 0.0
+    """Above 0, rows share no prefixes, and a run repeats exactly only with the same ranks and micro-batches."""
     targets: Annotated[Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)], _names_or("all-linear")] = (
         "all-linear"
     )
+    """Every linear layer but the head, BERT's pooler and Mamba's `out_proj` and `dt_proj`, or a list of layer names."""
     layers: Layers | None = None
+    """Only these layers, from 0, as in `0-3,7`. Stacked experts are then left out."""
     ranks: dict[Text, Count] = {}
+    """Other ranks for some targets, as in `{q_proj: 8, layers.0.mlp.up_proj: 32}`. The longest matching name counts,
+    and alpha stays."""
     whole_modules: Annotated[Literal["all"] | list[Text], _names_or("all")] = []
+    """Modules to train whole, or `all` for full fine-tuning."""
     rslora: bool = False
+    """Scale by alpha / √rank."""
     dora: bool = False
+    """Also train the length of each weight's rows."""
     init: Literal["zero", "pissa"] = "zero"
+    """Or `pissa`, to start from each weight's principal directions."""
     lr_ratio: Positive = 1.0
+    """LoRA+: B's learning rate, as a multiple of `train.lr`."""
     continue_from: Text | None = None
+    """An adapter, a run or `models:/NAME@champion` to go on training."""
     stack_on: Annotated[list[Text], Listed] = []
+    """Adapters that are merged into the base first, and stay frozen."""
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
@@ -130,49 +172,97 @@ class LoraConfig(Section):
 
 
 class TrainConfig(Section):
+    """Changing a key up to `precision` starts a new run.
+
+    The others change [speed](scaling.md), never the experiment, and may differ each time a run is resumed.
+    """
+
     epochs: Positive | Auto = "auto"
+    """May be a fraction. `auto` is 1 to 3, enough for 300 steps; for [labels](performance.md#the-defaults) 1 to 5,
+    enough for 700."""
     max_steps: Count | None = None
+    """When set, it wins over epochs."""
     batch_size: Count = 16
+    """Sequences in an optimizer step, over all ranks. An epoch's last, short batch is trained."""
     lr: Positive | Auto = "auto"
+    """The peak. `auto` goes by the model's width: 1e-3 up to 576, 2e-4 at 4,096; times 2 for labels, 0.3 for an
+    embedder, and 0.1 for full fine-tuning."""
     schedule: Schedule = "linear"
+    """After the warm-up: `linear`, `cosine` or `constant`."""
     warmup_steps: Annotated[int, Field(ge=0)] = 10
+    """The rate rises linearly, and peaks at this step."""
     min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """The last step's rate, as a share of the peak."""
     betas: Annotated[tuple[Fraction, Fraction], Listed] = (0.9, 0.999)
+    """AdamW's two decay rates."""
     eps: Positive = 1e-8
+    """AdamW's epsilon."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    """AdamW's weight decay."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    """`0` turns clipping off."""
     precision: Annotated[Precision | Auto, DtypeName] = "auto"
+    """`fp32` or `bf16`; `auto` follows `bf16.enabled` in `train.deepspeed`, or else is bf16 on a GPU that has it. The
+    adapter's weights and Adam's state are always fp32."""
     save_every: Count = 100
+    """Steps between checkpoints."""
     save_every_minutes: Positive = 15.0
+    """Also save when this long has passed."""
     keep_checkpoints: Count = 3
+    """The latest so many stay on disk."""
     stall_minutes: Annotated[float, Field(gt=0, le=100_000)] = 30.0
+    """Ranks that finish no step for this long, start-up included, are taken to hang. They are ended, and training
+    resumes from its checkpoint."""
     ranks: Count | Auto = "auto"
+    """What the hostfile or the launcher gives; otherwise the visible GPUs, or 1. Any number works on a CPU."""
     zero: Annotated[int, Field(ge=0, le=3)] | Auto = "auto"
+    """ZeRO stage 0 to 3. `auto` goes by the base's size and the devices."""
     micro_batch_tokens: Count | Auto = "auto"
+    """`auto` goes by free memory. After running out of it, a run lowers any value."""
     activation_checkpointing: bool | Auto = "auto"
+    """Likewise by free memory."""
     compile: bool | Auto = "auto"
+    """Compile the blocks. `auto` does so on a GPU, for a run of over 2e16 FLOPs a rank, and never under stage 3."""
     fast_path: bool = True
+    """Packed rows and shared prefixes, if the model passes the [start-up check](architecture.md#the-start-up-check)."""
     deepspeed: FreeForm | None = None
+    """Your DeepSpeed JSON, as a file or a mapping. `"auto"` leaves a value to regraft. Batch sizes, optimizer,
+    scheduler, clipping and precision come from the keys above, and a contradiction is an error."""
     hostfile: Text | None = None
+    """A file of `host slots=N` lines."""
     tune: bool = False
+    """[Search](tuning.md#regraft-tune) for the fastest engine settings once, and train with them."""
 
 
 class MergeConfig(Section):
+    """The [merged model](runs.md#merging). Changing this retrains nothing."""
+
     dtype: Annotated[Dtype | Auto, DtypeName] = "auto"
+    """`fp32`, `bf16` or `fp16`; `auto` is the precision of training."""
 
 
 class RetrainConfig(Section):
+    """When a [scheduled run](scheduling.md#each-night) is skipped or stopped."""
+
     min_new_rows: Annotated[int, Field(ge=0)] = 0
+    """Skip the run until `data.train` has this many new rows. With `0`, any change counts."""
     max_shrink: Annotated[float, Field(ge=0, le=1)] = 0.3
+    """Stop if a source has lost more than this share of its rows; `1` never stops."""
     force: bool = False
+    """Neither skip nor stop. Finished work is still reused."""
 
 
 class Config(Section):
     name: Annotated[str, Field(pattern=NAME_PATTERN, max_length=100)] = "regraft"
+    """The MLflow experiment and registered model, and the start of the run's name."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """For the adapter's start, the order of rows, and dropout."""
     task: Task | None = None
+    """`text`, `completion`, `chat` or `embedding`. Left out, it is inferred from the data."""
     storage: Text | None = None
+    """A folder or fsspec URL in which runs are [mirrored](scheduling.md#machines-that-vanish)."""
     keep_runs: Count | Literal["all"] = 3
+    """How many runs of this name [keep their large files](scheduling.md#disk), or `all`."""
     model: ModelConfig
     data: DataConfig
     embedding: EmbeddingConfig = EmbeddingConfig()

@@ -1,0 +1,106 @@
+"""Writes the config reference and the JSON Schema from the config's classes and their docstrings."""
+
+import ast
+import inspect
+import json
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from regraft.config import Config, keys
+from regraft.config.judging import Guard, SetConfig
+from regraft.config.setting import REFERENCE
+from regraft.config.types import Section
+
+ROOT = Path(__file__).parents[1]
+INTRODUCTION = """<!-- Written by `make reference`. Edit the docstrings in regraft/config/ instead. -->
+
+# Config reference
+
+[Config](config.md) explains files, overrides and secrets.
+"""
+SECTIONS: dict[keys.Key, type[Section]] = {
+    (): Config,
+    **{key: kind for key, kind in keys.ANNOTATIONS.items() if keys.is_section(key)},
+}
+GUARDS = ("gate", "guards[]")
+# What a config may hold beside the type that pydantic ends up with.
+A_REFERENCE = {"type": "string", "pattern": re.sub(r"\?P<\w+>", "", REFERENCE.pattern)}
+OTHER_SPELLINGS = {
+    "train.deepspeed": [{"type": "string"}],
+    "train.precision": [{"enum": ["float32", "bfloat16"]}],
+    "merge.dtype": [{"enum": ["float32", "bfloat16", "float16"]}],
+    "lora.layers": [{"type": ["integer", "array"]}],
+    "evaluate.templates": [{"type": "array"}],
+}
+
+
+def meanings(section: type[Section]) -> dict[str, str]:
+    """pydantic could read these docstrings too, but every command would then wait for that."""
+    body = ast.parse(inspect.getsource(section)).body[0].body
+    return {
+        field.target.id: " ".join(following.value.value.split())
+        for field, following in pairwise(body)
+        if isinstance(field, ast.AnnAssign) and isinstance(following, ast.Expr)
+    }
+
+
+def table(prefix: keys.Key, section: type[Section]) -> Iterator[str]:
+    yield "| Key | Default | Meaning |\n|---|---|---|"
+    for name, field in section.model_fields.items():
+        if (*prefix, name) not in SECTIONS:
+            default = "required" if field.is_required() else shown(field.default)
+            yield f"| `{'.'.join((*prefix, name))}` | {default} | {meanings(section)[name]} |"
+
+
+def shown(default: Any) -> str:
+    text = f"{default:g}" if isinstance(default, float) else json.dumps(default).strip('"')
+    return "" if default is None else f"`{text}`"
+
+
+def reference() -> str:
+    parts = [INTRODUCTION]
+    for prefix, section in SECTIONS.items():
+        introduction = [f"## {'.'.join(prefix)}\n"] if prefix else []
+        introduction += [" ".join(section.__doc__.split()) + "\n"] if section.__doc__ else []
+        parts += [*introduction, *table(prefix, section), ""]
+        if prefix == GUARDS[:1]:
+            parts += ["Each guard is a mapping:\n", *table(GUARDS, Guard), ""]
+    return "\n".join(parts)
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Config.model_json_schema()
+    for prefix, section in (SECTIONS | {GUARDS: Guard}).items():
+        own = schema["$defs"].get(section.__name__, schema)
+        for name, meaning in meanings(section).items():
+            own["properties"][name] = as_written((*prefix, name), own["properties"][name], meaning)
+        if prefix != GUARDS:
+            own.pop("required", None)  # Any one file may be a layer.
+            own["patternProperties"] = {r"\.": {}}  # train.lr: 1e-4
+    schema["$defs"][SetConfig.__name__].pop("type")  # A set may be just its path.
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "regraft"}
+
+
+def as_written(key: keys.Key, checked: dict[str, Any], meaning: str) -> dict[str, Any]:
+    kinds = checked.get("anyOf") or [{name: checked[name] for name in checked if name not in ("default", "title")}]
+    commas = [{"type": "string"}] if keys.takes_list(key) else []
+    return {
+        "description": re.sub(r"\[(.*?)\]\(.*?\)", r"\1", meaning),
+        **({"default": checked["default"]} if "default" in checked else {}),
+        "anyOf": [*kinds, *OTHER_SPELLINGS.get(".".join(key), []), *(commas or [A_REFERENCE])],
+    }
+
+
+def files() -> dict[Path, str]:
+    return {
+        ROOT / "docs" / "reference.md": reference(),
+        ROOT / "configs" / "regraft.schema.json": json.dumps(json_schema(), indent=2) + "\n",
+    }
+
+
+if __name__ == "__main__":
+    for path, text in files().items():
+        path.write_text(text, encoding="utf-8")

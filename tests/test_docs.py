@@ -1,0 +1,103 @@
+"""The manual and the shipped configs agree with the product."""
+
+import re
+import runpy
+import shlex
+from importlib import resources
+from pathlib import Path
+
+import jsonschema
+import pytest
+from transformers import AutoTokenizer
+
+from regraft import load_config
+from regraft.cli.arguments import parse_arguments
+from regraft.config import keys
+from regraft.config.yaml_text import guess_types, parse_yaml
+from regraft.data.store import TokenStore
+from regraft.runs.merging import ensure_merged
+from regraft.runs.run import rehearse
+
+from reference import state_of, trained_spans
+from tiny import byte_tokenizer, chat, save_base, write_jsonl
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "deployments" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+GENERATOR = runpy.run_path(str(ROOT / "docs" / "write_reference.py"))
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def schema_errors(text):
+    validator = jsonschema.Draft202012Validator(GENERATOR["json_schema"]())
+    return [error.message for error in validator.iter_errors(guess_types(parse_yaml(text, "text")))]
+
+
+def test_the_reference_and_the_json_schema_are_current():
+    """If not, run `make reference`."""
+    assert [path.name for path, text in GENERATOR["files"]().items() if path.read_text() != text] == []
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_every_shipped_config_loads_and_fits_the_json_schema(path, monkeypatch):
+    for variable in ("BANKING77", "CHATS", "E2E", "SCIFACT"):
+        monkeypatch.setenv(variable, "/data")
+    assert (load_config(path).name, schema_errors(path.read_text())) == (path.stem, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "is_right"),
+    [
+        ("train: {lr: '${RATE:-1e-4}', precision: bfloat16, deepspeed: zero.json}", True),
+        ("{lora.rank: 8, lora: {targets: 'q_proj,v_proj', layers: 3}, evaluate: {sets: {a: a.csv}}}", True),
+        ("train: {learning_rate: 1e-4}", False),
+        ("train: {lr: fast}", False),
+        ("lora: {rank: 0}", False),
+        ("gate: {guards: [{floor: 1}]}", False),
+    ],
+)
+def test_the_json_schema_takes_what_a_config_may_hold(text, is_right):
+    assert (schema_errors(text) == []) == is_right
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family", "template", "terminator"),
+    [("llama_1b", "llama", "llama3_2", "<|eot_id|>"), ("qwen_8b", "qwen3", "qwen3", "<|im_end|>")],
+)
+def test_a_gpu_recipe_trains_a_tiny_twin_with_the_real_chat_template(
+    train, monkeypatch, tmp_path, recipe, family, template, terminator
+):
+    tokenizer = byte_tokenizer(resources.files("trl").joinpath(f"chat_templates/{template}.jinja").read_text())
+    tokenizer.add_special_tokens({"eos_token": terminator, "bos_token": "<|endoftext|>"})
+    base = save_base(tmp_path / "twin", family, tokenizer)
+    rows = [chat(f"is {n} even?", "no", "really?", "yes") for n in range(20)]
+    monkeypatch.setenv("CHATS", str(write_jsonl(tmp_path / "chats.jsonl", rows)))
+    run = train(rehearse(load_config(ROOT / "configs" / f"{recipe}.yaml", {"model.base": base})))
+    ensure_merged(run)
+    store, tokenizer = TokenStore(run.data.folder), AutoTokenizer.from_pretrained(run.folder.merged)
+    trained = {span for at in range(len(store)) for span in trained_spans(tokenizer, store[at])}
+    assert (trained, state_of(run).fast_path) == ({f"no{terminator}", f"yes{terminator}"}, True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_page_has_real_commands_keys_and_links(page):
+    for line in (line for block in blocks(page, "sh") for line in block.splitlines()):
+        if command := re.match(r"(\w+=\S+ )*regraft (.*?)( > .*)?$", line):
+            overrides = getattr(parse_arguments(shlex.split(command[2], comments=True)), "overrides", {})
+            assert [key for key in overrides if not keys.is_known(keys.from_dotted(key))] == []
+    assert [error for block in blocks(page, "yaml") if parse_yaml(block, "") for error in schema_errors(block)] == []
+    sections = "|".join(key[0] for key in GENERATOR["SECTIONS"] if len(key) == 1)
+    named = re.findall(rf"`((?:{sections})\.[a-z_]+)[`:]", page.read_text())
+    in_results = {"data.overlapping_rows", "gate.outcome", "gate.reason", "gate.rows_needed"}
+    assert [key for key in set(named) - in_results if not keys.is_known(keys.from_dotted(key))] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
