@@ -54,11 +54,15 @@ class _Survey:
     """What stands against UTF-8 in a file, and what for it."""
 
     def __init__(self) -> None:
-        self._line, self._bad_line, self._has_utf8, self._sample = 1, 0, False, b""
+        self._line, self._bad_line, self._sample = 1, 0, b""
+        self._has_latin_utf8, self._lead_of_utf8 = False, 0
 
     def see(self, chunk: bytes, as_utf8: str) -> None:
         if not as_utf8.isascii():
-            self._has_utf8 = self._has_utf8 or bool(re.search("[^\0-\x7f\udc80-\udcff]", as_utf8))
+            # Windows-1252 can be valid UTF-8 by chance, as ß“ is, but then hardly as a Latin letter or punctuation.
+            self._has_latin_utf8 = self._has_latin_utf8 or bool(re.search("[\x80-\u017f\u2000-\u21ff]", as_utf8))
+            undecoded = len(as_utf8) - len(as_utf8.encode(errors="ignore").decode())
+            self._lead_of_utf8 += len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) - 2 * undecoded
             if not self._bad_line and (bad := re.search("[\udc80-\udcff]", as_utf8)):
                 self._bad_line = self._line + as_utf8.count("\n", 0, bad.start())
             if self._bad_line and len(self._sample) < _SAMPLE_BYTES:
@@ -72,7 +76,8 @@ class _Survey:
         word = re.search(rb"\S{0,12}[\x80-\xff]\S{0,12}", self._sample)
         if (
             not word
-            or self._has_utf8
+            or self._has_latin_utf8
+            or self._lead_of_utf8 > 0
             or _OTHER_ALPHABET.search(self._sample)
             or not _likeliest(self._sample, ["cp1252"])
         ):

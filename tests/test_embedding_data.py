@@ -343,6 +343,8 @@ def test_the_saved_config_of_an_embedder_loads_as_it_ran(plan_embedder, base):
 def test_a_changed_pooling_file_or_a_gate_on_the_loss_is_news(encoder, config_file, tmp_path):
     folder = shutil.copytree(encoder, tmp_path / "encoder")
     settings = {"model.base": folder, "data.train": write_jsonl(Path("pairs.jsonl"), topic_rows(9)), "data.eval": None}
-    keys = [take_in(load_config(config_file, settings | more)).request.key for more in ({}, {"gate.metric": "loss"})]
+    keys = [
+        take_in(regraft.load_config(config_file, settings | more)).request.key for more in ({}, {"gate.metric": "loss"})
+    ]
     (folder / "1_Pooling" / "config.json").write_text('{"pooling_mode": "max"}')
-    assert len({*keys, take_in(load_config(config_file, settings)).request.key}) == 3
+    assert len({*keys, take_in(regraft.load_config(config_file, settings)).request.key}) == 3

@@ -23,7 +23,8 @@ def write_csv(name, header, rows):
 
 
 TICKETS = [
-    (n, f"2026-01-{n + 1:02}", f"My card number {n} is lost", "ab"[n % 2], f"Sorry about {n}") for n in range(30)
+    (n, f"2026-01-{n + 1:02}", f"My card number {n} is lost", "ab"[n % 2], f"Sorry about {n}", "closed")
+    for n in range(30)
 ]
 
 
@@ -38,6 +39,11 @@ TICKETS = [
         ),
         (["Team", "Complaint"], [3, 2], ("{Complaint}\n", "{Team}"), "exact_match"),
         (["Reply", "Team", "Text"], [4, 3, 2], ("{Text}\n", "{Reply}"), "loss"),
+        (["No", "Answers", "Questions"], [0, 2, 4], ("{Questions}\n", "{Answers}"), "loss"),
+        (["Ticket-ID", "Frage", "Antwort", "Sprache"], [0, 4, 2, 5], ("{Frage}\n", "{Antwort}"), "loss"),
+        (["Reference", "Message", "Type", "Status"], [0, 2, 3, 5], ("{Message}\n", "{Type}"), "exact_match"),
+        (["ticketId", "text", "label_id"], [0, 2, 3], ("{text}\n", "{label_id}"), "exact_match"),
+        (["question", "context", "answer"], [4, 2, 3], ("{context}\n\n{question}\n", "{answer}"), "exact_match"),
         (["english", "french"], [4, 2], ("{english}\n", "{french}"), "loss"),
     ],
 )

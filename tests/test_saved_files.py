@@ -66,6 +66,9 @@ SAVED = {
     "padded title.csv": table(above="Tickets,\n,\nExported today,\n").encode(),
     "gaps.csv": table(cells=[[], CELLS[0], ["", " "], *CELLS[1:], ["", ""]]).encode(),
     "joined.csv": (table(cells=CELLS[:2]) + table(cells=CELLS[2:])).encode(),
+    "joined with marks.csv": b"".join(table(cells=part).encode("utf-8-sig") for part in (CELLS[:2], CELLS[2:])),
+    "from b3.xlsx": workbook([[None, "Tickets"], [], *([None, *cells] for cells in [HEADER, *CELLS])]),
+    "index.csv": table(header=["", *HEADER], cells=[[n, *cells] for n, cells in enumerate(CELLS)]).encode(),
     "trailing.csv": table(cells=[[*cells, ""] for cells in CELLS]).encode(),
     "shouting.CSV.GZ": gzip.compress(table(";", [" Prompt", "COMPLETION "]).encode("utf-16")),
     "unpacked.csv.gz": table().encode(),
@@ -91,6 +94,39 @@ def test_one_column_stays_one_whatever_its_cells_hold():
     assert [row.fields for row in read("a.csv")] == [{"text": text} for text in ("yes; no", "up; down", "left; right")]
 
 
+@pytest.mark.parametrize("name", ["text", "Review Text"])
+def test_a_note_beside_one_column_costs_no_row_and_is_pointed_out(caplog, name):
+    Path("a.xlsx").write_bytes(workbook([[name], *([f"row {n}", "check" if n == 7 else None] for n in range(50))]))
+    assert [row.fields for row in read("a.xlsx")] == [{name: f"row {n}"} for n in range(50)]
+    assert "a.xlsx row 9 has a cell in a column without a name" in caplog.text
+
+
+@pytest.mark.parametrize("above", ["Tickets,,\nExported,2026-03-01,\n", "Input,,Output\n", "Title,,\n" * 11])
+def test_a_header_that_leaves_a_column_without_a_name_is_refused(above):
+    Path("a.csv").write_text(table(header=["id", *HEADER], above=above, cells=[[1, *cells] for cells in CELLS] * 9))
+    with pytest.raises(InputError, match=r"is taken as the header, but has no name for column \d"):
+        read("a.csv")
+
+
+def test_a_formula_without_a_result_is_refused():
+    Path("a.xlsx").write_bytes(workbook([HEADER, ["a", "=1+1"]]))
+    with pytest.raises(InputError, match="formulas that were never computed"):
+        read("a.xlsx")
+
+
+@pytest.mark.parametrize("text", ["„Das ist groß“", "“CAFÉ”", "Ich weiß… für später", "«\xa0refusé\xa0»"])
+def test_windows_1252_that_is_partly_valid_utf_8_is_read(text):
+    Path("a.csv").write_bytes(table(cells=[[text, "x"], *CELLS]).encode("cp1252"))
+    assert read("a.csv")[0].fields["prompt"] == text
+
+
+@pytest.mark.parametrize("text", ["café", "карта потеряна"])
+def test_utf_8_with_one_broken_byte_is_not_taken_for_windows_1252(text):
+    Path("a.csv").write_bytes(table(cells=[[text, "x"]]).encode() + b"na\xefve,x\n")
+    with pytest.raises(InputError, match="line 3: not UTF-8"):
+        read("a.csv")
+
+
 def test_a_guessed_encoding_is_said_with_a_word_to_check_even_if_that_comes_late(caplog):
     Path("a.csv").write_bytes(table(cells=[["plain", "row"]] * 200_000 + [["a naïve one", "x"]]).encode("cp1252"))
     assert read("a.csv")[-1].fields["prompt"] == "a naïve one"
@@ -102,6 +138,8 @@ def test_a_workbooks_cells_are_read_as_they_were_typed():
         "007": (7, "000"),
         "1.10": (1.1, "0.00"),
         "12%": (0.12, "0%"),
+        "0.13": (0.125, "0.00"),
+        "-03": (-2.5, "00"),
         "3": (3.0, "General"),
         "TRUE": (True, "General"),
     }

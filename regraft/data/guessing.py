@@ -1,5 +1,6 @@
 """Guesses from a file's first rows what is to be learnt from it, for `regraft init`."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,11 +19,16 @@ from regraft.errors import InputError
 
 _ROWS_SEEN = 2000
 _ANSWERS = (
-    *("completion", "output", "answer", "response", "reply", "target", "reference", "ref", "summary", "translation"),
-    *("category", "intent", "label", "class", "sentiment", "topic"),
+    *("completion", "output", "answer", "response", "reply", "resolution", "target", "reference", "ref", "summary"),
+    *("translation", "category", "intent", "label", "class", "sentiment", "topic"),
 )
-_INPUTS = ("prompt", "question", "instruction", "input", "text", "query", "message", "sentence", "body", "review")
-_BOOKKEEPING = ("id", "index", "url", "date", "time", "timestamp", "at")
+_INPUTS = (
+    *("prompt", "question", "instruction", "input", "text", "query", "message", "sentence", "body", "review"),
+    "description",
+)
+_CONTEXTS = ("context", "passage")
+_BOOKKEEPING = ("index", "url", "date", "time", "timestamp", "at")
+_NUMBERING = ("id", "no", "nr", "number", "reference", "ref")
 _LONGEST_LABEL = 60
 
 
@@ -56,38 +62,48 @@ def _usable_columns(rows: list[Fields], label: str) -> dict[str, list[str]]:
 
 
 def _holds_content(name: str, cells: list[str]) -> bool:
-    return any(map(str.strip, cells)) and plain_name(name).rpartition("_")[2] not in _BOOKKEEPING
+    """A constant answer would be learnt perfectly, and promoted."""
+    last_word = ["", *re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)][-1].lower()
+    if last_word in _NUMBERING and not _are_labels(cells):
+        return any(" " in cell.strip() for cell in cells)
+    return any(map(str.strip, cells)) and len(set(cells)) >= min(2, len(cells)) and last_word not in _BOOKKEEPING
 
 
 def _from_columns(columns: dict[str, list[str]], all_names: list[str]) -> Guess:
-    def by_length(name: str) -> float:
-        return fmean(map(len, columns[name]))
-
     if len(columns) == 1:
         return Guess("text", {"text": _placed(*columns)}, unused=[name for name in all_names if name not in columns])
-    answer = _named(columns, _ANSWERS)
-    others = [name for name in columns if name != answer]
-    given = _named(others, _INPUTS) or (
-        others[0] if len(columns) == 2 and not _are_labels(columns[others[0]]) else None
-    )
-    given = given or max(others, key=by_length)
-    rest = [name for name in reversed(others) if name != given]
-    answer = answer or next((name for name in rest if _are_labels(columns[name])), None) or max(rest, key=by_length)
+    given, answer = _input_and_answer(columns)
+    context = _named((name for name in columns if name not in (given, answer)), _CONTEXTS)
+    asked = [context, given] if context else [given]
     return Guess(
         "completion",
-        {"prompt": f"{_placed(given)}\n", "completion": _placed(answer)},
+        {"prompt": "\n\n".join(map(_placed, asked)) + "\n", "completion": _placed(answer)},
         has_labels=_are_labels(columns[answer]),
-        unused=[name for name in all_names if name not in (given, answer)],
+        unused=[name for name in all_names if name not in (*asked, answer)],
     )
+
+
+def _input_and_answer(columns: dict[str, list[str]]) -> tuple[str, str]:
+    """By their names. Else the answer is a column of labels, or the later of the two longest."""
+
+    def longest(names: Iterable[str]) -> list[str]:
+        return sorted(names, key=lambda name: -fmean(map(len, columns[name])))
+
+    given = _named(columns, _INPUTS)
+    others = [name for name in columns if name != given]
+    labels = [name for name in others if _are_labels(columns[name])]
+    answer = _named(others, _ANSWERS) or next(reversed(labels), None)
+    answer = answer or max(longest(others)[: 1 if given else 2], key=others.index)
+    return given or longest(name for name in others if name != answer)[0], answer
 
 
 def _named(columns: Iterable[str], usual: tuple[str, ...]) -> str | None:
-    by_plain_name = {plain_name(name): name for name in columns}
-    return next((by_plain_name[name] for name in usual if name in by_plain_name), None)
+    by_singular = {plain_name(name).removesuffix("s"): name for name in columns}
+    return next((by_singular[key] for name in usual if (key := name.removesuffix("s")) in by_singular), None)
 
 
 def _are_labels(cells: list[str]) -> bool:
-    return len(set(cells)) * ROWS_FOR_EACH_LABEL <= len(cells) and max(map(len, cells)) <= _LONGEST_LABEL
+    return 1 < len(set(cells)) <= len(cells) / ROWS_FOR_EACH_LABEL and max(map(len, cells)) <= _LONGEST_LABEL
 
 
 def _placed(column: str) -> str:

@@ -10,13 +10,12 @@ from typing import Any
 
 from regraft import limits
 from regraft.data.rows import Row
-from regraft.data.tables import Line, count_titles, filled, fits, table_rows
+from regraft.data.tables import LINES_SEEN, Line, count_titles, filled, fits, table_rows
 from regraft.data.text_files import File, too_large
 from regraft.errors import InputError
 
 _SEPARATORS = ",;\t|"
 _STATED = re.compile(r'"?sep=(.)"?\n', re.I)
-_RECORDS_SEEN = 100
 
 csv.field_size_limit(2**31 - 1)
 
@@ -52,7 +51,7 @@ def _first_records(file: File, separator: str) -> tuple[int, list[list[str]]]:
     """The number of titles, and the cells from the header on."""
     first: list[Line] = []
     with suppress(InputError):  # Reading the file will say what is wrong there.
-        first.extend(islice(filled(_records(file, separator)), _RECORDS_SEEN))
+        first.extend(islice(filled(_records(file, separator)), LINES_SEEN))
     titles = count_titles(first)
     return titles, [cells for _, cells in first[titles:]] or [[]]
 

@@ -1,16 +1,20 @@
 """Reads an Excel workbook's one sheet, with each cell as the text that a CSV of it would hold."""
 
+import fnmatch
 import re
 import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import datetime, time
-from itertools import islice
+from decimal import ROUND_HALF_UP, Decimal, localcontext
+from functools import partial
+from itertools import chain, islice, pairwise
 from typing import Any
 
+from regraft import limits
 from regraft.data.rows import Row
-from regraft.data.tables import Line, filled, table_rows
+from regraft.data.tables import LINES_SEEN, Line, filled, table_rows
 from regraft.data.text_files import File
 from regraft.errors import InputError, RegraftError, first_line
 
@@ -23,6 +27,7 @@ def read_workbook(file: File) -> Iterator[Row]:
     with _explained(file), file.path.open("rb") as stream:
         with zipfile.ZipFile(stream) as archive:
             file.require_plausible(file.path.stat().st_size, sum(part.file_size for part in archive.infolist()))
+            _require_results(archive, file)
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it leaves out
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         with closing(book):
@@ -41,6 +46,17 @@ def _explained(file: File) -> Iterator[None]:
         ) from None
 
 
+def _require_results(archive: zipfile.ZipFile, file: File) -> None:
+    """A library that writes a formula saves nothing or 0 as its result, and asks for it to be computed on opening."""
+    if "xl/workbook.xml" not in archive.namelist() or b'fullCalcOnLoad="1"' not in archive.read("xl/workbook.xml"):
+        return
+    for name in fnmatch.filter(archive.namelist(), "xl/worksheets/*.xml"):
+        with archive.open(name) as sheet:
+            chunks = iter(partial(sheet.read, limits.MIB), b"")
+            if any(b"</f>" in before[-3:] + chunk for before, chunk in pairwise(chain([b""], chunks))):
+                raise InputError(f"{file.label} has formulas that were never computed. Open it, and save it again.")
+
+
 def _only_sheet(book: Any, file: File) -> Any:
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible" and any(filled(_records(sheet)))]
     if len(sheets) > 1:
@@ -57,7 +73,7 @@ def _records(sheet: Any) -> Iterator[Line]:
 def _padded(records: Iterator[Line]) -> Iterator[Line]:
     """A workbook leaves out a row's last cells if they are empty, and a note beside the table has no column."""
     records = filled(records)
-    first = list(islice(records, 12))
+    first = list(islice(records, LINES_SEEN))
     width = max((len(cells) for _, cells in first), default=0)
     for rows in (first, records):
         yield from ((number, (cells + [""] * width)[:width]) for number, cells in rows)
@@ -82,4 +98,5 @@ def _number(value: float, number_format: str) -> str:
         return f"{value:.15g}" if isinstance(value, float) else str(value)
     decimals, percent = len(digits["decimals"] or ""), digits["percent"] or ""
     width = len(digits["whole"]) + decimals + bool(decimals) + (value < 0)
-    return f"{value * (100 if percent else 1):0{width}.{decimals}f}{percent}"
+    with localcontext(rounding=ROUND_HALF_UP):  # as a spreadsheet shows it
+        return f"{Decimal(str(value)) * (100 if percent else 1):0{width}.{decimals}f}{percent}"
