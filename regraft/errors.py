@@ -8,7 +8,9 @@ from collections.abc import Iterable
 
 from regraft.redaction import redact
 
-FREE_SOME_SPACE = "What was finished is kept. Free space, as with 'regraft gc', and run the command again."
+# Only Python's own errors have a number. safetensors, tokenizers, SQLite and NumPy pass on words.
+_FULL_DISK = re.compile(r"\(os error (28|122)\)|database or disk is full|\d+ requested and \d+ written")
+_FREE_SOME_SPACE = "What was finished is kept. Free space, as with 'regraft gc --yes', and run the command again."
 
 
 class RegraftError(Exception):
@@ -32,6 +34,10 @@ class TransientError(RegraftError):
         """The signal, if one ended the process."""
 
 
+class DiskFullError(RegraftError):
+    """Says nothing about the work that met it."""
+
+
 class StoppedError(RegraftError):
     """A process was asked to stop, and has."""
 
@@ -49,12 +55,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def explain_full_disk(error: BaseException | None) -> str | None:
     """The message for an error that a full disk caused, whatever other error it has been turned into since."""
-    # Only Python's own errors have a number. safetensors, tokenizers and SQLite pass on words.
-    signs = ("(os error 28)", "(os error 122)", "database or disk is full")
     while error:
         has_number = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        if has_number or (not isinstance(error, RegraftError) and any(sign in str(error) for sign in signs)):
-            return f"The disk is full ({first_line(error)}). {FREE_SOME_SPACE}"
+        if has_number or (not isinstance(error, RegraftError) and _FULL_DISK.search(str(error))):
+            return f"The disk is full ({first_line(error)}). {_FREE_SOME_SPACE}"
         error = error.__cause__ or error.__context__
     return None
 

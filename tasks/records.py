@@ -22,7 +22,7 @@ from regraft.tasks.events import emit
 from regraft.tracking.memory import (
     Beginning,
     Request,
-    has_answered,
+    has_told_of,
     remember_answer,
     remember_beginning,
     remember_parents,
@@ -30,6 +30,7 @@ from regraft.tracking.memory import (
 from regraft.tracking.registry import Registry
 from regraft.tracking.store import run_link
 from regraft.tracking.tracker import Tracker, flatten
+from regraft.tracking.versions import Event
 
 log = logging.getLogger(__name__)
 
@@ -69,12 +70,13 @@ def open_run(run: Run, start: Intake | Beginning) -> Tracker:
 @regraft_task
 def record_result(run: Run, request: Request, decision: Decision, tracker: Tracker) -> Result:
     cached = [name for name, reused in reused_tasks.get({}).items() if reused]
-    result = collect_result(run, _as_if_unbroken(run, decision, tracker), tracker.run_id, cached, request.key)
+    latest = next(reversed(Registry(run.config.name).read().history), None)
+    result = collect_result(run, _as_if_unbroken(decision, latest, tracker), tracker.run_id, cached, request.key)
     result.save(run.folder.result)
     write_atomically(run.folder.report, render_report(run, result))
     log_result(run, result, tracker)
     _announce(run.config.name, result)
-    remember_answer(tracker, request)
+    remember_answer(tracker, request, latest.number if latest else 0)
     tracker.end("FINISHED")
     return result
 
@@ -88,16 +90,13 @@ def record_skip(config: Config, earlier: Result) -> Result:
     return result
 
 
-def _as_if_unbroken(run: Run, decision: Decision, tracker: Tracker) -> Decision:
+def _as_if_unbroken(decision: Decision, latest: Event | None, tracker: Tracker) -> Decision:
     """A run that was killed after its promotion finds itself unchanged, although nobody has heard of it yet."""
-    if decision.outcome != "unchanged":
+    is_its_own = latest and latest.version == decision.version and latest.action in ("promoted", "challenger")
+    if decision.outcome != "unchanged" or not (latest and is_its_own) or has_told_of(tracker, latest.number):
         return decision
-    for event in Registry(run.config.name).read().history[-1:]:
-        is_its_own = event.version == decision.version and event.action in ("promoted", "challenger")
-        if is_its_own and not (has_answered(tracker) and tracker.outcome() in ("promoted", "challenger")):
-            said = {"outcome": event.action, "promoted": event.action == "promoted", "reason": event.reason}
-            return decision.model_copy(update=said)
-    return decision
+    said = {"outcome": latest.action, "promoted": latest.action == "promoted", "reason": latest.reason}
+    return decision.model_copy(update=said)
 
 
 def _announce(name: str, result: Result) -> None:

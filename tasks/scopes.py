@@ -11,7 +11,7 @@ from prefect.logging.handlers import APILogHandler
 from regraft import folders
 from regraft.cache import using_cache
 from regraft.config import Config
-from regraft.errors import RegraftError, first_line
+from regraft.errors import RegraftError, explain_full_disk, first_line
 from regraft.redaction import redact
 from regraft.runs.provenance import DebugLog, RedactingFormatter, listening
 from regraft.runs.run import Run
@@ -53,7 +53,7 @@ def flow_scope(carried: dict[str, Any] | None) -> Iterator[FlowScope]:
         except BaseException as error:
             log.debug("The run failed.", exc_info=True)
             if isinstance(error, Exception):  # Anything else is a cancellation or an eviction.
-                emit("failed", scope.name, reason=redact(first_line(error)))
+                emit("failed", scope.name, reason=redact(explain_full_disk(error) or first_line(error)))
             raise
         finally:
             reused_tasks.reset(token)

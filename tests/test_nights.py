@@ -90,8 +90,9 @@ def test_each_source_is_watched_by_itself_and_naming_others_is_always_new(retrai
 def test_a_promotion_is_announced_although_its_run_was_cut_off(retrain, colours, monkeypatch):
     events = []
     monkeypatch.setattr(records, "emit", lambda what, *_, **__: events.append(what))
+    retrain(colours(gate__min_gain=2))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(records, "render_report", lambda *_: 1 / 0)
+        patch.setattr(records, "create_markdown_artifact", lambda *_: 1 / 0)
         retrain(colours())
     gates = [retrain(colours(retrain__force=force))["gate"] for force in (False, False, True)]
     assert [(gate["promoted"], gate["reason"].startswith("The candidate is better")) for gate in gates] == [
@@ -99,7 +100,7 @@ def test_a_promotion_is_announced_although_its_run_was_cut_off(retrain, colours,
         *[(False, False)] * 2,
     ]
     retrain(colours(known=1))
-    assert events == ["promoted", "unchanged", "unchanged", "rejected"]
+    assert events == ["rejected", "promoted", "unchanged", "unchanged", "rejected"]
 
 
 @pytest.mark.parametrize(

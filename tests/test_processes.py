@@ -12,10 +12,11 @@ import psutil
 import pytest
 
 from regraft import InputError, RegraftError, folders
-from regraft.errors import OutOfMemoryError, TransientError
+from regraft.errors import DiskFullError, OutOfMemoryError, TransientError
 from regraft.processes.jobs import run_job
 from regraft.processes.standby import worker_on_standby
 from regraft.records import Record
+from regraft.search.trials import failure_of
 
 
 class Job(Record):
@@ -33,6 +34,8 @@ def act(job: Job):
             raise KeyError("surprise")
         case "exhaust":
             bytearray(2**60)
+        case "fill":
+            Path("/dev/full").write_text("more")
         case "grow":
             sys.modules["__main__"]._MOST_BYTES_KEPT = 0
         case "die":
@@ -61,6 +64,7 @@ def test_events_and_logs_come_back_and_noise_stays_in_the_debug_log(caplog):
         ("refuse", InputError, "^bad input$"),
         ("crash", RegraftError, "Acting failed with KeyError: 'surprise'"),
         ("exhaust", OutOfMemoryError, "Acting ran out of memory"),
+        ("fill", DiskFullError, "The disk is full"),
         ("die", TransientError, "ended by SIGKILL.*memory"),
     ],
 )
@@ -69,6 +73,9 @@ def test_a_failure_keeps_its_kind_and_ends_the_other_children(action, error, mes
     with pytest.raises(error, match=message) as raised:
         run("hang", action)
     assert raised.type is error
+    if error is DiskFullError:  # A search must not hold it against the trial.
+        with pytest.raises(DiskFullError):
+            failure_of(raised.value)
     assert psutil.Process().children() == before
 
 

@@ -21,7 +21,14 @@ from unittest import mock
 
 import psutil
 
-from regraft.errors import OutOfMemoryError, RegraftError, explain_full_disk, first_line, is_out_of_memory
+from regraft.errors import (
+    DiskFullError,
+    OutOfMemoryError,
+    RegraftError,
+    explain_full_disk,
+    first_line,
+    is_out_of_memory,
+)
 
 STOP = "stop\n"
 """In place of SIGTERM, which cannot be sent to another machine."""
@@ -79,7 +86,7 @@ def _carry_out(request: dict[str, Any], channel: _Channel) -> bool:
 def _described(error: Exception) -> dict[str, str | None]:
     """The name of the error that the parent is to raise, if it is a known one, and its text."""
     if full_disk := explain_full_disk(error):
-        return {"type": RegraftError.__name__, "text": full_disk}
+        return {"type": DiskFullError.__name__, "text": full_disk}
     if isinstance(error, RegraftError):
         return {"type": type(error).__name__, "text": str(error)}
     traceback.print_exception(error)

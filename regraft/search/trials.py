@@ -5,7 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Literal, Self
 
 from regraft.config.choosing import Choices
-from regraft.errors import InputError, OutOfMemoryError, RegraftError, StoppedError, TransientError, was_killed
+from regraft.errors import (
+    DiskFullError,
+    InputError,
+    OutOfMemoryError,
+    RegraftError,
+    StoppedError,
+    TransientError,
+    explain_full_disk,
+    was_killed,
+)
 from regraft.records import Record
 
 Status = Literal["running", "ok", "stopped", "out_of_memory", "crashed", "timed_out", "invalid"]
@@ -37,14 +46,14 @@ class Trial(Record):
 
 def failure_of(error: RegraftError) -> tuple[Status, str]:
     """Raises the error again if it says nothing about the trial, as with a cancellation or a server that is down."""
+    is_circumstance = isinstance(error, StoppedError | DiskFullError) or explain_full_disk(error)
+    if is_circumstance or (isinstance(error, TransientError) and error.ended_by in _NO_FAULT):
+        raise error
     if isinstance(error, InputError):
         return "invalid", str(error)
-    if isinstance(error, StoppedError) or (isinstance(error, TransientError) and error.ended_by in _NO_FAULT):
-        raise error
     without_remedy = str(error).rpartition(". ")[0] or str(error).rstrip(".")
-    return "out_of_memory" if isinstance(error, OutOfMemoryError) or was_killed(
-        error
-    ) else "crashed", f"{without_remedy}."
+    status: Status = "out_of_memory" if isinstance(error, OutOfMemoryError) or was_killed(error) else "crashed"
+    return status, f"{without_remedy}."
 
 
 def best_of(trials: Sequence[Trial], merit: Callable[[Trial], float]) -> Trial | None:

@@ -12,6 +12,7 @@ from regraft.tracking.tracker import RUN_TAG, Tracker, read_artifact
 
 _REQUEST, _BEGINNING, _FLOW_RUN = "regraft.request", "regraft.beginning", "regraft.flow_run"
 _ANSWERED_AT, _ATTEMPT, _PARENTS = "regraft.answered_at", "regraft.attempt", "regraft.parents"
+_LAST_EVENT = "regraft.last_event"
 _SEARCHABLE = ("key", "settings", "train_source")
 
 
@@ -79,14 +80,19 @@ def remembered_parents(experiment: str, training: str) -> Resolved:
     return _Parents.parse(run.data.tags[tag], f"The MLflow run {run.info.run_id}").resolved if run else {}
 
 
-def remember_answer(tracker: Tracker, request: Request) -> None:
+def remember_answer(tracker: Tracker, request: Request, last_event: int) -> None:
+    """`last_event` is the number of the registry's latest."""
     now = datetime.now(UTC).isoformat(timespec="microseconds")
     searchable = {f"{_REQUEST}.{field}": getattr(request, field) for field in _SEARCHABLE}
-    tracker.set_tags({_REQUEST: request.model_dump_json(), _ANSWERED_AT: now, **searchable})
+    tracker.set_tags(
+        {_REQUEST: request.model_dump_json(), _ANSWERED_AT: now, _LAST_EVENT: str(last_event), **searchable}
+    )
 
 
-def has_answered(tracker: Tracker) -> bool:
-    return tracker.tag(_REQUEST) is not None
+def has_told_of(tracker: Tracker, event: int) -> bool:
+    """Whether the run has come to its end since this event in the registry."""
+    known = tracker.tag(_LAST_EVENT)
+    return int(known) >= event if known else tracker.tag(_REQUEST) is not None
 
 
 def unfinished_beginning(experiment: str, flow_run_id: str) -> Beginning | None:

@@ -104,9 +104,6 @@ class Tracker:
             shown = {} if has_own_note else {_DESCRIPTION: _as_text(reason)}
             self.set_tags({_OUTCOME: outcome, _REASON: _as_text(reason), **shown})
 
-    def outcome(self) -> str | None:
-        return self.tag(_OUTCOME)
-
     def set_tags(self, tags: Mapping[str, str]) -> None:
         with explained():
             self._client.log_batch(self.run_id, tags=[RunTag(key, value) for key, value in tags.items()])

@@ -98,19 +98,21 @@ def _follow_ranks(job: TrainJob, on_settled: Callable[[Settled], None], on_step:
 
 
 def run_ranks(job: TrainJob, on_event: OnEvent) -> None:
-    run_on_ranks(_TITLE, _TARGET, job, job.setup, on_event)
+    run_on_ranks(_TITLE, _TARGET, job, job.setup, on_event, job.setup.stall_minutes)
 
 
-def run_on_ranks(title: str, target: str, job: Record, setup: Setup, on_event: OnEvent) -> None:
+def run_on_ranks(
+    title: str, target: str, job: Record, setup: Setup, on_event: OnEvent, stall_minutes: float | None = None
+) -> None:
     allocation = current_allocation()
     shared_folder = home("meetings") if setup.hosts or allocation else None
     with tempfile.TemporaryDirectory(prefix="regraft-", dir=shared_folder, ignore_cleanup_errors=True) as scratch:
         common = {RENDEZVOUS: str(Path(scratch, "rendezvous"))}
         if shared_folder is None:
             environments = [common | local_rank(rank, setup.ranks) for rank in range(setup.ranks)]
-            return run_job(title, target, job, on_event, environments, setup.stall_minutes)
+            return run_job(title, target, job, on_event, environments, stall_minutes)
         with allocation.ranks(common) if allocation else ranks_on_hosts(setup.hosts, Path(scratch), common) as ranks:
-            return run_on(ranks, title, target, job, on_event, setup.stall_minutes)
+            return run_on(ranks, title, target, job, on_event, stall_minutes)
 
 
 def local_rank(rank: int, ranks: int) -> dict[str, str]:
