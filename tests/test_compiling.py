@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from regraft.training import compiling, tuning
+from regraft.training import compiling, task
 
 from reference import assert_matches_plain_training, state_of
 
@@ -35,7 +35,7 @@ def test_only_a_long_run_compiles(plan, train, monkeypatch, steps, is_long):
     compiled = []
     monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function) or function)
     monkeypatch.setattr(compiling, "_BREAK_EVEN_FLOPS", 1e8)
-    monkeypatch.setattr(tuning, "repays_compiling", lambda *sizes: compiling.repays_compiling(*sizes[:2], "cuda"))
+    monkeypatch.setattr(task, "repays_compiling", lambda *sizes: compiling.repays_compiling(*sizes[:2], "cuda"))
     assert state_of(train(plan(train__max_steps=steps))).compiled == bool(compiled) == is_long
 
 
