@@ -97,9 +97,13 @@ def ensure(target: Path, key: str, build: Callable[[Path], None]) -> bool:
     return False
 
 
+def cache_entry(kind: str, key: str) -> Path:
+    return home("cache", kind) / key[:24]
+
+
 def cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
     """The cache's entry of this kind for `key`, built if need be."""
-    folder = home("cache", kind) / key[:24]
+    folder = cache_entry(kind, key)
     with locked(folder):
         ensure(folder, key, build)
     return folder

@@ -14,7 +14,6 @@ from regraft.evaluation.exams import Exam
 from regraft.evaluation.labels import LABEL_METRICS
 from regraft.evaluation.outcomes import Outcomes
 from regraft.evaluation.placement import SHARE, count_processes
-from regraft.home import home
 from regraft.models.card import PromptFormat
 from regraft.processes.jobs import run_job, share_of_cores
 from regraft.progress import progress
@@ -45,7 +44,7 @@ class Sitting(Record):
 
     @property
     def folder(self) -> Path:
-        return home("cache", "outcomes") / self.key[:24]
+        return folders.cache_entry("outcomes", self.key)
 
     def outcomes(self) -> Outcomes:
         return Outcomes.load(self.folder / OUTCOMES)

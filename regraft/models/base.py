@@ -10,7 +10,7 @@ import transformers
 from regraft import folders
 from regraft.config.schema import ModelConfig
 from regraft.errors import InputError, first_line
-from regraft.home import home, user_path
+from regraft.home import user_path
 from regraft.models import hub
 from regraft.models.sentence_files import pooling_file
 from regraft.models.tokenizer import has_tokenizer, tokenizer_files
@@ -92,7 +92,7 @@ def fetch_weights(base: Base) -> None:
 
 
 def record_folder(pin: Pin) -> Path:
-    return home("cache", "models") / pin.revision[:24]
+    return folders.cache_entry("models", pin.revision)
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -105,7 +105,7 @@ def model_files(folder: Path) -> list[Path]:
 def linked_with_tokenizer(model: Path, tokenizer: Path) -> Path:
     """A folder of links to the files of both."""
     files = {path.name: path for path in (*model_files(model), *tokenizer_files(tokenizer))}
-    folder = home("cache", "linked") / digest(files)[:24]
+    folder = folders.cache_entry("linked", digest(files))
     folder.mkdir(exist_ok=True)
     for name, path in files.items():
         with suppress(FileExistsError):

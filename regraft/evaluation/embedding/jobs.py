@@ -11,7 +11,6 @@ from regraft.data.embedding.passages import CORPUS, Passages
 from regraft.data.eval_rows import RowSet
 from regraft.evaluation.contestant import Contestant
 from regraft.evaluation.jobs import Sitting, run_with_progress, shares_for
-from regraft.home import home
 from regraft.models.embedding_format import EmbeddingFormat
 from regraft.records import Record, StoredRecord, digest
 
@@ -54,7 +53,7 @@ class CorpusVectors(Record):
         folders.cached("vectors", self.key, build)
 
     def open(self) -> NDArray[np.float32]:
-        path = home("cache", "vectors") / self.key[:24] / VECTORS
+        path = folders.cache_entry("vectors", self.key) / VECTORS
         return np.memmap(path, np.float32, mode="r").reshape(len(self.passages), -1)
 
 
@@ -78,7 +77,7 @@ class MiningJob(Record):
 
     @property
     def file(self) -> Path:
-        return home("cache", "negatives") / self.key[:24] / NEGATIVES
+        return folders.cache_entry("negatives", self.key) / NEGATIVES
 
 
 class BaselineJob(Record):

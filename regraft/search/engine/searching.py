@@ -6,9 +6,6 @@ from time import monotonic
 
 from regraft.config.spaces import tune_space
 from regraft.errors import InputError, RegraftError
-from regraft.evaluation.embedding.jobs import ensure_mined
-from regraft.models.base import fetch_weights
-from regraft.models.jobs import ensure_initial_adapter
 from regraft.processes.enclosure import Enclosure
 from regraft.processes.standby import without_standby
 from regraft.records import digest
@@ -16,6 +13,7 @@ from regraft.runs.run import Run
 from regraft.search.engine.candidates import Candidate, default_space, expand, setup_to_survey
 from regraft.search.engine.climb import Climb, speed_of
 from regraft.search.ledger import Ledger
+from regraft.search.readying import ready_for_training
 from regraft.search.trials import Trial, all_failed, best_of, failure_of
 from regraft.training.measures import Survey, Timing, TimingJob, survey, time_steps
 
@@ -48,10 +46,7 @@ def find_fastest(run: Run, ledger: Ledger) -> Trial:
 class _Searcher:
     def __init__(self, run: Run, ledger: Ledger) -> None:
         self._run, self._ledger, self._limits = run, ledger, run.config.tune
-        fetch_weights(run.base)
-        ensure_initial_adapter(run.adapter_job)
-        if run.mining_job:
-            ensure_mined(run.mining_job)
+        ready_for_training(run)
         self._survey = self._take_survey()
 
     def search(self) -> None:

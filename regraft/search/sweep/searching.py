@@ -9,16 +9,15 @@ from collections.abc import Callable
 
 from regraft.config.judging import metric_name
 from regraft.errors import InputError, RegraftError, StoppedError, was_killed
-from regraft.evaluation.embedding.jobs import ensure_mined
 from regraft.evaluation.metrics import find_metric
 from regraft.evaluation.scores import EvalFolder, ensure_evaluated
 from regraft.models.base import fetch_weights
-from regraft.models.jobs import ensure_initial_adapter
 from regraft.processes.enclosure import current_enclosure
 from regraft.progress import labelled
 from regraft.promotion.locating import Loading, of_adapter
 from regraft.runs.run import Run
 from regraft.search.ledger import Ledger
+from regraft.search.readying import ready_for_training
 from regraft.search.sweep.lanes import in_lanes, lanes_for
 from regraft.search.sweep.planning import Sweep
 from regraft.search.sweep.sampling import Sampler
@@ -101,7 +100,8 @@ class _Searcher:
             update={"place": self._ledger.search.workplace(trial.name)}
         )
         step = _stops_of(run)[len(trial.measured)]
-        _train_to(step, run)
+        ready_for_training(run)
+        ensure_trained(run.train_job.model_copy(update={"pause_at": step}))
         score, rows = self._score(run, step, trial.name)
         trial = trial.having(score, steps=step, rows=rows)
         if step == run.plan.steps:
@@ -128,14 +128,6 @@ def _stops_of(run: Run) -> list[int]:
     steps = run.plan.steps
     checks = [int(share * steps) for share in CHECKS]
     return [*checks, steps] if run.config.sweep.stop_early and checks[0] else [steps]
-
-
-def _train_to(step: int, run: Run) -> None:
-    fetch_weights(run.base)
-    ensure_initial_adapter(run.adapter_job)
-    if run.mining_job:
-        ensure_mined(run.mining_job)
-    ensure_trained(run.train_job.model_copy(update={"pause_at": step}))
 
 
 def _require_open() -> None:
