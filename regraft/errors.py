@@ -8,8 +8,10 @@ from collections.abc import Iterable
 
 from regraft.redaction import redact
 
-# Only Python's own errors have a number. safetensors, tokenizers, SQLite and NumPy pass on words.
-_FULL_DISK = re.compile(r"\(os error (28|122)\)|database or disk is full|\d+ requested and \d+ written")
+# Not every error has a number. copytree, safetensors, tokenizers, SQLite and NumPy pass on words.
+_FULL_DISK = re.compile(
+    r"\[Errno (28|122)\] [\w ]+|os error (28|122)\b|database or disk is full|\d+ requested and \d+ written"
+)
 _FREE_SOME_SPACE = "What was finished is kept. Free space, as with 'regraft gc --yes', and run the command again."
 
 
@@ -56,9 +58,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 def explain_full_disk(error: BaseException | None) -> str | None:
     """The message for an error that a full disk caused, whatever other error it has been turned into since."""
     while error:
-        has_number = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        if has_number or (not isinstance(error, RegraftError) and _FULL_DISK.search(str(error))):
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return f"The disk is full ({first_line(error)}). {_FREE_SOME_SPACE}"
+        if not isinstance(error, RegraftError) and (words := _FULL_DISK.search(str(error))):
+            return f"The disk is full ({words[0]}). {_FREE_SOME_SPACE}"
         error = error.__cause__ or error.__context__
     return None
 

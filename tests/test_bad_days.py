@@ -3,18 +3,24 @@
 import logging
 import os
 import shutil
+import sqlite3
 import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
+import pyarrow
 import pytest
 from mlflow import MlflowClient
+from pyarrow import parquet
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer
 
 from regraft.config.schema import ModelConfig
 from regraft.data import building
-from regraft.errors import TransientError
+from regraft.errors import TransientError, explain_full_disk
 from regraft.models.base import describe_base, fetch_weights
 from regraft.tasks import model
 from regraft.tracking.registry import Registry
@@ -42,6 +48,27 @@ def small_disk(tmp_path, monkeypatch):
 def fill(disk):
     with suppress(OSError):
         (disk / "ballast").write_bytes(bytes(shutil.disk_usage(disk).total))
+
+
+WRITERS = {
+    "python": lambda base, out: out.write_text("text"),
+    "copytree": lambda base, out: shutil.copytree(base, out),
+    "safetensors": lambda base, out: save_file({"weight": np.ones(9)}, out),
+    "tokenizers": lambda base, out: Tokenizer.from_file(f"{base}/tokenizer.json").save(str(out)),
+    "numpy": lambda base, out: np.save(out, np.ones(9)),
+    "parquet": lambda base, out: parquet.write_table(pyarrow.table({"text": ["one"]}), out),
+    "sqlite": lambda base, out: sqlite3.connect(out).execute("create table runs (name)"),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_full_disk_is_recognised_whichever_library_meets_it(small_disk, base, writer):
+    fill(small_disk)
+    with pytest.raises(Exception) as raised:  # noqa: PT011 - each has a class of its own
+        WRITERS[writer](base, small_disk / "out")
+    message = explain_full_disk(raised.value)
+    assert message.startswith("The disk is full")
+    assert str(base) not in message
 
 
 def test_a_disk_that_fills_during_a_checkpoint_and_then_during_the_merge(
