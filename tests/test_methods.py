@@ -130,7 +130,8 @@ def test_each_method_names_another_run_and_the_defaults_name_the_released_one(pl
 
 
 def test_full_fine_tuning_has_a_lower_default_rate(plan):
-    assert [plan(train__lr="auto", **more).plan.lr for more in ({}, METHODS["full"][0])] == [1e-3, 1e-4]
+    with_lora, in_full = (plan(train__lr="auto", **more).plan.lr for more in ({}, METHODS["full"][0]))
+    assert (with_lora, in_full) == (2e-3, 2e-4)  # The rows' answers are labels.
 
 
 def test_layers_and_ranks_are_read_in_every_form(config_file):
