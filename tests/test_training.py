@@ -88,7 +88,7 @@ def test_the_rate_warms_up_and_then_follows_its_schedule(plan, schedule, expecte
     assert [rates.lr_at(step) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize(("epochs", "steps"), [(1, 5), (1.5, 8), ("auto", 15)])
+@pytest.mark.parametrize(("epochs", "steps"), [(1, 5), (1.5, 8), ("auto", 25)])
 def test_epochs_count_the_short_batch(plan, epochs, steps):
     assert plan(train__max_steps=None, train__epochs=epochs).plan.steps == steps
 
