@@ -30,7 +30,7 @@ def banking77(data: Path) -> Trials:
         "model": {"base": "HuggingFaceTB/SmolLM2-135M"},
         "data": files | {"prompt": "{text}\n", "completion": "{category}"},
     }
-    return Trials(config, "exact_match", [{}, {"lr": 1e-3}, {"lr": 4e-3}])
+    return Trials(config, "exact_match", [{}, {"lr": 1e-3}])
 
 
 def e2e(data: Path) -> Trials:
@@ -48,7 +48,7 @@ def chat(data: Path) -> Trials:
     files["train"].write_text("\n".join(rows[:CHATS_TO_TRAIN]))
     files["eval"].write_text("\n".join(rows[CHATS_TO_TRAIN:]))
     config = {"model": {"base": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "data": files | {"max_length": 512}}
-    return Trials(config, "loss", [{}, {"lr": 3e-3}, {"lr": 3e-4}, {"epochs": 5}])
+    return Trials(config, "loss", [{}, {"lr": 3e-3}])
 
 
 def scratch(name: str) -> Path:

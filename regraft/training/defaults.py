@@ -1,4 +1,4 @@
-"""What "auto" means for the epochs and the learning rate. docs/performance.md compares them with tuned values."""
+"""What "auto" means for the epochs and the learning rate. docs/performance.md compares them with other values."""
 
 import math
 from dataclasses import dataclass
