@@ -48,7 +48,7 @@ def chat(data: Path) -> Trials:
     files["train"].write_text("\n".join(rows[:CHATS_TO_TRAIN]))
     files["eval"].write_text("\n".join(rows[CHATS_TO_TRAIN:]))
     config = {"model": {"base": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "data": files | {"max_length": 512}}
-    return Trials(config, "loss", [{}, {"lr": 3e-3}])
+    return Trials(config, "loss", [{}, {"lr": 3e-3}, {"lr": 3e-4}])
 
 
 def scratch(name: str) -> Path:
