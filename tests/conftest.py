@@ -1,20 +1,67 @@
 import json
 import os
 import pkgutil
+import shutil
+import tempfile
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
 
 import regraft  # before any other library, since it switches their telemetry off
 
-if not os.environ.get("REGRAFT_TEST_GPU"):
+ON_GPU = bool(os.environ.get("REGRAFT_TEST_GPU"))
+if not ON_GPU:
+    os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and a tiny model gains nothing from threads.
     os.environ["DS_ACCELERATOR"] = "cpu"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "PREFECT_PROFILE"):
     os.environ.pop(name, None)
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+MEMORY_DISK = Path("/dev/shm")
+
+
+def pytest_configure(config):
+    """regraft and SQLite wait for the disk after each write, so the tests' files go to memory if there is room."""
+    if "TMPDIR" in os.environ or not MEMORY_DISK.is_dir() or os.statvfs(MEMORY_DISK).f_flag & os.ST_NOEXEC:
+        return
+    if shutil.disk_usage(MEMORY_DISK).free > 4 * 2**30:
+        folder = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="tests-", dir=MEMORY_DISK)
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_processes():
+    from forks import ForkServer
+
+    server = ForkServer()
+    with nullcontext() if ON_GPU else server.in_use():
+        yield
+    server.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def copied_mlflow_databases(tmp_path_factory):
+    """MLflow takes a second or two to create a database, so it makes one, and each home gets a copy."""
+    if ON_GPU:  # Those tests need no MLflow.
+        yield
+        return
+    from regraft.tracking import store
+
+    template, create = tmp_path_factory.mktemp("template") / "mlflow.db", store._create_database
+
+    def create_or_copy():
+        if not template.exists():
+            create()
+            shutil.copyfile(store.home() / "mlflow.db", template)
+        shutil.copyfile(template, store.home() / "mlflow.db")
+
+    with mock.patch.object(store, "_create_database", create_or_copy):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -65,7 +112,6 @@ def config_file(tmp_path, base):
 def plan(config_file, tmp_path):
     """Prepares the small experiment, with other rows if given, and overrides written as `train__lr=0.1`."""
     from regraft.runs.run import rehearse
-    from regraft.scheduling.intake import rehearse_intake, take_in
 
     from tiny import write_jsonl
 
@@ -74,7 +120,11 @@ def plan(config_file, tmp_path):
         if rows is not None:
             dotted = {"data.train": write_jsonl(tmp_path / "rows.jsonl", rows), "data.eval": None} | dotted
         config = regraft.load_config(config_file, dotted)
-        return rehearse_intake(config, take_in(config)) if config.lora.parents else rehearse(config)
+        if not config.lora.parents:
+            return rehearse(config)
+        from regraft.scheduling.intake import rehearse_intake, take_in  # It needs MLflow, which a GPU machine may lack.
+
+        return rehearse_intake(config, take_in(config))
 
     return prepare
 
@@ -137,6 +187,36 @@ def finish(train):
         return contest
 
     return carry_out
+
+
+@pytest.fixture
+def flash_kernel():
+    """Half precision takes the GPU's attention. Gives the window of each call."""
+    from flash_on_cpu import flash_on_cpu
+
+    with flash_on_cpu() as windows:
+        yield windows
+
+
+@pytest.fixture
+def fresh_compiler(monkeypatch):
+    import torch
+    from torch._dynamo.utils import counters
+    from torch._logging._internal import trace_log
+
+    # pytest gives this logger a handler, and torch then writes out every graph, which takes long.
+    monkeypatch.setattr(trace_log, "handlers", [])
+    monkeypatch.setattr(trace_log, "addHandler", lambda handler: None)
+    torch.compiler.reset()
+    counters.clear()
+
+
+@pytest.fixture
+def tracing_compiler(monkeypatch):
+    """Dynamo and AOTAutograd, which every device shares, without the C++ that only a CPU's last stage writes."""
+    import torch
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
 
 
 @pytest.fixture
@@ -209,11 +289,11 @@ def command_line(capsys, inline_jobs):
     """Runs a command in this process. Returns its JSON, or its message if it is expected to fail."""
     from regraft.cli.main import main
 
-    def command(*words, status=0):
+    def command(*words, status=0, output=None):
         capsys.readouterr()
         assert main([*map(str, words), "--json"]) == status, capsys.readouterr().err
-        output = capsys.readouterr()
-        return output.err if status else json.loads(output.out)
+        printed = capsys.readouterr()
+        return printed.err if status and output != "json" else json.loads(printed.out)
 
     return command
 

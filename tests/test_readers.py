@@ -91,7 +91,7 @@ def test_a_large_json_array_is_read_whole_with_each_rows_line():
         ("a.jsonl", b'{"a": "\\ud83d"}\n', r"a.jsonl line 1: .*surrogate"),
         ("a.json", b'[{"a": 1},\n{"a": 2}', r"a.json line 2: .*closing '\]' is missing"),
         ("a.parquet", b"not parquet", r"a.parquet is not a whole .parquet file"),
-        ("a.csv.gz", gzip.compress(b"a,b\n1,2\n")[:-9], r"a.csv.gz is not a whole .csv.gz file"),
+        ("a.csv.gz", gzip.compress(b"a,b\n1,2\n", mtime=0)[:-9], r"a.csv.gz is not a whole .csv.gz file"),
     ],
 )
 def test_a_bad_row_is_named_by_file_and_line(name, content, message):

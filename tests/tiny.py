@@ -25,6 +25,20 @@ CORPUS = [
 COLOURS = ["red", "green", "blue"]
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 ATTENTION = {"num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 4096}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+DEEPSEEK = {
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "n_routed_experts": 8,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    **EXPERTS,
+}
 
 
 def byte_tokenizer(chat_template=CHATML):

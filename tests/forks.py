@@ -1,0 +1,177 @@
+"""Starts regraft's processes as forks of one that has imported the large libraries, which saves seconds for each.
+
+A fork has the environment, folder and streams that `Popen` was given. It is also a real child of the process that
+asked: it is forked twice, and the asker adopts the orphan. So signals, exit statuses and the tether work as usual.
+"""
+
+import ctypes
+import gc
+import importlib
+import inspect
+import os
+import pickle
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from unittest import mock
+
+from regraft.processes import standby, tether
+
+_JOBS = "regraft.processes.child"
+_FORKED = ("regraft", _JOBS)
+# Prefect is not among them, because it reads its settings when it is imported.
+_IMPORTS = (
+    *standby._IMPORTS,
+    *("regraft.training.measuring", "regraft.cli.main", "regraft.scheduling.novelty", "regraft.report.page"),
+    *("mlflow.store.tracking.sqlalchemy_store", "mlflow.store.model_registry.sqlalchemy_store"),
+    "transformers.models.llama.modeling_llama",
+)
+_READ_ON_IMPORT = ("HF_HOME", "HF_ENDPOINT", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "OMP_NUM_THREADS", "DS_ACCELERATOR")
+_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1", "MLFLOW_LOGGING_LEVEL": "ERROR"}
+_PR_SET_CHILD_SUBREAPER = 36
+_EXECUTE = subprocess.Popen._execute_child
+
+
+class ForkServer:
+    """The asker's end. The server starts when it is first needed, and ends when this end is closed."""
+
+    def __init__(self, connection=None):
+        self._connection, self._process, self._lock = connection, None, threading.Lock()
+        self._environment = os.environ.copy()
+
+    def in_use(self):
+        def execute(process, *arguments):
+            asked = inspect.signature(_EXECUTE).bind(process, *arguments).arguments
+            environment = dict(asked["env"] or os.environ)
+            is_alike = all(environment.get(name) == self._environment.get(name) for name in _READ_ON_IMPORT)
+            if not (is_alike and _module_of(asked["args"]) in _FORKED):
+                return _EXECUTE(process, *arguments)
+            process.pid, process._child_created = self._fork(asked, environment), True
+            ends = (asked[name] for name in ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite"))
+            return process._close_pipe_fds(*ends)
+
+        return mock.patch.object(subprocess.Popen, "_execute_child", execute)
+
+    def close(self):
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def _fork(self, asked, environment):
+        given = (asked[name] for name in ("p2cread", "c2pwrite", "errwrite"))
+        streams = [inherited if own == -1 else own for inherited, own in enumerate(given)]
+        request = list(map(os.fspath, asked["args"])), environment, os.fspath(asked["cwd"] or os.getcwd())  # noqa: PTH109
+        with self._lock, _adopting_orphans():
+            self._connection = self._connection or self._start()
+            socket.send_fds(self._connection, [pickle.dumps((*request, os.getpid()))], streams)
+            return int(self._connection.recv(32))
+
+    def _start(self):
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            command, environment = [sys.executable, __file__, str(theirs.fileno())], self._environment | _QUIET
+            self._process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()])
+        return ours
+
+
+def fresh_interpreters():
+    """Inside, processes start as they do for users."""
+    return mock.patch.object(subprocess.Popen, "_execute_child", _EXECUTE)
+
+
+@contextmanager
+def _adopting_orphans():
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 0)
+
+
+def _module_of(command):
+    is_python = isinstance(command, list) and command[0] == sys.executable and "-m" in command
+    return command[command.index("-m") + 1] if is_python else None
+
+
+def _serve(connection):
+    """Returns only in a fork, with its command."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    while True:
+        message, streams, *_ = socket.recv_fds(connection, 2**20, 3)
+        if not message:
+            os._exit(0)
+        command, environment, folder, asker = pickle.loads(message)
+        if _fork_an_orphan(connection, asker):
+            _take_over(streams, environment, folder)
+            return command
+        for stream in streams:
+            os.close(stream)
+
+
+def _fork_an_orphan(connection, asker):
+    """True in the orphan. The asker learns its id once it has adopted it."""
+    reading, writing = os.pipe()
+    if not (between := os.fork()):
+        if orphan := os.fork():
+            os.write(writing, b"%d" % orphan)
+            os._exit(0)
+        os.close(reading), os.close(writing), connection.close()
+        for _ in range(10_000):
+            if os.getppid() == asker:
+                return True
+            threading.Event().wait(0.001)
+        os._exit(1)
+    os.waitpid(between, 0)
+    with suppress(OSError):  # The asker may have been killed.
+        connection.send(os.read(reading, 32))
+    os.close(reading), os.close(writing)
+    return False
+
+
+def _take_over(streams, environment, folder):
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _with_a_server_of_its_own(command):
+    """A flow can adopt only its own descendants. Returns `command`, or in that server's forks, theirs."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    if os.fork():
+        theirs.close()
+        ForkServer(ours).in_use().start()
+        return command
+    ours.close()
+    for number in range(3):  # Whoever reads the flow's output waits for all who hold it.
+        os.dup2(os.open(os.devnull, os.O_RDWR), number)
+    return _serve(theirs)
+
+
+def _run(command):
+    if tether.__file__ in command:
+        sys.argv = command[command.index(tether.__file__) :]
+        with mock.patch.object(os, "execv"):
+            runpy.run_path(tether.__file__, run_name="__main__")
+    sys.argv = command[command.index("-m") + 1 :]
+    sys.modules.pop(_JOBS if sys.argv[0] == _JOBS else None, None)  # runpy warns of a module that is there already
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    del sys.path[0]
+    gc.disable()
+    for name in _IMPORTS:
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+    asked = _serve(socket.socket(fileno=int(sys.argv[1])))
+    _run(asked if _module_of(asked) == _JOBS else _with_a_server_of_its_own(asked))
