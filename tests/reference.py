@@ -111,26 +111,13 @@ def textbook_loop(run, model):
     return get_peft_model_state_dict(model, save_embedding_layers=False) if is_adapted else None, losses, norms
 
 
-def attention(query, key, value, scale, window):
-    """One row, as [tokens, heads, width]. The queries are its last tokens."""
+def attention(query, key, value, scale, window=None, is_causal=True):
+    """One row, as [tokens, heads, width]."""
     key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
-    back = torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))
+    back = torch.arange(len(key))[:, None] - torch.arange(len(key))
     scores = scale * torch.einsum("qhd,khd->hqk", query, key)
-    weights = scores.masked_fill((back < 0) | (back >= (window or len(key))), -torch.inf).softmax(-1)
+    weights = scores.masked_fill((back < 0) & is_causal | (back >= (window or len(key))), -torch.inf).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights, value)
-
-
-def varlen_attention(
-    query, key, value, query_starts, key_starts, max_q, max_k, *, scale, window_size, enable_gqa=False
-):
-    """The contract of torch's `varlen_attn`, which has a kernel only for GPUs."""
-    query_counts, key_counts = query_starts.diff().tolist(), key_starts.diff().tolist()
-    assert (query_starts.dtype, key_starts.dtype, window_size[1]) == (torch.int32, torch.int32, 0)
-    assert max(query_counts) <= max_q
-    assert max(key_counts) <= max_k
-    assert enable_gqa or query.shape[1] == key.shape[1]
-    rows = zip(query.split(query_counts), key.split(key_counts), value.split(key_counts), strict=True)
-    return torch.cat([attention(*row, scale, window_size[0] + 1) for row in rows])
 
 
 def state_of(run):

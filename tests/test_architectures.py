@@ -9,14 +9,13 @@ from transformers import AutoModelForCausalLM
 from regraft.data.examples import EMPTY
 from regraft.evaluation.generation import generate
 from regraft.evaluation.path_check import choose_path
-from regraft.packing import chunked_loss, layouts, paths
+from regraft.packing import chunked_loss, paths
 from regraft.packing.paths import FastPath, PlainPath
 from regraft.runs.merging import ensure_merged
 
-from reference import assert_matches_plain_training, mean_loss, state_of, varlen_attention, with_adapter
-from tiny import parity_rows, save_base
+from reference import assert_matches_plain_training, mean_loss, state_of, with_adapter
+from tiny import EXPERTS, parity_rows, save_base
 
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MIXED_WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES = [
     pytest.param("llama", {"attention_bias": True}, None, id="llama"),
@@ -113,18 +112,6 @@ def test_a_window_that_only_the_models_mask_knows_is_noticed_in_bf16_too(plan, t
     base = save_base(tmp_path / "base", "llama4_text", **settings)
     run = train(plan(model__base=base, train__precision="bf16", lora__targets="q_proj"))
     assert "attention_chunk_size by a mask of its own" in state_of(run).plain_because
-
-
-@pytest.mark.parametrize("is_sound", [True, False])
-def test_the_gpus_attention_is_taken_only_if_it_passes_the_check(plan, train, monkeypatch, is_sound):
-    def aligned_at_the_start(query, key, value, query_starts, _, *rest, **options):
-        return varlen_attention(query, key[: len(query)], value[: len(query)], *[query_starts] * 2, *rest, **options)
-
-    monkeypatch.setattr(layouts, "has_varlen_kernel", lambda *_: True)
-    monkeypatch.setattr(layouts.varlen, "varlen_attn", varlen_attention if is_sound else aligned_at_the_start)
-    run = train(plan(rows_with_two_prompts()))
-    assert state_of(run).fast_path == is_sound
-    assert_matches_plain_training(run)
 
 
 def test_long_rows_and_several_chunks_of_logits(plan, train, monkeypatch):

@@ -8,8 +8,9 @@ import torch
 from regraft.evaluation.scores import EvalFolder
 from regraft.evaluation.standalone import evaluate_model
 from regraft.models.jobs import ensure_initial_adapter
-from regraft.packing.layouts import Varlen
-from regraft.packing.tree import grow_tree
+from regraft.packing.both_ways import BothWays
+from regraft.packing.layouts import Varlen, lay_out
+from regraft.packing.tree import grow_tree, side_by_side
 from regraft.promotion.locating import Loading, locate
 from regraft.runs.merging import ensure_merged
 from regraft.training import launch, rank
@@ -17,13 +18,15 @@ from regraft.training.checkpoints import ensure_final_adapter, list_checkpoints
 from regraft.training.history import read_history
 from regraft.training.launch import TrainJob
 
-from reference import assert_matches_plain_training, attention, plain_training, state_of
+from reference import assert_matches_plain_training, plain_training, state_of
 from test_memory import HERE
-from test_packing import rows_with_prefixes
+from test_packing import WIDTHS, assert_each_row_attends_alone, rows_with_prefixes
 from test_qlora import dequantized
-from tiny import save_base
+from tiny import EXPERTS, save_base
 
 pytestmark = pytest.mark.gpu
+
+GPU = torch.device("cuda")
 
 
 @pytest.fixture(autouse=True)
@@ -48,14 +51,15 @@ def assert_follows_fp32(run, base=None):
 @pytest.mark.parametrize("window", [None, 45])
 def test_the_flash_kernel_gives_each_row_its_own_attention(window):
     tree = grow_tree(rows_with_prefixes())
-    parts = [torch.randn(len(tree), heads, 64, requires_grad=True) for heads in (6, 2, 2)]
-    on_gpu = (part.to("cuda", torch.bfloat16) for part in parts)
-    packed = Varlen.of(tree).to(torch.device("cuda")).attend(*on_gpu, 0.1, window).float().cpu()
-    actual = torch.cat([packed[path] for path in tree.paths])
-    expected = torch.cat([attention(*(part[path] for part in parts), 0.1, window) for path in tree.paths])
-    upstream = torch.randn_like(actual)
-    found, wanted = ((out, *torch.autograd.grad(out, parts, upstream)) for out in (actual, expected))
-    assert max(((one - other).norm() / other.norm()).item() for one, other in zip(found, wanted, strict=True)) < 0.02
+    assert_each_row_attends_alone(Varlen.of(tree), tree, (64, 64), window, torch.bfloat16, GPU)
+
+
+@pytest.mark.parametrize("is_encoder", [False, True])
+@pytest.mark.parametrize("widths", [widths for widths, _ in WIDTHS.values()], ids=WIDTHS)
+def test_heads_of_every_width(widths, is_encoder):
+    tree = (side_by_side if is_encoder else grow_tree)(rows_with_prefixes())
+    layout = (BothWays.of if is_encoder else lay_out)(tree, GPU, torch.bfloat16)
+    assert_each_row_attends_alone(layout, tree, widths, None, torch.bfloat16, GPU)
 
 
 def test_fp32_is_a_plain_loop(plan):
@@ -71,6 +75,20 @@ def test_bf16_follows_fp32_on_all_gpus_and_merges_and_scores(plan, gpus, setting
     scored = (locate(str(run.folder.adapter), Loading("fp32")), locate(str(run.folder.merged), Loading()))
     exact, rounded = (EvalFolder(root=evaluate_model(one, run.config)).scores().metrics["candidate"] for one in scored)
     assert rounded["loss"] == pytest.approx(exact["loss"], rel=0.01)
+
+
+def test_a_mixture_of_experts_compiles_and_merges(plan, tmp_path):
+    base = save_base(tmp_path / "base", "qwen3_moe", num_experts=4, **EXPERTS)
+    run = train(plan(model__base=base, train__precision="bf16", train__compile=True))
+    assert_follows_fp32(run)
+    assert (state_of(run).compiled, ensure_merged(run)) == (True, False)
+
+
+def test_an_encoder_follows_fp32(plan_embedder):
+    settings = {"embedding__temperature": 0.2, "train__ranks": 1}
+    runs = [train(plan_embedder(train__precision=precision, **settings)) for precision in ("bf16", "fp32")]
+    rounded, exact = ([step.loss for step in read_history(run.folder.history)] for run in runs)
+    assert (rounded, state_of(runs[0]).fast_path) == (pytest.approx(exact, rel=0.02), True)
 
 
 def test_a_resumed_run_is_the_same_experiment(plan):

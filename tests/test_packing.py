@@ -1,21 +1,30 @@
 """Prefix trees and the attention over them, against rows that are computed one by one."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from regraft.data.examples import EMPTY
-from regraft.packing import layouts
+from regraft.packing import flash, layouts
+from regraft.packing.both_ways import BothWays
 from regraft.packing.layouts import Branches, Tiles, Varlen
 from regraft.packing.paths import FastPath
-from regraft.packing.tree import deal, grow_tree, split_into_packs
+from regraft.packing.tree import deal, grow_tree, side_by_side, split_into_packs
 
-from reference import attention, varlen_attention
+from reference import attention
 
 TOOLS, DOCUMENT = list(range(100, 140)), list(range(200, 270))
+# The widths of queries and of values, and how often the flash kernel is called for them.
+WIDTHS = {
+    "the widest": ((256, 256), 1),
+    "Gemma 4's wider heads": ((512, 512), 0),
+    "DeepSeek's narrower values": ((24, 16), 1),
+    "wider values": ((16, 24), 1),
+    "no multiple of 8": ((12, 12), 1),
+}
 
 
 def rows_with_prefixes():
@@ -50,31 +59,52 @@ def test_rows_about_one_document_go_to_one_rank_and_a_common_prompt_to_all():
     assert list(map(len, deal([TOOLS + [question] * 5 for question in range(8)], 2))) == [4, 4]
 
 
+def assert_each_row_attends_alone(layout, tree, widths=(8, 8), window=None, dtype=torch.float32, device="cpu"):
+    """With six query heads on two of keys. `widths` are the queries' and the values'. Gradients are compared too."""
+    torch.manual_seed(0)
+    shapes = (6, widths[0]), (2, widths[0]), (2, widths[1])
+    parts = [torch.randn(len(tree), *shape).to(dtype).float().requires_grad_() for shape in shapes]
+    packed = layout.to(device).attend(*(part.to(device, dtype) for part in parts), None, window).float().cpu()
+    alone = partial(attention, scale=widths[0] ** -0.5, window=window, is_causal=not isinstance(layout, BothWays))
+    actual = torch.cat([packed[path] for path in tree.paths])
+    expected = torch.cat([alone(*(part[path] for part in parts)) for path in tree.paths])
+    upstream, tolerance = torch.randn_like(actual), 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
+    found, wanted = ((output, *torch.autograd.grad(output, parts, upstream)) for output in (actual, expected))
+    for one, other in zip(found, wanted, strict=True):
+        assert (one - other).norm() <= tolerance * max(other.norm(), wanted[0].norm())
+
+
 @pytest.mark.parametrize("window", [None, 1, 45])
 @pytest.mark.parametrize("share", [True, False])
-@pytest.mark.parametrize("layout", [Tiles, Branches, Varlen, "Varlen, before torch grouped heads"])
-def test_attention_and_its_gradients_are_those_of_each_row_alone(monkeypatch, layout, share, window):
-    monkeypatch.setattr(layouts.varlen, "varlen_attn", varlen_attention)
-    monkeypatch.setattr(layouts, "_VARLEN_GROUPS_HEADS", layout is Varlen)
+@pytest.mark.parametrize("layout", [Tiles, Branches])
+def test_attention_and_its_gradients_are_those_of_each_row_alone(layout, share, window):
     tree = grow_tree(rows_with_prefixes(), share)
-    parts = [torch.randn(len(tree), heads, 8, requires_grad=True) for heads in (6, 2, 2)]
-    packed = (Varlen if isinstance(layout, str) else layout).of(tree).attend(*parts, 0.3, window)
-    actual = torch.cat([packed[path] for path in tree.paths])
-    expected = torch.cat([attention(*(part[path] for part in parts), 0.3, window) for path in tree.paths])
-    torch.testing.assert_close(actual, expected)
-    upstream = torch.randn_like(actual)
-    gradients = (torch.autograd.grad(output, parts, upstream) for output in (actual, expected))
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+    assert_each_row_attends_alone(layout.of(tree), tree, window=window)
 
 
-def test_torchs_own_kernel_accepts_the_call():
-    """It runs only on a GPU, but it can trace shapes anywhere."""
-    tree = grow_tree(rows_with_prefixes())
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        parts = [torch.empty(len(tree), heads, 8, dtype=torch.bfloat16, requires_grad=True) for heads in (6, 2, 2)]
-        output = Varlen.of(tree).attend(*parts, 0.3, 45)
-        shapes = [gradient.shape for gradient in torch.autograd.grad(output.sum(), parts)]
-    assert [output.shape, *shapes] == [parts[0].shape, *(part.shape for part in parts)]
+@pytest.mark.parametrize("window", [None, 1, 45])
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("groups_heads", [True, False], ids=["torch groups heads", "an older torch"])
+def test_so_are_those_of_the_flash_kernel(flash_kernel, monkeypatch, groups_heads, share, window):
+    monkeypatch.setattr(flash, "_GROUPS_HEADS", groups_heads)
+    tree = grow_tree(rows_with_prefixes(), share)
+    assert_each_row_attends_alone(Varlen.of(tree), tree, window=window, dtype=torch.float16)
+    assert len(flash_kernel) == 1
+
+
+@pytest.mark.parametrize("is_encoder", [False, True])
+@pytest.mark.parametrize(("widths", "calls"), WIDTHS.values(), ids=WIDTHS)
+def test_heads_that_the_kernel_refuses_are_padded_or_take_another_layout(flash_kernel, widths, calls, is_encoder):
+    tree = (side_by_side if is_encoder else grow_tree)(rows_with_prefixes())
+    layout = (BothWays.of if is_encoder else layouts.lay_out)(tree, torch.device("cpu"), torch.float16)
+    assert_each_row_attends_alone(layout, tree, widths, dtype=torch.float16)
+    assert len(flash_kernel) == calls
+
+
+def test_an_encoders_pack_has_a_window_so_that_torch_does_not_give_it_to_cudnn(flash_kernel):
+    tree = side_by_side([[1] * 30, [2] * 7])
+    assert_each_row_attends_alone(BothWays.of(tree, torch.device("cpu"), torch.float16), tree, dtype=torch.float16)
+    assert flash_kernel == [(30, 30)]
 
 
 def test_a_shared_keys_gradient_is_not_summed_in_bf16():
@@ -85,7 +115,7 @@ def test_a_shared_keys_gradient_is_not_summed_in_bf16():
 
 def test_the_host_reads_nothing_from_the_device_in_a_pass(base, monkeypatch):
     """A tensor on the meta device has no values, so any wait for one raises."""
-    monkeypatch.setattr(layouts, "has_varlen_kernel", lambda *_: True)
+    monkeypatch.setattr(flash, "has_kernel", lambda *_: True)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base), dtype=torch.bfloat16)
     path = FastPath(model, in_chunks=True)

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import varlen
 
-from regraft.packing.layouts import Layout, UnpackableError, has_varlen_kernel
+from regraft.packing import flash
+from regraft.packing.layouts import Layout, UnpackableError
 from regraft.packing.tree import Tree
 
 
@@ -18,27 +18,31 @@ from regraft.packing.tree import Tree
 class BothWays(Layout):
     runs: list[tuple[int, int]]
     """Neighbours of one length, which are one batch without any copy: how many, and that length."""
+    longest: int
     starts: Tensor | None
     """For the flash kernel, where there is one."""
 
     @classmethod
     def of(cls, tree: Tree, device: torch.device, dtype: torch.dtype) -> Self:
         lengths = [length for _, length in tree.branches]
-        starts = torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32) if has_varlen_kernel(device, dtype) else None
-        return cls([(len(list(run)), length) for length, run in groupby(lengths)], starts)
+        starts = torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32) if flash.has_kernel(device, dtype) else None
+        return cls([(len(list(run)), length) for length, run in groupby(lengths)], max(lengths), starts)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each pack has its own runs.
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        longest = max(length for _, length in self.runs)
+        longest = self.longest
         if window and window < longest:
             raise UnpackableError("attends within a window in both directions")
+        if self.starts is None or not flash.takes_heads(query, value):
+            return self._run_by_run(query, key, value, scale)  # type: ignore[no-any-return]
+        # Without a window, torch 2.14 would hand the call to cuDNN, which plans anew for each pack.
+        return flash.attend(query, key, value, (self.starts, self.starts), longest, scale, window=(longest, longest))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each pack has its own runs.
+    def _run_by_run(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         if key.shape != query.shape:
             key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
-        if self.starts is not None:
-            output: Any = varlen.varlen_attn(query, key, value, self.starts, self.starts, longest, longest, scale=scale)
-            return output  # type: ignore[no-any-return]
         if len(self.runs) == 1:
-            return _within_rows(query, key, value, longest, scale)
+            return _within_rows(query, key, value, self.longest, scale)
         parts = (part.split([count * length for count, length in self.runs]) for part in (query, key, value))
         runs = zip(*parts, self.runs, strict=True)
         return torch.cat([_within_rows(query, key, value, length, scale) for query, key, value, (_, length) in runs])

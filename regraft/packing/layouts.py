@@ -3,7 +3,6 @@
 Queries, keys and values are [tokens, heads, width]. A window counts the token itself.
 """
 
-import inspect
 import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
@@ -12,15 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import varlen
 
+from regraft.packing import flash
 from regraft.packing.tree import Tree
 
 _TILE = 32
 _LANES = 16  # of a vector register: the kernel is slow on a remainder
 # A tile holds a copy of all the keys that it sees, which costs the square of a row's length.
 _LONGEST_TILED = 512
-_VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 
 
 class UnpackableError(Exception):
@@ -46,13 +44,9 @@ class Layout(OnDevice):
 
 
 def lay_out(tree: Tree, device: torch.device, dtype: torch.dtype) -> Layout:
-    if has_varlen_kernel(device, dtype):
+    if flash.has_kernel(device, dtype):
         return Varlen.of(tree)
     return Tiles.of(tree) if tree.positions.max() < _LONGEST_TILED else Branches.of(tree)
-
-
-def has_varlen_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @dataclass(frozen=True)
@@ -95,29 +89,26 @@ class Tiles(Layout):
 class Varlen(Layout):
     """For the flash kernel: each branch's own queries against its whole row's keys, with the ends aligned."""
 
-    keys: Tensor
-    """Gathered even when nothing is shared, so that one compiled graph, the one that was checked, serves every pack."""
+    branches: "Branches"
+    """Its keys are gathered even when nothing is shared, so that the compiled graph that was checked serves every pack.
+    It also takes the layers that the kernel does not."""
     query_starts: Tensor
     key_starts: Tensor
     longest: int
 
     @classmethod
     def of(cls, tree: Tree) -> Self:
-        paths, added = zip(*tree.branches, strict=True)
-        keys, lengths = np.concatenate(paths), list(map(len, paths))
-        starts = (torch.tensor(np.cumsum([0, *counts]), dtype=torch.int32) for counts in (added, lengths))
-        return cls(torch.from_numpy(keys), next(starts), next(starts), max(lengths))
+        branches = Branches.of(tree)
+        counts = branches.query_counts, branches.key_counts
+        starts = (torch.tensor(np.cumsum([0, *own]), dtype=torch.int32) for own in counts)
+        return cls(branches, next(starts), next(starts), max(branches.key_counts))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        key, value = _Gather.of(key, self.keys), _Gather.of(value, self.keys)
-        options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
-        if _VARLEN_GROUPS_HEADS:
-            options["enable_gqa"] = True
-        else:
-            key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
-        bounds = self.query_starts, self.key_starts, self.longest, self.longest
-        output: Any = varlen.varlen_attn(query, key, value, *bounds, **options)
-        return output  # type: ignore[no-any-return]
+        if not flash.takes_heads(query, value):
+            return self.branches.attend(query, key, value, scale, window)  # type: ignore[no-any-return]
+        key, value = _Gather.of(key, self.branches.keys), _Gather.of(value, self.branches.keys)
+        starts, back = (self.query_starts, self.key_starts), window - 1 if window else -1
+        return flash.attend(query, key, value, starts, self.longest, scale, window=(back, 0))
 
 
 @dataclass(frozen=True)
