@@ -1,43 +1,66 @@
-"""Measures how much memory a token costs, from what autograd keeps for the backward pass."""
+"""Measures how much memory a pass costs, from what autograd keeps for the backward pass."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import cycle, islice
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from regraft.models.blocks import find_blocks
-from regraft.models.loading import max_positions
 from regraft.training.sizing import BYTES_PER_LOGIT, Appetite
 from regraft.training.trainee import Trainee
 
-_PROBE_TOKENS = 32
+# Linear attention pads a row to chunks of 64 tokens, so shorter probes would all look alike.
+_SHORT_PROBE, _LONG_PROBE = 64, 128
+
+Rows = list[list[int]]
 
 
-def measure_appetite(trainee: Trainee, input_ids: list[int], run: Callable[[list[int]], object]) -> Appetite:
-    """From two lengths, so that what does not grow with the length drops out. `run` puts a row through the model."""
-    longer = min(_PROBE_TOKENS, max_positions(trainee.model) or _PROBE_TOKENS)
-    rows = (list(islice(cycle(input_ids), length)) for length in (longer, longer // 2))
-    more, fewer = (_bytes_kept(trainee, partial(run, row)) for row in rows)
+def measure_appetite(trainee: Trainee, longest_row: list[int], run: Callable[[Rows], object], packs: bool) -> Appetite:
+    """For rows as long as the longest. `run` puts some rows through the model.
+
+    One row and two give the part that is constant, such as PEFT's copy of the experts that it adapts. A longer row
+    shows whether a token costs more there, as it does where attention keeps its whole matrix of scores.
+    """
+
+    def kept(rows: int, length: int) -> int:
+        # Each begins with another token, so that they share no prefix.
+        probes = [[first, *islice(cycle(longest_row), length - 1)] for first in range(rows)]
+        return _bytes_kept(trainee, partial(run, probes))
+
+    short, long = (min(len(longest_row), probe) for probe in (_SHORT_PROBE, _LONG_PROBE))
+    one, two = kept(1, short), kept(2, short)
+    constant, per_token = max(0, 2 * one - two), max(1, two - one) / short
+    if long > short and not packs:
+        at_long = (kept(1, long) - constant) / long
+        per_token = at_long + max(0, at_long - per_token) * (len(longest_row) - long) / (long - short)
     has_head = trainee.model.get_output_embeddings() is not None
     return Appetite(
-        activations=max(1, more - fewer) / (longer - longer // 2),
+        activations=max(1, per_token),
         logits=BYTES_PER_LOGIT * trainee.model.config.get_text_config().vocab_size * has_head,
         blocks=len(find_blocks(trainee.model)),
+        constant=constant,
     )
 
 
 def _bytes_kept(trainee: Trainee, run: Callable[[], object]) -> int:
-    kept: dict[int, torch.UntypedStorage] = {}
+    """The blocks' tensors are counted and let go, so that measuring fits where only checkpointing would."""
+    sizes: dict[StorageWeakRef, int] = {}
+    open_blocks: list[nn.Module] = []
 
     def note(tensor: Tensor) -> Tensor:
         if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            sizes[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
         # The chunked loss takes a gradient in the forward pass. Under ZeRO-3 this would hold every gathered weight.
-        return torch.empty(0) if trainee.is_sharded else tensor.detach()
+        return torch.empty(0) if open_blocks or trainee.is_sharded else tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with ExitStack() as hooks, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        for block in find_blocks(trainee.model):
+            hooks.enter_context(block.register_forward_pre_hook(lambda block, _: open_blocks.append(block)))
+            hooks.enter_context(block.register_forward_hook(lambda block, *_: open_blocks.remove(block)))
         run()
     trainee.release()
-    return sum(storage.nbytes() for storage in kept.values())
+    return sum(sizes.values())

@@ -17,16 +17,20 @@ BYTES_PER_LOGIT = 12
 
 
 class Appetite(NamedTuple):
-    """Bytes for each token."""
+    """In bytes."""
 
     activations: float
     logits: float
+    """Both for each token."""
     blocks: int
+    constant: float = 0
+    """What a pass keeps however few its tokens are."""
 
-    def in_all(self, checkpointing: bool) -> float:
+    def for_a_pass(self, tokens: float, checkpointing: bool) -> float:
         """With checkpointing, each block keeps its input, about a sixteenth, and one block is worked on."""
-        kept = min(1, 1 / 16 + 2 / max(self.blocks, 1)) if checkpointing else 1
-        return self.activations * kept + self.logits
+        at_work = min(1, 2 / max(self.blocks, 1)) if checkpointing else 1
+        kept = min(1, 1 / 16 + at_work)
+        return self.constant * at_work + tokens * (self.activations * kept + self.logits)
 
 
 def choose_sizes(setup: Setup, appetite: Appetite, free: float, longest_row: int, device_type: str) -> tuple[int, bool]:
@@ -34,7 +38,7 @@ def choose_sizes(setup: Setup, appetite: Appetite, free: float, longest_row: int
     tokens, checkpointing, usable = setup.micro_batch_tokens, setup.activation_checkpointing, free * _USABLE_SHARE
     if checkpointing == "auto":
         needed = max(longest_row, FEWEST_TOKENS[device_type] if tokens == "auto" else tokens)
-        checkpointing = needed * appetite.in_all(checkpointing=False) > usable
+        checkpointing = appetite.for_a_pass(needed, checkpointing=False) > usable
     if tokens == "auto":
         tokens = min(MOST_TOKENS[device_type], fitting_tokens(appetite, free, checkpointing))
     return tokens, checkpointing
@@ -42,7 +46,8 @@ def choose_sizes(setup: Setup, appetite: Appetite, free: float, longest_row: int
 
 def fitting_tokens(appetite: Appetite, free: float, checkpointing: bool) -> int:
     """A power of two, so that a little more or less free memory does not change the rounding of a resumed run."""
-    fitting = max(1, int(free * _USABLE_SHARE / appetite.in_all(checkpointing)))
+    room = free * _USABLE_SHARE - appetite.for_a_pass(0, checkpointing)
+    fitting = max(1, int(room / appetite._replace(constant=0).for_a_pass(1, checkpointing)))
     return 1 << (fitting.bit_length() - 1)
 
 

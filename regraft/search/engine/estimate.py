@@ -94,4 +94,5 @@ class Estimate:
         tokens = max(survey.longest_row, min(budget, self._tokens_of_a_rank))
         labels = tokens * min(1, survey.step_labels / survey.step_tokens)
         with_logits = min(labels, survey.chunk) if self._chunks_logits else labels
-        return tokens * survey.appetite._replace(logits=0).in_all(checkpointing) + with_logits * survey.appetite.logits
+        in_blocks = survey.appetite._replace(logits=0).for_a_pass(tokens, checkpointing)
+        return in_blocks + with_logits * survey.appetite.logits
