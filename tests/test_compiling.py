@@ -1,25 +1,43 @@
+from itertools import count
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from regraft.models.blocks import replaced_forwards
 from regraft.training import compiling, task
 
 from reference import assert_matches_plain_training, state_of
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    counters.clear()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
-def test_one_compilation_serves_every_block_and_length_and_is_kept(plan, train):
+def test_one_compilation_serves_every_block_and_length(plan, train, tracing_compiler):
     rows = [{"prompt": f"the quick brown fox {n} " * (3 + n % 5), "completion": "no, odd"} for n in range(20)]
     run = train(plan(rows, train__compile=True, train__activation_checkpointing=True))
     assert state_of(run).compiled
     assert counters["stats"]["unique_graphs"] == 2  # a block, and the loss
     assert_matches_plain_training(run)
-    assert any((run.setup.compile_cache / "fxgraph").iterdir())
+
+
+@pytest.mark.parametrize("limit", [2, 64], ids=["within the check's pass", "in each pass"])
+def test_blocks_that_would_be_compiled_again_and_again_are_not_compiled(plan, train, monkeypatch, caplog, limit):
+    def with_a_constant_that_changes(block):
+        def forward(*inputs, own=block.forward, **options):
+            return compiled(own(*inputs, **options), str(next(numbers)))
+
+        return forward
+
+    compiled, numbers = torch.compile(lambda states, text: states + 0 * len(text + "."), backend="eager"), count()
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(
+        compiling, "replaced_forwards", lambda blocks, _: replaced_forwards(blocks, with_a_constant_that_changes)
+    )
+    with torch._dynamo.config.patch(recompile_limit=limit - 1):
+        run = train(plan(train__compile=True))
+    assert (state_of(run).fast_path, state_of(run).compiled) == (True, False)
+    assert "compiled again and again" in caplog.text
+    assert counters["stats"]["unique_graphs"] <= 2
 
 
 def test_without_a_compiler_the_run_says_so_and_stays_on_the_fast_path(plan, train, caplog):

@@ -16,7 +16,7 @@ from regraft.models.products import use_quick_products
 from regraft.packing.check import explained
 from regraft.packing.paths import FastPath
 from regraft.training.appetite import measure_appetite
-from regraft.training.compiling import compiled_blocks, repays_compiling
+from regraft.training.compiling import compiled_blocks, objection_to_compiled, repays_compiling
 from regraft.training.fused_lora import fused_lora, fuses_every_matrix
 from regraft.training.fused_norm import fused_norms
 from regraft.training.objective import Objective
@@ -92,7 +92,10 @@ class TrainingTask(ExitStack, ABC):
         return sum(map(len, batch))
 
     def _appetite_on(self, path: AnyPath) -> Appetite:
-        return measure_appetite(self._trainee, self._examples[0].input_ids, lambda ids: path.stage([self._row(ids)])())
+        def run(rows: list[list[int]]) -> object:
+            return path.stage(list(map(self._row, rows)))()
+
+        return measure_appetite(self._trainee, self._examples[0].input_ids, run, packs=path is not self._plain)
 
     def _objection_to_packing(self) -> str | None:
         if not self._trainee.setup.fast_path:
@@ -122,7 +125,8 @@ class TrainingTask(ExitStack, ABC):
             else:
                 changes.enter_context(fused_norms(model))
             changes.enter_context(self._checkpointing(path))
-            objection = self._agreed(lambda: reference.objection_to(path))
+            test = partial(reference.objection_to, path)
+            objection = self._agreed(partial(objection_to_compiled, test) if compiling else test)
             if objection is None:
                 self.enter_context(changes.pop_all())
         return objection
