@@ -8,12 +8,15 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[postgresql,s3]' \
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[postgresql,qlora,s3]' \
     && useradd --create-home --uid 1000 regraft \
     && install --directory --owner regraft /var/lib/regraft
 
 USER 1000
-ENV REGRAFT_HOME=/var/lib/regraft/home \
+# GKE mounts the driver under /usr/local/nvidia, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin \
+    REGRAFT_HOME=/var/lib/regraft/home \
     HF_HOME=/var/lib/regraft/huggingface \
     DO_NOT_TRACK=1
 WORKDIR /home/regraft

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -33,14 +33,18 @@ Work = Generator[Advance, None, None]
 def sit_all(job: ScoringJob) -> Iterator[Advance]:
     share, embeds = take_share(), bool(job.sittings[0].prompt_format.embedding)
     for contestant, sittings in groupby(job.sittings, key=lambda sitting: sitting.contestant):
-        loaded = LoadedModel(contestant, headless=embeds)
         gc.collect()  # Spread over several GPUs, the model before is in a cycle with its hooks.
         torch.cuda.empty_cache()
-        for sitting in sittings:
-            task = loaded, sitting, share, job.shares
-            outcomes = yield from score_embedder(*task) if embeds else _Scorer(*task).score()
-            outcomes.save(job.part(sitting, share))
-            yield Advance(done=1, total=1, note=f"scored {contestant.title}")
+        yield from _sit(LoadedModel(contestant, headless=embeds), sittings, share, job)
+
+
+def _sit(loaded: LoadedModel, sittings: Iterable[Sitting], share: int, job: ScoringJob) -> Work:
+    """Only this function refers to the model, so its memory is free for the next one."""
+    for sitting in sittings:
+        task = loaded, sitting, share, job.shares
+        outcomes = yield from score_embedder(*task) if sitting.prompt_format.embedding else _Scorer(*task).score()
+        outcomes.save(job.part(sitting, share))
+        yield Advance(done=1, total=1, note=f"scored {loaded.contestant.title}")
 
 
 class _Scorer:

@@ -8,6 +8,8 @@ from typing import overload
 
 from regraft.config.schema import Dtype, Precision
 from regraft.config.types import Auto
+from regraft.errors import RegraftError
+from regraft.models.gpus import gpu_problem
 from regraft.processes.enclosure import VISIBLE_GPUS, enclosed_environment
 
 _FIRST_WITH_BF16 = 8
@@ -15,9 +17,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def gpu_count() -> int:
-    """That this thread's child processes will see."""
+    """That this thread's child processes will see. A GPU that torch cannot use is an error."""
     if own := enclosed_environment().get(VISIBLE_GPUS):
         return len(own.split(","))
+    if problem := gpu_problem():
+        raise RegraftError(f"This machine's GPU cannot be used. {problem} To use the CPU, set {VISIBLE_GPUS}=-1.")
     import torch
 
     return torch.cuda.device_count()  # asks the driver's management library, so it holds no GPU memory

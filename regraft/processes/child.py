@@ -73,6 +73,7 @@ def _carry_out(request: dict[str, Any], channel: _Channel) -> bool:
     try:
         with mock.patch.dict(os.environ, request["environment"]):
             _import_for_good(request["target"].partition(":")[0])
+            _switch_off_cudnn_attention()
             function = pkgutil.resolve_name(request["target"])
             for event in function(get_type_hints(function)["job"].model_validate_json(request["job"])) or ():
                 channel.send("event", event=event.model_dump(mode="json"))
@@ -81,6 +82,12 @@ def _carry_out(request: dict[str, Any], channel: _Channel) -> bool:
     else:
         return True
     return False
+
+
+def _switch_off_cudnn_attention() -> None:
+    """It plans anew for each length, so for every decoding step, and has given wrong answers (pytorch#193893)."""
+    if torch := sys.modules.get("torch"):
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def _described(error: Exception) -> dict[str, str | None]:

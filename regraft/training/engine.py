@@ -27,8 +27,9 @@ class _Weights(nn.Module):
             self.register_parameter(f"vector{number}", vector)
 
     def forward(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-        """A number with these gradients, the form in which DeepSpeed accepts them."""
-        return torch.stack(list(map(torch.dot, self.vectors, gradients))).sum()
+        """A number with these gradients, the form in which DeepSpeed accepts them. A GPU's `dot` ends at 2³¹ terms."""
+        pairs = zip(self.vectors, gradients, strict=True)
+        return torch.stack([(vector * gradient).sum() for vector, gradient in pairs]).sum()
 
 
 class Engine:

@@ -11,7 +11,7 @@ from regraft.errors import InputError
 from regraft.home import home
 from regraft.models.machine import gpu_count
 from regraft.models.optional import require_bitsandbytes
-from regraft.processes.allocation import current_allocation, unused_nodes
+from regraft.processes.allocation import Allocation, current_allocation, unused_nodes
 from regraft.processes.hostfile import read_hostfile
 from regraft.records import Record
 from regraft.training.deepspeed_config import deepspeed_config, is_stage_open
@@ -92,8 +92,8 @@ def _count_ranks(train: TrainConfig, hosts: dict[str, int]) -> int:
         if train.ranks not in ("auto", placed):
             origin = allocation.launcher if allocation else "train.hostfile"
             raise InputError(f"train.ranks is {train.ranks}, but {origin} gives {placed}. Leave it on auto.")
-        if allocation and allocation.local_size < gpu_count():
-            log.warning("Training leaves GPUs idle. Have %s start one task for each.", allocation.launcher)
+        if allocation:
+            _require_a_gpu_each(allocation, gpu_count())
         return placed
     if idle := unused_nodes():
         log.warning("Training leaves %d of the Slurm job's machines idle. Start it with srun, one task a GPU.", idle)
@@ -102,6 +102,18 @@ def _count_ranks(train: TrainConfig, hosts: dict[str, int]) -> int:
     if 0 < gpus < ranks:
         raise InputError(f"train.ranks is {ranks}, but the number of visible GPUs is {gpus}. Lower it, or use auto.")
     return ranks
+
+
+def _require_a_gpu_each(allocation: Allocation, gpus: int) -> None:
+    """Slurm can show each task its own GPU alone. That case, and other machines, are left to the ranks."""
+    launcher, tasks = allocation.launcher, allocation.local_size
+    if tasks < gpus:
+        log.warning("Training leaves GPUs idle. Have %s start one task for each.", launcher)
+    elif 0 < gpus < tasks and (launcher, gpus) != ("srun", 1):
+        raise InputError(
+            f"{launcher} started {tasks} tasks on this machine, but the number of visible GPUs is {gpus}. "
+            "Start one task for each GPU."
+        )
 
 
 def _refuse_under_stage_3(setup: Setup, is_quantized: bool) -> None:

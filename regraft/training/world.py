@@ -1,13 +1,16 @@
 """A rank's place among the others."""
 
 import os
+import socket
 from dataclasses import dataclass
 from datetime import timedelta
 
 import psutil
 import torch
 from torch import distributed
+from torch.distributed import FileStore  # type: ignore[attr-defined]
 
+from regraft.errors import InputError
 from regraft.models.machine import gpu_count
 from regraft.models.memory_limits import main_memory, peak_resident, room_under_limits
 from regraft.training.launch import RENDEZVOUS
@@ -24,15 +27,16 @@ class World:
         rank, size, device = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), torch.device("cpu")
         if gpus := gpu_count():
             # Slurm can show each task its own GPU alone. DeepSpeed, too, takes the device from this variable.
-            os.environ["LOCAL_RANK"] = "0" if gpus == 1 else os.environ["LOCAL_RANK"]
+            os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % gpus)
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(device)
-            torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a new plan for every length of row.
         if not distributed.is_initialized():
             # A file, because torch's TCP store listens on every interface.
             meeting = f"file://{os.environ[RENDEZVOUS]}"
             # The flow is to notice a hang first: it can say where each rank stands, and it tries again.
             timeout = timedelta(minutes=2 * stall_minutes)
+            if gpus and size > 1:
+                _require_own_gpu(rank, size, str(torch.cuda.get_device_properties(device).uuid), timeout)
             distributed.init_process_group("nccl" if gpus else "gloo", meeting, timeout, size, rank)
         return cls(rank, size, device)
 
@@ -90,6 +94,19 @@ class World:
         reduced = torch.as_tensor(value, dtype=torch.float64, device=self.device).clone()
         distributed.all_reduce(reduced, operation)
         return reduced.item()
+
+
+def _require_own_gpu(rank: int, size: int, gpu: str, timeout: timedelta) -> None:
+    """By identity, since each process numbers the GPUs that it sees from 0. NCCL would fail later, and obscurely."""
+    store = FileStore(f"{os.environ[RENDEZVOUS]}-gpus")
+    store.set_timeout(timeout)
+    store.set(str(rank), gpu)
+    sharing = [other for other in range(size) if store.get(str(other)).decode() == gpu]
+    if len(sharing) > 1:
+        raise InputError(
+            f"{socket.gethostname()} has more training processes than GPUs: ranks {sharing[0]} and {sharing[1]} would "
+            "share one. Lower the hostfile's slots, or the launcher's tasks on each machine, to the number of GPUs."
+        )
 
 
 def _ranks_on_this_machine() -> int:
