@@ -8,11 +8,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from regraft import InputError, RegraftError
-from regraft.models import merging
+from regraft.models import drift, merging
 from regraft.runs.merging import ensure_merged, merge_source
 
 from reference import random_adapter, weights_of, with_adapter
-from tiny import CHATML, byte_tokenizer, chat, parity_rows, save_base
+from tiny import CHATML, DEEPSEEK, EXPERTS, byte_tokenizer, chat, parity_rows, save_base
+
+SHARP_EXPERTS = {"num_experts_per_tok": 1, "moe_intermediate_size": 256, "num_hidden_layers": 1}
 
 pytestmark = pytest.mark.usefixtures("inline_jobs")
 
@@ -136,6 +138,53 @@ def test_an_update_that_bf16_rounds_away_fails_the_merge_and_fp32_keeps_it(tmp_p
     assert not out.exists()
     merge_source(adapter, out, "fp32")
     assert_behaves_like(out, base, adapter, tolerance=1e-3)  # cancelling large sums is noisy even in fp32
+
+
+def save_deepseek(folder, dtype):
+    """As published: with a routing bias in fp32, whose differences bf16 cannot hold."""
+    model = AutoModelForCausalLM.from_pretrained(save_base(folder, "deepseek_v3", **DEEPSEEK), dtype=dtype)
+    model.model.layers[1].mlp.gate.e_score_correction_bias.copy_(8 + torch.arange(8) / 100)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_a_router_stays_in_fp32_in_a_bf16_merge(tmp_path, out, stored):
+    base = save_deepseek(tmp_path / "base", stored)
+    merge_source(random_adapter(base, tmp_path / "adapter", target_modules=["o_proj"]), out, "bf16")
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, out))
+    bias = "model.layers.1.mlp.gate.e_score_correction_bias"
+    torch.testing.assert_close(after[bias], before[bias], atol=0, rtol=0)
+    as_loaded = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).state_dict()
+    in_fp32 = [{name for name, one in weights.items() if one.dtype != torch.bfloat16} for weights in (after, as_loaded)]
+    assert in_fp32[0] == in_fp32[1]
+
+
+def test_a_sound_merge_passes_although_rounding_changes_a_choice_of_experts(tmp_path, out, monkeypatch):
+    """Among these adapters are some whose merge fails if each pass may choose for itself."""
+    base = save_base(tmp_path / "base", "qwen3_moe", num_experts=8, norm_topk_prob=True, **EXPERTS | SHARP_EXPERTS)
+    adapters = [random_adapter(base, tmp_path / str(seed), seed, target_modules=["o_proj"]) for seed in range(6)]
+    reports = [merge_source(adapter, out, "bf16") for adapter in adapters]
+    assert all(report.drift < report.tolerance / 2 for report in reports)
+    monkeypatch.setattr(merging, "run_probe", lambda model, rows, routed_as=None: drift.run_probe(model, rows))
+    with pytest.raises(RegraftError, match="its logits drift"):
+        [merge_source(adapter, out, "bf16") for adapter in adapters]
+
+
+@pytest.mark.parametrize(
+    ("spoilt", "message"),
+    [("gate.e_score_correction_bias", "choices of experts differ"), ("experts.3.up_proj.weight", "drift")],
+)
+def test_a_spoilt_router_or_expert_still_fails_the_merge(tmp_path, out, monkeypatch, spoilt, message):
+    def save_and_spoil(model, tokenizer, job, save=merging._save):
+        save(model, tokenizer, job)
+        weights, name = load_file(job.out / "model.safetensors"), f"model.layers.1.mlp.{spoilt}"
+        save_file(weights | {name: 8 * weights[name].flip(0)}, job.out / "model.safetensors")
+
+    monkeypatch.setattr(merging, "_save", save_and_spoil)
+    base = save_deepseek(tmp_path / "base", torch.bfloat16)
+    with pytest.raises(RegraftError, match=message):
+        merge_source(random_adapter(base, tmp_path / "adapter", target_modules=["o_proj"]), out, "bf16")
 
 
 def test_the_files_on_disk_are_what_is_verified(plan, train, monkeypatch):

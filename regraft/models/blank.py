@@ -14,7 +14,7 @@ from regraft.lora.adapter import Adapter
 from regraft.lora.files import is_in_layers, is_named
 from regraft.lora.settings import NO_TARGETS
 from regraft.models.embeddings import table_names, tables_of, task_type
-from regraft.models.loading import POOLER, Model
+from regraft.models.loading import POOLER, Model, without_bitsandbytes
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ def add_blank_adapter(model: Model, lora: LoraConfig, whole: WholeModules, token
     config = _peft_config(model, lora, whole, token_ids)
     torch.manual_seed(seed)
     try:
-        wrapped = peft.get_peft_model(model, config)
+        with without_bitsandbytes(model):
+            wrapped = peft.get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise InputError(f"lora.targets: PEFT cannot adapt these layers: {first_line(error)}. List others.") from None
     # PEFT takes a tied head off its list, and for some names then cannot tie it again when it loads the adapter.

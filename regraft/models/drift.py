@@ -1,6 +1,7 @@
 """Measures how far merged files are from the adapter, and decides whether that is too far."""
 
 import logging
+from typing import NamedTuple
 
 import torch
 
@@ -8,6 +9,7 @@ from regraft.config.schema import Dtype
 from regraft.errors import RegraftError
 from regraft.models.jobs import MergeReport
 from regraft.models.loading import Model
+from regraft.models.routing import Routing
 
 log = logging.getLogger(__name__)
 
@@ -15,47 +17,55 @@ log = logging.getLogger(__name__)
 _FP32_TOLERANCE = 1e-4
 # A sound half-precision merge adds one more rounding of the weights to the noise that the base has anyway.
 _TIMES_THE_BASE_NOISE = 3
+# Beyond what the base's own rounding explains, this share of a router's choices may be near-ties.
+_NEAR_TIES = 0.03
+
+
+class Pass(NamedTuple):
+    logits: torch.Tensor
+    """Or an embedder's last states, at every position of every row, as one fp32 matrix."""
+    routing: Routing
 
 
 @torch.no_grad()
-def logits_of(model: Model, rows: list[list[int]]) -> torch.Tensor:
-    """The logits, or an embedder's last states, at every position of every row, as one fp32 matrix.
-
-    It takes one pass, since weights may come from disk.
-    """
+def run_probe(model: Model, rows: list[list[int]], routed_as: Pass | None = None) -> Pass:
+    """In one pass, since weights may come from disk. A mixture of experts takes the experts that `routed_as` took."""
     padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-    # Only an encoder's tokens see the padding after them. It is the same on both sides, so it needs no mask.
-    output = model(input_ids=padded.to(model.device), use_cache=False)
+    with Routing(routed_as.routing.choices if routed_as else ()) as routing:
+        # Only an encoder's tokens see the padding after them. It is the same on both sides, so it needs no mask.
+        output = model(input_ids=padded.to(model.device), use_cache=False)
     logits = output.logits if "logits" in output else output.last_hidden_state
-    return torch.cat([own[: len(row)].float().cpu() for own, row in zip(logits, rows, strict=True)])
+    return Pass(torch.cat([own[: len(row)].float().cpu() for own, row in zip(logits, rows, strict=True)]), routing)
 
 
-def compare(
-    expected: torch.Tensor, actual: torch.Tensor, base: torch.Tensor, rounded_base: torch.Tensor, dtype: Dtype
-) -> MergeReport:
+def compare(expected: Pass, actual: Pass, base: Pass, rounded_base: Pass, dtype: Dtype) -> MergeReport:
     """`expected` is base + adapter in fp32; `actual` and `rounded_base` are the merged files and base in `dtype`."""
+    base_noise = _size(rounded_base.logits - base.logits)
     report = MergeReport(
         dtype=dtype,
-        max_logit_diff=(actual - expected).abs().max().item(),
-        top1_agreement=(actual.argmax(-1) == expected.argmax(-1)).double().mean().item(),
-        drift=_size(actual - expected),
-        tolerance=_FP32_TOLERANCE * _size(expected) + _TIMES_THE_BASE_NOISE * _size(rounded_base - base),
-        adapter_effect=_size(expected - base),
+        max_logit_diff=(actual.logits - expected.logits).abs().max().item(),
+        top1_agreement=(actual.logits.argmax(-1) == expected.logits.argmax(-1)).double().mean().item(),
+        drift=_size(actual.logits - expected.logits),
+        tolerance=_FP32_TOLERANCE * _size(expected.logits) + _TIMES_THE_BASE_NOISE * base_noise,
+        adapter_effect=_size(expected.logits - base.logits),
     )
     if not report.drift <= report.tolerance:  # written so that NaN fails
-        remedy = (
-            "Check the adapter's weights" if dtype == "fp32" else "Merge in fp32 (merge.dtype: fp32, or --dtype fp32)"
-        )
-        raise RegraftError(
-            f"The {dtype} merge does not behave like the adapter: its logits drift by {report.drift:.3g}, and the "
-            f"tolerance is {report.tolerance:.3g}. Nothing was written. {remedy}."
-        )
+        raise _unsound(dtype, f"its logits drift by {report.drift:.3g}, and the tolerance is {report.tolerance:.3g}")
+    if actual.routing.changed_share > _NEAR_TIES + _TIMES_THE_BASE_NOISE * rounded_base.routing.changed_share:
+        raise _unsound(dtype, f"{actual.routing.changed_share:.0%} of its choices of experts differ")
     if dtype != "fp32" and report.drift > report.adapter_effect / 2:
         log.warning(
             "Rounding to %s moves the logits by %.3g and the adapter only by %.3g. An fp32 merge keeps the update.",
             *(dtype, report.drift, report.adapter_effect),
         )
     return report
+
+
+def _unsound(dtype: Dtype, finding: str) -> RegraftError:
+    remedy = "Check the adapter's weights" if dtype == "fp32" else "Merge in fp32 (merge.dtype: fp32, or --dtype fp32)"
+    return RegraftError(
+        f"The {dtype} merge does not behave like the adapter: {finding}. Nothing was written. {remedy}."
+    )
 
 
 def _size(logits: torch.Tensor) -> float:

@@ -1,10 +1,15 @@
 """Loads weights. Only child processes import this."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
+from unittest import mock
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict
+from peft.tuners.lora import model as lora_model
 from safetensors import SafetensorError
 from transformers import AutoModel, AutoModelForCausalLM
 
@@ -13,6 +18,7 @@ from regraft.errors import InputError, first_line
 from regraft.lora.files import tensor_shapes
 from regraft.models.embeddings import grow_tables
 from regraft.models.fit import misfit, require_fit
+from regraft.models.machine import gpu_count
 
 # Any architecture, bare or wrapped by PEFT. Both forward attributes dynamically, which no static type describes.
 Model: TypeAlias = Any
@@ -23,7 +29,7 @@ TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.flo
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if gpu_count() else torch.device("cpu")
 
 
 def max_positions(model: Model) -> int | None:
@@ -34,6 +40,18 @@ def max_positions(model: Model) -> int | None:
 def without_peft(model: Model) -> Model:
     """The transformers model, with any LoRA layers still in it."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def kept_in_fp32(model: Model, dtype: torch.dtype) -> set[torch.Tensor]:
+    """The tensors that transformers does not round when it loads this architecture in `dtype`, such as a router's."""
+    patterns = {*(model._keep_in_fp32_modules_strict or ())}
+    if dtype == torch.float16:
+        patterns.update(model._keep_in_fp32_modules or ())
+    return {
+        tensor
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if any(re.search(pattern.replace("*", ".*"), name.replace(".base_layer", "")) for pattern in patterns)
+    }
 
 
 def load_model(
@@ -70,7 +88,16 @@ def load_model(
 
 def attach_adapter(model: Model, adapter: Path, vocabulary_size: int, trainable: bool = False) -> Model:
     grow_tables(model, vocabulary_size)
-    return PeftModel.from_pretrained(model, adapter, is_trainable=trainable, torch_device="cpu").eval()
+    with without_bitsandbytes(model):
+        return PeftModel.from_pretrained(model, adapter, is_trainable=trainable, torch_device="cpu").eval()
+
+
+@contextmanager
+def without_bitsandbytes(model: Model) -> Iterator[None]:
+    """PEFT imports it wherever it is installed, which takes a second or two. QLoRA's layers are put in afterwards."""
+    switches = {"is_bnb_available": lambda: False, "is_bnb_4bit_available": lambda: False}
+    with mock.patch.dict(vars(lora_model), {} if getattr(model, "is_quantized", False) else switches):
+        yield
 
 
 def attach_whole_adapter(model: Model, adapter: Path, vocabulary_size: int, base_name: str) -> Model:

@@ -20,7 +20,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from regraft.config.schema import Dtype
 from regraft.models.base import Base
 from regraft.models.blocks import Forward, find_blocks, replaced_forwards
-from regraft.models.loading import TORCH_DTYPES, Model, load_model
+from regraft.models.loading import TORCH_DTYPES, Model, kept_in_fp32, load_model
 from regraft.models.weight_files import stored_dtype
 
 
@@ -34,10 +34,9 @@ class MappedModel:
         with one_at_a_time, register_module_parameter_registration_hook(self._spill_if_copied):
             self.model: Model = load_model(folder, stored, trust_remote_code, headless=headless)
         self._dtype = TORCH_DTYPES[dtype] if dtype else self.model.dtype
-        # Some architectures keep a few weights in fp32 in any case.
-        self._always_fp32 = {weight for weight in self.model.parameters() if weight.dtype != self.model.dtype}
+        self._always_fp32 = kept_in_fp32(self.model, self._dtype)
         if stored != dtype:
-            _rebuild_constants(self.model, self._dtype)
+            _rebuild_constants(self.model, self._dtype, self._always_fp32)
 
     @classmethod
     def of(cls, base: Base, dtype: Dtype | None, scratch: Path) -> Self:
@@ -46,8 +45,8 @@ class MappedModel:
     def fetch(self, parameters: Iterable[nn.Parameter], device: torch.device | None = None) -> None:
         """Brings parameters into memory, in the precision that was asked for."""
         for parameter in parameters:
-            is_cast = parameter.is_floating_point() and parameter not in self._always_fp32
-            parameter.data = parameter.data.to(device, self._dtype if is_cast else None)
+            dtype = torch.float32 if parameter in self._always_fp32 else self._dtype
+            parameter.data = parameter.data.to(device, dtype if parameter.is_floating_point() else None)
 
     def fetch_all_but_blocks(self, device: torch.device | None = None) -> None:
         """The blocks' vectors come too: they are small, and an adapter may overwrite them."""
@@ -94,11 +93,12 @@ def move_buffers(model: Model, device: torch.device | None) -> None:
         buffer.data = buffer.data.to(device)
 
 
-def _rebuild_constants(model: Model, dtype: torch.dtype) -> None:
+def _rebuild_constants(model: Model, dtype: torch.dtype, always_fp32: set[Tensor]) -> None:
     """Buffers that are in no file, such as Gemma's embedding scale, were computed in the precision of the files."""
     with init_empty_weights(include_buffers=False):
         twin = type(model)._from_config(model.config, dtype=dtype)
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():
         wanted = twin.get_buffer(name)
-        buffer.data = buffer.data.to(wanted.dtype) if name in stored else wanted.data
+        stored_as = torch.float32 if buffer in always_fp32 else wanted.dtype
+        buffer.data = buffer.data.to(stored_as) if name in stored else wanted.data

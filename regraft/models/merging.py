@@ -18,11 +18,11 @@ from regraft.lora.files import read_settings
 from regraft.models import embeddings
 from regraft.models.blocks import find_blocks
 from regraft.models.card import CARD, Card, embedding_format_of, read_card
-from regraft.models.drift import compare, logits_of
+from regraft.models.drift import Pass, compare, run_probe
 from regraft.models.fit import warn_of_tokens_without_rows
 from regraft.models.framing import save_format
 from regraft.models.jobs import MERGE_REPORT, MergeJob
-from regraft.models.loading import TORCH_DTYPES, Model, attach_whole_adapter, best_device
+from regraft.models.loading import TORCH_DTYPES, Model, attach_whole_adapter, best_device, kept_in_fp32
 from regraft.models.mapped import MappedModel
 from regraft.models.quantized import round_block
 from regraft.models.sentence_files import read_sentence_files, write_sentence_files
@@ -44,32 +44,36 @@ def merge_and_verify(job: MergeJob) -> None:
     trusted = job.base.trust_remote_code
     tokenizer = load_tokenizer(tokenizer_folder(job.adapter, job.base.folder), trusted)
     rows = _probe_rows(job, tokenizer)
-    base_logits, expected = _merge(job, tokenizer, rows)
-    actual = _streamed_logits(job, MappedModel(job.out, job.dtype, trusted, job.out.parent, job.base.headless), rows)
+    base, expected = _merge(job, tokenizer, rows)
+    actual = _streamed(job, MappedModel(job.out, job.dtype, trusted, job.out.parent, job.base.headless), rows, expected)
     is_exact = job.dtype == "fp32"
-    rounded_base = base_logits if is_exact else _streamed_logits(job, _open_base(job, job.dtype, len(tokenizer)), rows)
-    report = compare(expected, actual, base_logits, rounded_base, job.dtype)
+    rounded_base = base if is_exact else _streamed(job, _open_base(job, job.dtype, len(tokenizer)), rows, base)
+    report = compare(expected, actual, base, rounded_base, job.dtype)
     report.model_copy(update={"compared": "states" if job.base.headless else "logits"}).save(job.out / MERGE_REPORT)
 
 
-def _merge(job: MergeJob, tokenizer: Tokenizer, rows: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Writes the merged files. Returns the fp32 logits of the base, and of base + adapter before merging."""
+def _merge(job: MergeJob, tokenizer: Tokenizer, rows: list[list[int]]) -> tuple[Pass, Pass]:
+    """Writes the merged files. Returns the fp32 passes of the base, and of base + adapter before merging."""
     mapped = _open_base(job, "fp32", len(tokenizer))
     with mapped.streaming():
-        base_logits, was_tied = logits_of(mapped.model, rows), embeddings.is_tied(mapped.model)
+        base, was_tied = run_probe(mapped.model, rows), embeddings.is_tied(mapped.model)
         if _rewrites_base(job.adapter):
             mapped.fetch(mapped.model.parameters())
         model = attach_whole_adapter(mapped.model, job.adapter, len(tokenizer), job.base.pin.source)
-        expected = logits_of(model, rows)
+        expected = run_probe(model, rows)
     embeddings.separate_tables(model)
+    dtype = TORCH_DTYPES[job.dtype]
+    unrounded = kept_in_fp32(mapped.model, dtype)
     for block in find_blocks(mapped.model):
-        _merge_block(mapped, block, TORCH_DTYPES[job.dtype])
+        _merge_block(mapped, block, dtype, unrounded)
     with warnings.catch_warnings(action="ignore"):  # that the blocks are merged already
-        merged = model.merge_and_unload().to(TORCH_DTYPES[job.dtype])
+        merged = model.merge_and_unload()
+    for tensor in {*merged.parameters(), *merged.buffers()} - kept_in_fp32(merged, dtype):
+        tensor.data = tensor.data.to(dtype if tensor.is_floating_point() else None)
     if was_tied:
         embeddings.tie_if_equal(merged)
     _save(merged, tokenizer, job)
-    return base_logits, expected
+    return base, expected
 
 
 def _open_base(job: MergeJob, dtype: Dtype, vocabulary_size: int) -> MappedModel:
@@ -91,14 +95,14 @@ def _rewrites_base(adapter: Path) -> bool:
     return bool(config.get("modules_to_save")) or config.get("init_lora_weights", True) not in (True, False, "gaussian")
 
 
-def _merge_block(mapped: MappedModel, block: torch.nn.Module, dtype: torch.dtype) -> None:
+def _merge_block(mapped: MappedModel, block: torch.nn.Module, dtype: torch.dtype, unrounded: set[torch.Tensor]) -> None:
     mapped.fetch(block.parameters())
     for layer in block.modules():
         if isinstance(layer, BaseTunerLayer):
             layer.merge()
     for name, weight in block.named_parameters():
         if weight.ndim > 1 and weight.is_floating_point() and "lora_" not in name:
-            weight.data = mapped.spill(weight.data.to(dtype))
+            weight.data = mapped.spill(weight.data if weight in unrounded else weight.data.to(dtype))
 
 
 def _save(model: Model, tokenizer: Tokenizer, job: MergeJob) -> None:
@@ -147,7 +151,7 @@ def _probe_rows(job: MergeJob, tokenizer: Tokenizer) -> list[list[int]]:
     return [row[: job.base.shape.max_positions] for row in [*rows, latest_tokens] if row]
 
 
-def _streamed_logits(job: MergeJob, mapped: MappedModel, rows: list[list[int]]) -> torch.Tensor:
+def _streamed(job: MergeJob, mapped: MappedModel, rows: list[list[int]], routed_as: Pass) -> Pass:
     # Half precision is slow on many CPUs. fp32 stays there, so that it rounds as the expected logits did.
     with mapped.streaming(None if job.dtype == "fp32" else best_device()):
-        return logits_of(mapped.model, rows)
+        return run_probe(mapped.model, rows, routed_as)
