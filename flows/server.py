@@ -27,8 +27,7 @@ _START_SECONDS = 180
 
 @contextmanager
 def prefect_server() -> Iterator[None]:
-    if url := get_current_settings().api.url:
-        _require_reachable(url)
+    if reachable_server():
         yield
         return
     with embedded_server() as url, temporary_settings({PREFECT_API_URL: url}):
@@ -41,9 +40,15 @@ def prefect_server() -> Iterator[None]:
 
 
 def require_own_server() -> None:
-    if not (url := get_current_settings().api.url):
+    if not reachable_server():
         raise InputError("This needs a Prefect server. Start one with 'prefect server start', and set PREFECT_API_URL.")
-    _require_reachable(url)
+
+
+def reachable_server() -> str | None:
+    """The user's own, or None if they have named none. One that does not answer is an error."""
+    if url := get_current_settings().api.url:
+        _require_reachable(url)
+    return url or None
 
 
 @contextmanager

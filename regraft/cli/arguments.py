@@ -11,7 +11,7 @@ from regraft.config.schema import Dtype
 from regraft.errors import InputError
 
 _OVERRIDES = "Any config key can be overridden, as in --train.lr=1e-4. Later files win, and overrides win over files."
-_TAKE_OVERRIDES = {"run", "tune", "sweep", "check", "evaluate", "promote", "deploy"}
+_TAKE_OVERRIDES = {"run", "tune", "sweep", "check", "evaluate", "promote", "deploy", "doctor"}
 _OWN_PRECISION = "the one it was trained or merged in; for other models bf16 on a GPU, and fp32 on a CPU"
 
 _Commands = dict[str, argparse.ArgumentParser]
@@ -166,6 +166,10 @@ def _export(command: argparse.ArgumentParser) -> None:
     command.add_argument("--adapter", action="store_true", help="only the adapter, for vLLM's LoRA serving")
 
 
+def _doctor(command: argparse.ArgumentParser) -> None:
+    command.add_argument("configs", nargs="*", metavar="CONFIG", help="YAML files whose storage and precision to check")
+
+
 def _gc(command: argparse.ArgumentParser) -> None:
     command.add_argument("--yes", action="store_true", help="delete; without it, the files are only listed")
 
@@ -221,6 +225,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "rollback": ("go back to the previous champion", _name),
     "deploy": ("run a flow on a schedule, on a Prefect work pool", _deploy),
     "export": ("write a model's files for an inference server", _export),
+    "doctor": ("check that this machine is fit to train", _doctor),
     "gc": ("free disk space", _gc),
     "ui": ("open MLflow's UI", _ui),
 }

@@ -29,6 +29,7 @@ class Output:
     document: dict[str, Any]
     """For `--json`."""
     display: list[RenderableType]
+    exit_status: int = 0
 
 
 def run(arguments: Namespace) -> Output | None:
@@ -164,6 +165,15 @@ def export(arguments: Namespace) -> Output:
     return Output(exported.content(), operations.export(exported.content()))
 
 
+def doctor(arguments: Namespace) -> Output:
+    config = load_config_without_training(arguments.configs, arguments.overrides)
+    from regraft.doctor.examination import examine
+
+    checks = [check.model_dump() for check in examine(config)]
+    document = {"ok": all(check["status"] != "failed" for check in checks), "checks": checks}
+    return Output(document, operations.examination(document), exit_status=0 if document["ok"] else 1)
+
+
 def gc(arguments: Namespace) -> Output:
     from regraft.scheduling.retention import collect_garbage
 
@@ -198,6 +208,6 @@ COMMANDS: dict[str, Callable[[Namespace], Output | None]] = {
     command.__name__: command
     for command in (
         *(init, run, check, tune, sweep, merge, evaluate, predict, adapter),
-        *(status, promote, rollback, deploy, export, gc, ui),
+        *(status, promote, rollback, deploy, export, doctor, gc, ui),
     )
 }

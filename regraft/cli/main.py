@@ -33,12 +33,11 @@ def main(words: list[str] | None = None) -> int:
     collect_seldom()
     _set_up_output()
     try:
-        _run_command(sys.argv[1:] if words is None else words)
+        return _run_command(sys.argv[1:] if words is None else words)
     except Exception as error:
         return _fail(*_message_and_status(error))
     except KeyboardInterrupt:
         return _fail("Interrupted. The same command goes on from where this one stopped.", 1)
-    return 0
 
 
 def _message_and_status(error: Exception) -> tuple[str, int]:
@@ -51,7 +50,7 @@ def _message_and_status(error: Exception) -> tuple[str, int]:
     return f"regraft has a bug. Please report this:\n{traceback.format_exc()}", 1
 
 
-def _run_command(words: list[str]) -> None:
+def _run_command(words: list[str]) -> int:
     arguments = parse_arguments(words)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -63,6 +62,7 @@ def _run_command(words: list[str]) -> None:
         print(json.dumps(output.document, indent=2))
     elif output:
         Console(highlight=False, soft_wrap=True).print(*output.display, sep="\n")
+    return output.exit_status if output else 0
 
 
 def _fail(message: str, status: int) -> int:

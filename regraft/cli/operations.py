@@ -1,4 +1,4 @@
-"""The terminal's side of deploying, exporting and freeing disk."""
+"""The terminal's side of deploying, exporting, checking a machine and freeing disk."""
 
 import json
 from contextlib import suppress
@@ -7,6 +7,8 @@ from typing import Any
 from rich.console import RenderableType
 from rich.filesize import decimal
 from rich.text import Text
+
+_STATUS_STYLES = {"ok": "green", "failed": "bold red", "skipped": "dim"}
 
 
 def job_variables(assignments: list[tuple[str, str]]) -> dict[str, Any]:
@@ -36,6 +38,15 @@ def export(document: dict[str, Any]) -> list[RenderableType]:
         Text(f"Exported {'the adapter of ' if document['kind'] == 'adapter' else ''}{what} to {document['out']}."),
         Text(f"To serve it{', from a local copy' if '://' in document['out'] else ''}: {document['serve_command']}"),
     ]
+
+
+def examination(document: dict[str, Any]) -> list[RenderableType]:
+    lines: list[RenderableType] = []
+    for check in document["checks"]:
+        status = f"{check['status']:<8}", _STATUS_STYLES[check["status"]]
+        lines.append(Text.assemble(status, f"{check['name']:<9} {check['detail']}"))
+        lines += [Text(f"{'':18}{check['remedy']}", style="bold")] if check["remedy"] else []
+    return [*lines, Text(f"This machine is {'' if document['ok'] else 'not '}fit to train.", style="bold")]
 
 
 def garbage(document: dict[str, Any]) -> list[RenderableType]:

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from queue import SimpleQueue
 from subprocess import PIPE, Popen
 from typing import IO, Any, Protocol
@@ -18,6 +19,7 @@ Message = dict[str, Any]
 Inbox = SimpleQueue[tuple["Worker", Message]]
 
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
+_ABOVE_PACKAGE = Path(__file__).resolve().parents[2]
 
 
 class Process(Stoppable, Protocol):
@@ -38,7 +40,17 @@ class Process(Stoppable, Protocol):
 def start_child(environment: Mapping[str, str], imports: Sequence[str] = (), **streams: Any) -> Popen[str]:
     command = [sys.executable, "-P", "-m", "regraft.processes.child", *imports]
     pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE} | streams
-    return spawn(command, env={**os.environ, **_QUIET, **enclosed_environment(), **environment}, **pipes)
+    return spawn(
+        command, env=_with_checkout({**os.environ, **_QUIET, **enclosed_environment(), **environment}), **pipes
+    )
+
+
+def _with_checkout(environment: dict[str, str]) -> dict[str, str]:
+    """`python -m regraft` runs in a clone that is not installed, but a child does not import from its folder."""
+    if not (_ABOVE_PACKAGE / "pyproject.toml").is_file():
+        return environment
+    folders = filter(None, [environment.get("PYTHONPATH"), str(_ABOVE_PACKAGE)])
+    return environment | {"PYTHONPATH": os.pathsep.join(folders)}
 
 
 class Worker:

@@ -52,8 +52,8 @@ class DebugLog(logging.Handler):
         self._pending: list[str] = []
         self._path: Path | None = None
 
-    def keep_in(self, folder: Path) -> None:
-        self._path = folder / "debug.log"
+    def keep_in(self, folder: Path, name: str = "debug.log") -> None:
+        self._path = folder / name
         self._write()
 
     def emit(self, record: logging.LogRecord) -> None:

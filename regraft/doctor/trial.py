@@ -1,0 +1,154 @@
+"""Takes a small random model through a run's own steps, and compares each with plain fp32."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from regraft.config import Config, load_config
+from regraft.doctor.checks import NotApplicableError
+from regraft.errors import RegraftError
+from regraft.evaluation.scores import EvalFolder, ensure_evaluated
+from regraft.lora.files import ADAPTER_WEIGHTS
+from regraft.models import machine
+from regraft.models.jobs import MERGE_REPORT, MergeReport, ensure_initial_adapter
+from regraft.processes.jobs import run_job
+from regraft.promotion.locating import Loading, of_folder
+from regraft.records import Record
+from regraft.runs.merging import ensure_merged
+from regraft.runs.run import Run, rehearse
+from regraft.training.checkpoints import STATE, TrainingState, checkpoint_path, ensure_final_adapter
+from regraft.training.history import read_history
+from regraft.training.launch import ensure_trained, run_on_ranks
+
+_STEPS, _SAVED_STEP, _STALL_MINUTES = 16, 8, 3
+# The relative error that rounding explains in a loss, and in the adapter's update.
+_LOSS_TOLERANCE, _UPDATE_TOLERANCE = {"fp32": 1e-3, "bf16": 0.02}, {"fp32": 0.01, "bf16": 0.1}
+
+
+class RandomModelJob(Record):
+    out: Path
+
+
+class Trial:
+    """Each method is a check, and builds on the ones before. REGRAFT_HOME must be a scratch folder."""
+
+    def __init__(self, folder: Path, config: Config) -> None:
+        self._folder, self._config = folder, config
+
+    def communicate(self) -> str:
+        job = self._run.train_job
+        if job.setup.ranks == 1:
+            raise NotApplicableError("Training uses one process.")
+        run_on_ranks("A sum", "regraft.doctor.children:sum_over_ranks", job, job.setup, lambda _: None, _STALL_MINUTES)
+        return f"{job.setup.ranks} processes summed a tensor through {'NCCL' if machine.gpu_count() else 'gloo'}."
+
+    def train(self) -> str:
+        state = _train(self._run)
+        if not state.fast_path:
+            raise RegraftError(f"Training took the plain path, because {state.plain_because}.")
+        if self._run.setup.compile is True and not state.compiled:
+            raise RegraftError("The blocks could not be compiled. Install a C compiler and Python's headers.")
+        return f"{state.steps} steps in {self._precision}: {state.in_words()}."
+
+    def compare_with_fp32(self) -> str:
+        _train(self._reference)
+        losses = ([step.loss for step in read_history(run.folder.history)] for run in (self._run, self._reference))
+        loss_error = self._within(_LOSS_TOLERANCE, "The losses differ from plain fp32's", *losses)
+        updates = map(_update_of, (self._run, self._reference))
+        update_error = self._within(_UPDATE_TOLERANCE, "The adapter's update differs from plain fp32's", *updates)
+        return f"The losses are within {loss_error:.2%} of the plain path's, and the update within {update_error:.2%}."
+
+    def resume(self) -> str:
+        run, unbroken = self._run, _update_of(self._run)
+        for later in (run.folder.adapter, checkpoint_path(run.folder.checkpoints, _STEPS)):
+            shutil.rmtree(later)
+        if (step := _train(run).resumed_from_step) != _SAVED_STEP:
+            raise RegraftError(f"Training resumed from step {step}, although step {_SAVED_STEP} had been saved.")
+        error = self._within(_UPDATE_TOLERANCE, "The update differs from the unbroken run's", _update_of(run), unbroken)
+        return f"From step {step}, the update is within {error:.2%} of the unbroken run's."
+
+    def merge(self) -> str:
+        ensure_merged(self._run)
+        report = MergeReport.load(self._run.folder.merged / MERGE_REPORT)
+        return f"The merge error in {report.dtype} is {report.drift:.2g}, and the tolerance {report.tolerance:.2g}."
+
+    def score(self) -> str:
+        models = {
+            "candidate": of_folder(self._run.folder.merged, "the merged model", Loading()),
+            "reference": of_folder(self._reference.folder.adapter, "the fp32 adapter", Loading()),
+        }
+        ensure_evaluated(models, self._run.exams, self._run.folder.eval)
+        found, wanted = (EvalFolder(root=self._run.folder.eval).scores().metrics[role] for role in models)
+        self._within(_LOSS_TOLERANCE, "The held-out loss differs from fp32's", [found["loss"]], [wanted["loss"]])
+        if found["exact_match"] != wanted["exact_match"]:
+            raise RegraftError(
+                f"{found['exact_match']:.0%} of the answers are right, in fp32 {wanted['exact_match']:.0%}."
+            )
+        return (
+            f"The merged model's held-out loss is {found['loss']:.4f}, and fp32's {wanted['loss']:.4f}. "
+            f"Both generate {found['exact_match']:.0%} of the answers right."
+        )
+
+    @cached_property
+    def _run(self) -> Run:
+        """With those of the user's settings that choose the kernels and the processes."""
+        train = self._config.train
+        own = {"train.precision": train.precision, "train.ranks": "auto" if train.hostfile else train.ranks}
+        return self._planned("doctor", own | {"train.compile": machine.gpu_count() > 0 and train.compile is not False})
+
+    @cached_property
+    def _reference(self) -> Run:
+        return self._planned("reference", {"train.precision": "fp32", "train.fast_path": False, "train.ranks": 1})
+
+    @property
+    def _precision(self) -> str:
+        return machine.resolve_precision(self._run.plan.precision)
+
+    def _planned(self, name: str, settings: dict[str, object]) -> Run:
+        if not (base := self._folder / "base").exists():
+            run_job("Creating a model", "regraft.doctor.children:save_random_model", RandomModelJob(out=base))
+        common = {
+            "name": name,
+            "model.base": base,
+            "model.quantization": self._config.model.quantization,
+            "data.train": _write_rows(self._folder / "train.jsonl", range(48)),
+            "data.eval": _write_rows(self._folder / "eval.jsonl", range(100, 124)),
+            "gate.metric": "exact_match",
+            "train.max_steps": _STEPS,
+            "train.save_every": _SAVED_STEP,
+            "train.batch_size": 8,
+            "train.lr": 3e-3,
+            "train.eps": 1e-4,  # With a small one, Adam magnifies the rounding of gradients near zero.
+            "train.stall_minutes": _STALL_MINUTES,
+        }
+        return rehearse(load_config(overrides=common | settings))
+
+    def _within(self, tolerances: dict[str, float], fault: str, found: object, wanted: object) -> float:
+        error = float(np.linalg.norm(np.asarray(found) - np.asarray(wanted)) / np.linalg.norm(np.asarray(wanted)))
+        if not error <= (tolerance := tolerances[self._precision]):  # written so that NaN fails
+            raise RegraftError(f"{fault} by {error:.1%}, and rounding explains only {tolerance:.1%}.")
+        return error
+
+
+def _write_rows(path: Path, numbers: Iterable[int]) -> Path:
+    """Of unequal lengths, with a shared prefix. One answer is learnt so firmly that no rounding changes it."""
+    rows = ({"prompt": f"Is machine {n}{', too,' * (n % 4)} fit to train?", "completion": "Ready"} for n in numbers)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def _train(run: Run) -> TrainingState:
+    ensure_initial_adapter(run.adapter_job)
+    ensure_trained(run.train_job)
+    ensure_final_adapter(run.folder.checkpoints, run.plan.steps, run.folder.adapter)
+    return TrainingState.load(run.folder.adapter / STATE)
+
+
+def _update_of(run: Run) -> np.ndarray:
+    start, end = (load_file(folder / ADAPTER_WEIGHTS) for folder in (run.folder.initial_adapter, run.folder.adapter))
+    return np.concatenate([(end[name] - start[name]).ravel() for name in sorted(end)])

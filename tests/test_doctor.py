@@ -1,0 +1,127 @@
+"""`regraft doctor` passes on a sound machine, and each of its checks can fail."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+from regraft.cli.main import main
+from regraft.doctor import hardware, trial
+from regraft.evaluation import scoring
+from regraft.models import merging
+from regraft.packing import paths
+from regraft.training.engine import Engine
+
+from servers import free_port
+
+ROOT = Path(__file__).parents[1]
+OF_A_RUN = ["training", "fp32", "resuming", "merging", "scoring"]
+# What a machine lacks that has only torch, transformers, PEFT and DeepSpeed. regraft's own install is hidden too.
+BARE_MACHINE = """
+import socket, sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder).lower()]
+sys.modules.update(dict.fromkeys(["mlflow", "prefect", "sqlalchemy", "optuna", "openpyxl", "bitsandbytes"]))
+socket.socket.connect = None
+"""
+
+
+def statuses(report):
+    return {check["name"]: check["status"] for check in report["checks"]}
+
+
+def test_from_a_bare_checkout_two_processes_pass_every_check_and_leave_only_a_log(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BARE_MACHINE)
+    command = [sys.executable, "-m", "regraft", "doctor", "--train.ranks=2", "--json"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["ok"]) == (0, True), done.stdout
+    assert statuses(report) == {
+        **dict.fromkeys(["torch", "devices", "disk", "nccl", *OF_A_RUN], "ok"),
+        **dict.fromkeys(["driver", "mlflow", "prefect", "storage"], "skipped"),
+    }
+    assert "mlflow is not installed" in done.stdout
+    assert "100% of the answers" in report["checks"][-1]["detail"]
+    assert [path.name for path in (tmp_path / "home").iterdir()] == ["doctor.log"]
+
+
+@pytest.fixture
+def doctor(regraft, one_rank_world, monkeypatch):
+    from regraft.models import jobs
+
+    monkeypatch.setattr(trial, "run_job", jobs.run_job)
+    return lambda *words, status: regraft("doctor", *words, status=status, output="json")
+
+
+def test_the_gpus_kernel_in_bf16_passes(doctor, flash_kernel):
+    report = statuses(doctor("--train.precision=bf16", status=0))
+    assert ([report[name] for name in OF_A_RUN], bool(flash_kernel)) == (["ok"] * 5, True)
+
+
+def scaled_states(*arguments, sound=paths.hidden_states):
+    return sound(*arguments) * 1.01
+
+
+def larger_steps_on_the_fast_path(engine, lr, sound=Engine.step):
+    return sound(engine, lr * (1.05 if engine._trainee.setup.fast_path else 1))
+
+
+def spoilt_merge(model, tokenizer, job, sound=merging._save):
+    model.model.norm.weight.data *= 1.01
+    sound(model, tokenizer, job)
+
+
+def shorter_answers_of_the_merged_model(path, prompts, allowance, stop_ids, sound=scoring.generate):
+    return sound(path, prompts, 1 if "merged" in path.model.name_or_path else allowance, stop_ids)
+
+
+FAULTS = {
+    "training": (paths, "hidden_states", scaled_states, "took the plain path, because on packed rows"),
+    "fp32": (Engine, "step", larger_steps_on_the_fast_path, "differ from plain fp32's"),
+    "resuming": (Engine, "restore_moments", lambda *_: None, "differs from the unbroken run's"),
+    "merging": (merging, "_save", spoilt_merge, "does not behave like the adapter"),
+    "scoring": (scoring, "generate", shorter_answers_of_the_merged_model, "0% of the answers are right, in fp32 100%"),
+}
+
+
+@pytest.mark.parametrize("broken", FAULTS)
+def test_each_step_of_the_trial_notices_its_own_fault(doctor, monkeypatch, broken):
+    monkeypatch.setattr(*FAULTS[broken][:3])
+    checks, at = doctor(status=1)["checks"][-5:], OF_A_RUN.index(broken)
+    assert [check["status"] for check in checks] == ["ok"] * at + ["failed"] + ["skipped"] * (4 - at)
+    assert (FAULTS[broken][3] in checks[at]["detail"], "doctor.log" in checks[at]["remedy"]) == (True, True)
+
+
+@pytest.fixture
+def without_the_trial(monkeypatch):
+    monkeypatch.setattr("regraft.doctor.examination._try_a_run", lambda *_, **__: [])
+
+
+def test_servers_and_storage_that_answer(doctor, without_the_trial, on_server, prefect_url, config_file, tmp_path):
+    with temporary_settings({PREFECT_API_URL: prefect_url}):
+        report = statuses(doctor(config_file, "--storage=mirror", status=0))
+    assert [report[name] for name in ("mlflow", "prefect", "storage")] == ["ok"] * 3
+    assert list((tmp_path / "mirror").iterdir()) == []
+
+
+def test_each_failure_is_shown_with_its_remedy_and_no_password(without_the_trial, monkeypatch, capsys, config_file):
+    nowhere = f"http://me:hunter2@127.0.0.1:{free_port()}"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", nowhere)
+    monkeypatch.setattr(hardware, "_LEAST_FREE_GIB", shutil.disk_usage(".").total)
+    with temporary_settings({PREFECT_API_URL: nowhere}):
+        assert main(["doctor", f"--storage={config_file}/below-a-file"]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    remedies = {line.split()[1]: lines[at + 1].strip() for at, line in enumerate(lines) if line.startswith("failed")}
+    assert remedies == {
+        "disk": "Free space, as with 'regraft gc --yes', or set REGRAFT_HOME to a larger disk.",
+        "mlflow": "Check the server and MLFLOW_TRACKING_URI.",
+        "prefect": "Start it, or unset PREFECT_API_URL.",
+        "storage": "Name an existing bucket or a folder that you may write to.",
+    }
+    assert lines[-1] == "This machine is not fit to train."
+    assert "hunter2" not in "".join(lines) + Path("home/doctor.log").read_text()
