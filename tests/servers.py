@@ -81,7 +81,20 @@ def serve_folder(folder):
 
 def serve_hub(repo, folder, token=None):
     """The parts of the Hugging Face hub's API that serve one model or data set. With a token, it is gated."""
+    return serve(_hub(repo, folder, token))
 
+
+def serve_models(folder):
+    """A hub that has each subfolder as org/NAME."""
+
+    def respond(path, request):
+        name = path.partition("/org/")[2].partition("/")[0]
+        return _hub(f"org/{name}", folder / name)(path, request)
+
+    return serve(respond)
+
+
+def _hub(repo, folder, token=None):
     def entry(path):
         name = str(path.relative_to(folder))
         if path.is_dir():
@@ -115,7 +128,7 @@ def serve_hub(repo, folder, token=None):
         files = [{"rfilename": entry(file)["path"]} for file in folder.rglob("*") if file.is_file()]
         return 200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": files}).encode()
 
-    return serve(respond)
+    return respond
 
 
 @contextmanager
@@ -138,6 +151,13 @@ def kill_all(process):
         for member in [process, *process.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
+
+
+def is_training(process):
+    """Only a rank has the training tokens mapped."""
+    with suppress(psutil.Error):
+        return any(region.path.endswith("tokens.bin") for region in process.memory_maps())
+    return False
 
 
 def has_ended(process):
