@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import AutoTokenizer
 
 from regraft import InputError
@@ -41,8 +43,10 @@ def test_evaluate_scores_a_model_however_it_is_named_as_the_run_did(plan, finish
     other_prompt = ["--data.prompt=Unheard of: {text}", "--data.completion={label}"]
     for model in (run.name, run.folder.root, run.folder.adapter, shutil.copytree(run.folder.merged, "copy")):
         assert evaluated(model) == evaluated(model, *other_prompt) == expected["candidate"]
-    half = evaluated(run.name, "--dtype=bf16")["loss"]
-    assert evaluated(run.name)["loss"] != half == pytest.approx(evaluated(run.name)["loss"], rel=0.05)
+    dtypes = set()
+    with register_module_forward_hook(lambda _, __, output: dtypes.add(getattr(output, "dtype", None))):
+        half = evaluated(run.name, "--dtype=bf16")["loss"]
+    assert (half, dtypes - {None}) == (pytest.approx(evaluated(run.name)["loss"], rel=0.05), {torch.bfloat16})
     with serve_hub("org/tiny", base) as url:
         use_hub(url)
         assert evaluated("org/tiny", "--data.prompt={text}\n", "--data.completion={label}") == expected["base"]

@@ -30,7 +30,7 @@ from regraft.training.history import read_history
 
 from commands import Command, champion
 from reference import assert_same_weights, plain_training, state_of, weights_of
-from servers import Relay, free_port, has_ended, kill_all, serve_hub, wait_until
+from servers import Relay, free_port, has_ended, is_training, kill_all, serve_hub, wait_until
 from tiny import parity_rows, write_jsonl
 
 
@@ -102,11 +102,11 @@ def test_a_disk_that_fills_during_a_checkpoint_and_then_during_the_merge(
 @pytest.mark.parametrize(("fault", "message"), [("kill", "ended by SIGKILL"), ("suspend", "made no progress")])
 def test_when_one_rank_dies_or_hangs_all_end_and_training_goes_on(plan, train, monkeypatch, caplog, fault, message):
     run = plan(train__ranks=2, train__max_steps=60, train__save_every=2, train__lr=1e-3, train__stall_minutes=600)
-    others, ranks = psutil.Process().children(), []
+    ranks = []
 
     def strike(step):
         if step.step == 3:
-            ranks.extend(child for child in psutil.Process().children() if child not in others)
+            ranks.extend(filter(is_training, psutil.Process().children()))
             getattr(ranks[-1], fault)()
 
     # The limit must allow for the ranks' start on a slow machine, so after the fault the clock runs out at once.

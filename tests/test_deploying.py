@@ -20,7 +20,7 @@ from regraft.training.checkpoints import latest_checkpoint
 from regraft.training.history import read_history
 
 from pools import connected, create_pool, ending, events_of, runs_of
-from servers import PREFECT, has_ended, serve_prefect, wait_until, work
+from servers import PREFECT, has_ended, is_training, serve_prefect, wait_until, work
 
 DEPLOYMENTS = Path(__file__).parents[1] / "deployments"
 REMOTE = ["--model.base=org/model", "--data.train=s3://bucket/train.csv", "--data.eval=${DATA}/eval.csv"]
@@ -44,12 +44,6 @@ def prefect(server):
 
 def flags(overrides):
     return [f"--{key}={value}" for key, value in overrides.items()]
-
-
-def is_training(process):
-    """A child on standby has the same command line, but no tokens mapped."""
-    is_child = "regraft.processes.child" in process.cmdline()
-    return is_child and any(region.path.endswith("tokens.bin") for region in process.memory_maps())
 
 
 def test_a_scheduled_run_promotes_the_next_finds_nothing_new_and_a_cancelled_one_leaves_no_process(
@@ -83,7 +77,7 @@ def test_a_scheduled_run_promotes_the_next_finds_nothing_new_and_a_cancelled_one
         wait_until(lambda: len(read_history(endless.history)) > 3, pause=0.5)
         assert ending(prefect, prefect.create_flow_run_from_deployment(deployed["id"])).name == "Cancelled"
         processes = worker.children(recursive=True)
-        assert any(map(is_training, processes))
+        assert any("regraft.processes.child" in process.cmdline() for process in filter(is_training, processes))
         prefect.set_flow_run_state(long.id, Cancelling())
         assert ending(prefect, long).name == "Cancelled"
         wait_until(lambda: all(map(has_ended, processes)))

@@ -23,8 +23,9 @@ from regraft.promotion import gated
 from regraft.tracking.tracker import Tracker
 from regraft.training.history import read_history
 
+from forks import fresh_interpreters
 from reference import assert_same_weights, completion_sequences, mean_loss, weights_of, with_adapter
-from servers import free_port, has_ended, is_healthy, serve_folder, wait_until
+from servers import free_port, has_ended, is_healthy, is_training, serve_folder, wait_until
 from tiny import parity_rows, write_jsonl
 
 TASKS = [
@@ -60,7 +61,7 @@ def listening_addresses(processes):
 
 def test_one_command_trains_merges_evaluates_and_tracks_without_leaking_a_secret(config_file, base, tmp_path, mlflow):
     secrets = ["in-the-environment", "in-a-url-login", "in-a-url-query"]
-    with serve_folder(tmp_path) as url:
+    with serve_folder(tmp_path) as url, fresh_interpreters():
         config = yaml.safe_load(config_file.read_text())
         config["data"]["eval"] = url + "/eval.jsonl?sig=${SIGNATURE}"
         config_file.write_text(yaml.safe_dump(config))
@@ -230,17 +231,20 @@ def test_a_cancelled_and_then_killed_run_leaves_no_process_and_ends_with_the_unb
     folder = plan(**settings).folder
 
     def interrupt(how, after_step):
+        """Whatever the flow has started ends with it. Returns the ranks, and the servers, that were among that."""
         with started(*words) as flow:
             wait_until(lambda: len(read_history(folder.history)) >= after_step or flow.poll() is not None)
             children = flow.children(recursive=True)
             assert listening_addresses([flow, *children]) == {"127.0.0.1"}
+            ranks = sum(map(is_training, children))
+            servers = [child for child in children if "prefect.server.api.server:create_app" in child.cmdline()]
             flow.send_signal(how)
             wait_until(lambda: all(map(has_ended, [flow, *children])))
-        return len(children)
+        return ranks, len(servers)
 
-    assert interrupt(signal.SIGKILL, after_step=15) == 4  # two ranks, the standby and the embedded Prefect server
+    assert interrupt(signal.SIGKILL, after_step=15) == (2, 1)
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
-    assert interrupt(signal.SIGTERM, after_step=45) == 3
+    assert interrupt(signal.SIGTERM, after_step=45) == (2, 0)
     assert "Traceback" not in Path("stderr.txt").read_text()
     stopped_at = len(read_history(folder.history))
     result = json.loads(subprocess.run([*REGRAFT, *words, "--json"], stdout=subprocess.PIPE, check=True).stdout)

@@ -18,7 +18,8 @@ from regraft.processes import follower
 from regraft.processes.hostfile import read_hostfile
 from regraft.processes.jobs import run_on
 from regraft.processes.meeting import hold_meeting
-from regraft.training.checkpoints import list_checkpoints
+from regraft.training.checkpoints import STATE, TrainingState, latest_checkpoint, list_checkpoints
+from regraft.training.history import read_history
 
 from reference import assert_matches_plain_training, state_of
 from test_processes import Job
@@ -139,8 +140,11 @@ def test_a_preemption_of_all_tasks_saves_the_step_in_progress(plan, start):
     for task in reversed(tasks):
         task.terminate()
     assert all(task.wait(120) for task in tasks)
-    (saved,) = list_checkpoints(plan(train__max_steps=5000).folder.checkpoints)
-    assert saved < 5000
+    folder = plan(train__max_steps=5000).folder
+    last, state = read_history(folder.history)[-1], TrainingState.load(latest_checkpoint(folder.checkpoints) / STATE)
+    assert list(list_checkpoints(folder.checkpoints)) == [last.step]
+    assert (state.steps, state.final_loss, state.ranks) == (last.step, last.loss, 2)
+    assert last.step % 5000, "this was a regular save"
 
 
 def test_under_srun_one_task_runs_the_flow_and_all_train(config_file, prefect_url):

@@ -27,6 +27,9 @@ def act(job: Job):
     logging.getLogger("regraft.child").warning("hello")
     print("error: noise from a library")
     yield Job(pid=os.getpid())
+    Path(f"began-{os.getpid()}").touch()
+    while len(list(Path().glob("began-*"))) < int(os.environ.get("TOGETHER", 0)):
+        time.sleep(0.01)
     match os.environ["ACTION"]:
         case "refuse":
             raise InputError("bad input")
@@ -44,8 +47,9 @@ def act(job: Job):
             time.sleep(600)
 
 
-def run(*actions, on_event=lambda event: None):
-    environments = [{"ACTION": action, "PYTHONPATH": str(Path(__file__).parent)} for action in actions]
+def run(*actions, on_event=lambda event: None, together=False):
+    common = {"PYTHONPATH": str(Path(__file__).parent), "TOGETHER": str(len(actions) * together)}
+    environments = [common | {"ACTION": action} for action in actions]
     run_job("Acting", "test_processes:act", Job(), on_event, environments)
 
 
@@ -69,26 +73,25 @@ def test_events_and_logs_come_back_and_noise_stays_in_the_debug_log(caplog):
     ],
 )
 def test_a_failure_keeps_its_kind_and_ends_the_other_children(action, error, message):
-    before = psutil.Process().children()
     with pytest.raises(error, match=message) as raised:
-        run("hang", action)
+        run("hang", action, together=True)
     assert raised.type is error
     if error is DiskFullError:  # A search must not hold it against the trial.
         with pytest.raises(DiskFullError):
             failure_of(raised.value)
-    assert psutil.Process().children() == before
+    assert [psutil.pid_exists(int(file.name.partition("-")[2])) for file in Path().glob("began-*")] == [False, False]
 
 
 def test_a_child_on_standby_does_job_after_job_until_it_fails_or_grows(monkeypatch):
     monkeypatch.setattr("regraft.processes.standby._IMPORTS", ())
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
-    before, pids = psutil.Process().children(), []
+    pids = []
     with worker_on_standby():
         for action in ("finish", "finish", "grow", "finish", "refuse", "finish"):
             with pytest.raises(InputError) if action == "refuse" else nullcontext():
                 run(action, on_event=lambda event: pids.append(event["pid"]))
     assert [pids.index(pid) for pid in pids] == [0, 0, 0, 3, 3, 5]
-    assert psutil.Process().children() == before
+    assert not any(map(psutil.pid_exists, pids))
 
 
 def test_a_failed_build_leaves_the_earlier_folder_whole(tmp_path):

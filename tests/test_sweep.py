@@ -242,6 +242,7 @@ def test_each_trial_gets_gpus_of_its_own(planned, monkeypatch, settings, expecte
     run = planned(train__precision="fp32", **settings).reference
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    monkeypatch.setattr(machine, "gpu_problem", lambda: None)
     monkeypatch.setattr(machine, "gpu_memory", lambda: 2**35)
     lanes = lanes_for(run)
     assert [lane.get("CUDA_VISIBLE_DEVICES") for lane in lanes] == expected

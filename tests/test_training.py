@@ -1,13 +1,23 @@
 """Real DeepSpeed engines against a textbook loop."""
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.modules.module import register_module_forward_hook
 
 from regraft import InputError, RegraftError
 from regraft.training.checkpoints import list_checkpoints
 from regraft.training.history import read_history
 
-from reference import assert_matches_plain_training, state_of, weights_of
+from reference import (
+    assert_matches_plain_training,
+    assert_same_weights,
+    plain_training,
+    state_of,
+    textbook_loop,
+    weights_of,
+    with_adapter,
+)
 from tiny import save_base
 
 ONE_AND_NINE_LABELS = [{"prompt": "7" * 11, "completion": "77"}, {"prompt": "Q", "completion": "12345678"}]
@@ -51,16 +61,37 @@ def test_rows_with_one_and_nine_labels_give_the_mean_over_tokens(plan, train, se
 
 
 def test_bf16_follows_fp32_and_keeps_fp32_weights(plan, train):
-    exact, rounded = (train(plan(train__precision=precision, train__zero=1)) for precision in ("fp32", "bf16"))
-    assert state_of(rounded).fast_path
-    assert state_of(rounded).final_loss == pytest.approx(state_of(exact).final_loss, rel=0.01)
-    assert state_of(rounded).final_loss != state_of(exact).final_loss
-    assert all((tensor != tensor.bfloat16().float()).any() for tensor in weights_of(rounded.folder.adapter).values())
+    computed_in = set()
+    with register_module_forward_hook(lambda one, _, out: computed_in.add(out.dtype) if is_an_mlp(one) else None):
+        run = train(plan(train__precision="bf16", train__zero=1))
+    assert (state_of(run).fast_path, computed_in) == (True, {torch.bfloat16})
+    assert [step.loss for step in read_history(run.folder.history)] == pytest.approx(plain_training(run)[1], rel=0.01)
+    assert all((tensor != tensor.bfloat16().float()).any() for tensor in weights_of(run.folder.adapter).values())
 
 
-def test_lora_dropout_takes_effect(plan, train):
-    without, with_dropout = (state_of(train(plan(lora__dropout=share))).final_loss for share in (0, 0.5))
-    assert without != with_dropout
+def is_an_mlp(module):
+    return type(module).__name__ == "LlamaMLP"
+
+
+def test_lora_dropout_drops_its_share_and_gives_the_weights_of_a_plain_loop_with_the_same_masks(plan, train):
+    masks = []
+
+    def note(module, inputs, output):
+        if isinstance(module, torch.nn.Dropout) and module.training:
+            masks.append(output != 0)
+
+    def repeat(module, inputs, output):
+        """A pack leaves out the last token, from which nothing is predicted."""
+        return output * torch.nn.functional.pad(next(waiting), (0, 0, 0, 1)) / 0.75
+
+    with register_module_forward_hook(note):
+        run = train(plan(lora__dropout=0.25, train__batch_size=1))
+    assert torch.cat([mask.flatten() for mask in masks]).float().mean() == pytest.approx(0.75, abs=0.01)
+    assert len({tuple(mask.flatten()[:64].tolist()) for mask in masks}) == len(masks) == 6 * 2 * 7  # steps and layers
+    waiting, model = iter(masks), with_adapter(run.base.folder, run.folder.initial_adapter, is_trainable=True)
+    for dropout in (module for module in model.modules() if isinstance(module, torch.nn.Dropout)):
+        dropout.register_forward_hook(repeat)
+    assert_same_weights(weights_of(run.folder.adapter), textbook_loop(run, model)[0])
 
 
 @pytest.mark.parametrize("zero", [0, 2])
