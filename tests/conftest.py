@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import pkgutil
@@ -67,6 +68,13 @@ def copied_mlflow_databases(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def away_from_the_users_prefect(tmp_path_factory):
     os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect-home"))
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection():
+    """Evaluation collects garbage, and would search all that the libraries and earlier tests have left, each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

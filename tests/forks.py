@@ -74,7 +74,9 @@ class ForkServer:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             command, environment = [sys.executable, __file__, str(theirs.fileno())], self._environment | _QUIET
-            self._process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()])
+            self._process = subprocess.Popen(
+                command, env=environment, stdout=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+            )
         return ours
 
 
@@ -136,6 +138,7 @@ def _take_over(streams, environment, folder):
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
+    sys.stdout = os.fdopen(1, "w", closefd=False)  # The old object knows only the old kind of file.
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
@@ -171,6 +174,7 @@ if __name__ == "__main__":
     gc.disable()
     for name in _IMPORTS:
         importlib.import_module(name)
+    sys.stdout.flush()
     gc.freeze()
     gc.enable()
     asked = _serve(socket.socket(fileno=int(sys.argv[1])))

@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -33,9 +34,16 @@ def record_provenance(run: Run) -> bool:
         command=shlex.join(map(redact, sys.argv)),
         python=platform.python_version(),
         platform=platform.platform(),
-        packages=dict(sorted((found.name, found.version) for found in metadata.distributions() if found.name)),
+        packages=_package_versions(),
     ).save(folder.root / "environment.json")
     return unchanged
+
+
+@cache
+def _package_versions() -> dict[str, str]:
+    """A distribution parses its file again for each of its own attributes."""
+    described = (found.metadata for found in metadata.distributions())
+    return dict(sorted((one["Name"], one["Version"]) for one in described if one and "Name" in one))
 
 
 class RedactingFormatter(logging.Formatter):
