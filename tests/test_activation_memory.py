@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 from regraft.data.examples import EMPTY
 from regraft.data.store import TokenStore
 from regraft.models.jobs import ensure_initial_adapter
+from regraft.search.engine.forecast import _survey_on_paper
 from regraft.training.language_model import LanguageModelTask
 from regraft.training.sizing import Appetite, choose_sizes
 from regraft.training.trainee import load_trainee
@@ -53,6 +54,8 @@ def test_the_estimate_is_within_a_fifth(plan, inline_jobs, tmp_path, family, row
     real = bytes_in_the_graph(task._plain.stage(batch)(), trainee.model)
     estimate = task._appetite._replace(logits=0).for_a_pass(rows * length, checkpointing=False)
     assert estimate == pytest.approx(real, rel=0.2)
+    # `regraft check` has only the architecture, and must still know of the experts' copy.
+    assert _survey_on_paper(run).appetite.constant == pytest.approx(task._appetite.constant, abs=0.05 * real)
 
 
 @pytest.mark.parametrize(("constant", "expected"), [(0, (4096, False)), (4, (2048, False)), (16, (8192, True))])

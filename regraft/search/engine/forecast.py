@@ -20,6 +20,7 @@ _PROCESS = 0.65 * 2**30
 # Of each matrix's inputs and outputs, about this share is kept for the backward pass.
 _KEPT_SHARE = 0.85
 _BYTES_OF_NF4, _BYTES_OF_A_TRAINED_WEIGHT = 0.5625, 12
+_EXPERT_LAYERS = {"gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3"}
 
 
 class Forecast(Record):
@@ -58,7 +59,9 @@ def _survey_on_paper(run: Run) -> Survey:
     texts = (
         run.plan.batch_size * (1 + run.config.embedding.group_size) / 2 if run.base.headless else run.plan.batch_size
     )
-    activations = _KEPT_SHARE * size * sum(sum(one.shape) for one in matrices.values())
+    chosen_widths, adapted_experts = _experts(run.config.lora, model)
+    activations = _KEPT_SHARE * size * (sum(sum(one.shape) for one in matrices.values()) + chosen_widths)
+    logits = BYTES_PER_LOGIT * len(table) * (not run.base.headless)
     return Survey(
         device_type="cuda" if gpus else "cpu",
         setup=run.setup.model_copy(update={"deepspeed": {"zero_optimization": {"stage": 0}}}),
@@ -68,7 +71,7 @@ def _survey_on_paper(run: Run) -> Survey:
         frozen=frozen,
         trained=trained,
         table=table.numel(),
-        appetite=Appetite(max(activations, 1), BYTES_PER_LOGIT * len(table) * (not run.base.headless), len(blocks)),
+        appetite=Appetite(max(activations, 1), logits, len(blocks), constant=size * adapted_experts),
         chunked_logits=True,
         chunk=CHUNK,
         longest_row=run.longest_row,
@@ -76,6 +79,17 @@ def _survey_on_paper(run: Run) -> Survey:
         step_tokens=round(texts * counts.train_tokens / counts.train_sequences),
         step_labels=round(texts * counts.label_tokens / counts.train_sequences),
     )
+
+
+def _experts(lora: LoraConfig, model: Any) -> tuple[int, int]:
+    """The inputs and outputs of the experts that one token chooses, and the weights that PEFT copies in each pass."""
+    modules = [module for name, module in model.named_modules() if name.endswith(".experts")]
+    stacks = [(module, one) for module in modules for one in module.parameters(recurse=False) if one.ndim == 3]
+    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+    is_named_at_all = lora.targets == "all-linear" or not _EXPERT_LAYERS.isdisjoint(lora.targets)
+    # PEFT finds the experts that a model's files hold as linear layers. Transposed ones never were.
+    adapted = (one for module, one in stacks if is_named_at_all and not getattr(module, "is_transposed", True))
+    return chosen * sum(sum(one.shape[1:]) for _, one in stacks), sum(one.numel() for one in adapted)
 
 
 def _trained_weights(lora: LoraConfig, model: Any, matrices: dict[str, Any]) -> int:
