@@ -9,13 +9,16 @@ import pytest
 from scipy import stats
 
 from regraft.config.judging import GateConfig, Guard
+from regraft.evaluation.outcomes import write_outcomes
+from regraft.evaluation.scores import SCORES, Details, EvalFolder, Scores
 from regraft.gate.guards import check_guard
 from regraft.gate.pairing import pair_rows
-from regraft.gate.verdict import weigh
+from regraft.gate.verdict import judge, weigh
 
 from tiny import outcome, scored
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "gate.py"))
+RIGHT_ANSWERS = {"candidate": 70, "base": 90, "champion": 40}
 
 
 def answered(rights, group=lambda number: number):
@@ -213,3 +216,33 @@ def test_a_guard_holds_up_to_its_limit(limits, passed, finding):
 
 def test_a_guard_without_rows_blocks():
     assert not check_guard(Guard(metric="exact_match", floor=0), contest(0, 0, 0), "version 1").passed
+
+
+def judged(folder, gate, vocabularies="aaa", **outcomes):
+    counts = {"in_training": 0, "too_long": 0, "cut_short": 0}
+    details = {role: Details(vocabulary=own, **counts) for role, own in zip(outcomes, vocabularies, strict=False)}
+    Scores(metrics={}, rows={}, details=details).save(folder / SCORES)
+    for role, rows in outcomes.items():
+        write_outcomes(folder / f"{role}.jsonl", rows)
+    return judge(gate, EvalFolder(root=folder), {role: f"the {role}" for role in outcomes})
+
+
+@pytest.mark.parametrize(("against", "passed"), [("champion", True), ("base", False)])
+def test_a_guard_is_held_against_the_rival_that_it_names(tmp_path, against, passed):
+    models = {role: answered([1] * right + [0] * (100 - right)) for role, right in RIGHT_ANSWERS.items()}
+    gate = GateConfig(metric="exact_match", guards=[Guard(metric="exact_match", max_drop=0.1, against=against)])
+    found = judged(tmp_path, gate, **models)
+    assert (found.passed, f"worse than the {against}" in found.guards[0].finding) == (passed, True)
+
+
+@pytest.mark.parametrize(("vocabularies", "metric"), [("aa", "loss"), ("ab", "loss_per_byte")])
+def test_equal_counts_of_other_tokens_are_still_compared_per_byte(tmp_path, vocabularies, metric):
+    rows = [outcome(number, label_tokens=2, label_bytes=8) for number in range(9)]
+    assert judged(tmp_path, GateConfig(), vocabularies, candidate=rows, champion=rows).metric == metric
+
+
+def test_a_chat_that_the_length_limit_cuts_at_another_turn_for_each_model_is_kept_out():
+    candidate, champion = answered([1] * 30), answered([0] * 10 + [1] * 20)
+    champion[:10] = [row.model_copy(update={"turns": 2}) for row in champion[:10]]
+    found = verdict(pair_rows(candidate, champion, "exact_match"))
+    assert (found.passed, found.gain, found.rows, found.rows_unlike) == (False, 0, 20, 10)

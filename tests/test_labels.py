@@ -239,3 +239,27 @@ def test_a_template_renders_as_it_will_at_inference_whatever_it_begins_with(star
     row = chat("Q", "A")
     expected = TOKENIZER.apply_chat_template(row["messages"], chat_template=start + CHATML, tokenize=False)
     assert TOKENIZER.decode(only_example(row, chat_template=start + CHATML).input_ids) + "\n" == expected
+
+
+@pytest.mark.parametrize(("max_length", "trained"), [(3, []), (4, [["7"]])])
+def test_a_prompt_needs_room_for_one_label(max_length, trained):
+    examples = encode({"prompt": "123", "completion": "789"}, "completion", max_length=max_length).examples
+    assert [trained_spans(TOKENIZER, example) for example in examples] == trained
+
+
+def test_a_chat_that_fills_the_limit_exactly_is_whole():
+    row = chat("One", "A", "Two", "B")
+    whole = only_example(row)
+    encoded = encode(row, max_length=len(whole))
+    assert (encoded.examples, encoded.truncated) == ([whole], False)
+
+
+def test_a_greeting_that_answers_nothing_is_context_only():
+    row = {"messages": [{"role": "assistant", "content": "Welcome"}, *chat("One", "A")["messages"]]}
+    example = only_example(row)
+    assert (trained_spans(TOKENIZER, example), "Welcome" in TOKENIZER.decode(example.input_ids)) == ([f"A{END}"], True)
+
+
+def test_a_template_that_ends_in_the_eos_token_gets_no_second_one():
+    example = only_example({"q": "Q", "a": "A"}, "completion", prompt="{q}", completion="{a}" + END)
+    assert trained_spans(TOKENIZER, example) == [f"A{END}"]

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from regraft import InputError, RegraftError
 from regraft.models import drift, merging
+from regraft.models.routing import Routing
 from regraft.runs.merging import ensure_merged, merge_source
 
 from reference import random_adapter, weights_of, with_adapter
@@ -251,3 +252,32 @@ def test_the_bases_generation_settings_are_kept(plan, train, tmp_path):
     ensure_merged(run)
     saved = json.loads((run.folder.merged / "generation_config.json").read_text())
     assert (saved["temperature"], set(saved["eos_token_id"])) == (0.6, {0, 2})
+
+
+def test_the_tolerance_is_three_times_what_rounding_does_to_the_base_and_nan_fails():
+    def compared(error):
+        base, routing = torch.zeros(4, 9), Routing()
+        logits = base + 10, base + 10 + error, base, base + 0.1
+        return drift.compare(*(drift.Pass(one, routing) for one in logits), "bf16")
+
+    assert compared(0.3).tolerance == pytest.approx(3 * 0.1 + 1e-4 * 10)
+    for error in (0.31, float("nan")):
+        with pytest.raises(RegraftError, match="does not behave like the adapter"):
+            compared(error)
+
+
+def test_another_precision_is_merged_anew(plan, train):
+    assert not ensure_merged(run := train(plan()))
+    assert [ensure_merged(plan(merge__dtype="bf16")) for _ in range(2)] == [False, True]
+    assert {one.dtype for one in load_file(run.folder.merged / "model.safetensors").values()} == {torch.bfloat16}
+
+
+def test_a_new_token_that_no_row_has_is_verified_too(plan, train, monkeypatch):
+    def save_and_spoil(model, tokenizer, job, save=merging._save):
+        model.get_input_embeddings().weight.data[-1] *= -1
+        save(model, tokenizer, job)
+
+    monkeypatch.setattr(merging, "_save", save_and_spoil)
+    run = train(plan(model__new_tokens="<unused>"))
+    with pytest.raises(RegraftError, match="does not behave like the adapter"):
+        ensure_merged(run)

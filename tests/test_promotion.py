@@ -16,6 +16,7 @@ from regraft import InputError
 from regraft.data.chat_template import built_in
 from regraft.errors import TransientError
 from regraft.evaluation.scores import EvalFolder
+from regraft.promotion import gated
 from regraft.promotion.by_hand import roll_back
 from regraft.promotion.contest import open_contest
 from regraft.promotion.gated import promote_if_better
@@ -180,6 +181,23 @@ def test_rollbacks_go_ever_further_back_and_hold_when_the_version_is_deleted(com
     MlflowClient().delete_model_version(on_server, "3")
     decision = compete(colours())[1]
     assert (decision.outcome, decision.passed, "rolled back" in decision.reason) == ("rejected", True, True)
+
+
+def test_a_model_that_is_rolled_back_while_a_second_run_uploads_it_stays_out(
+    plan, finish, colours, on_server, regraft, base, monkeypatch
+):
+    def overtaken(*arguments, upload=gated.upload_entry):
+        monkeypatch.setattr(gated, "upload_entry", upload)
+        assert decide(run, contest).version == 2
+        roll_back(on_server)
+        MlflowClient().delete_model_version(on_server, "2")
+        return upload(*arguments)
+
+    regraft("promote", base, f"--name={on_server}")
+    contest = finish(run := plan(**colours()))
+    monkeypatch.setattr(gated, "upload_entry", overtaken)
+    assert decide(run, contest) is None
+    assert Registry(on_server).read().aliases == {"champion": 1}
 
 
 @pytest.mark.parametrize("call", ["log_artifact", "set_registered_model_alias", "set_model_version_tag"])

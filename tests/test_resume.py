@@ -88,3 +88,28 @@ def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(plan, train):
     with pytest.raises(InputError, match="written by a newer regraft"):
         train(run)
     assert manifest.exists()
+
+
+def test_damaged_later_checkpoints_do_not_push_out_the_ones_that_a_resumed_run_saves(plan, train):
+    run = train(plan(train__save_every=1, train__keep_checkpoints=4))
+    shutil.rmtree(run.folder.adapter)
+    for step in (4, 5, 6):
+        os.truncate(run.folder.checkpoints / f"checkpoint-{step}" / "optimizer.safetensors", 100)
+    resumed, kept = plan(train__save_every=1, train__keep_checkpoints=2), {}
+    train(resumed, on_step=lambda step: kept.update({step.step: list(list_checkpoints(run.folder.checkpoints))}))
+    assert kept == {4: [4, 3], 5: [5, 4], 6: [6, 5]}
+
+
+def test_an_intact_adapter_of_an_earlier_step_is_not_the_final_one(plan, train):
+    run = train(plan(train__save_every=2))
+    forget_after(run, 4)
+    ensure_final_adapter(run.folder.checkpoints, 4, run.folder.adapter)
+    assert not run.is_trained
+    with pytest.raises(RegraftError, match="last step, 6, is missing or damaged"):
+        ensure_final_adapter(run.folder.checkpoints, run.plan.steps, run.folder.adapter)
+
+
+def test_the_seconds_of_a_resumed_run_are_those_of_all_its_steps(plan, train):
+    run = train(plan(train__save_every=3))
+    forget_after(run, 3)
+    assert state_of(train(run)).seconds == pytest.approx(sum(step.seconds for step in read_history(run.folder.history)))
