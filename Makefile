@@ -1,7 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A file stays in one process, since its tests may share a server. conftest.py puts the slowest files first.
+SIDE_BY_SIDE := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-gpu test-kills test-services lint reference simulate
+# Without bytecode, each process that a test starts would compile regraft again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test test-quick test-gpu test-kills test-services lint reference simulate
 
 install: .venv/.installed
 
@@ -14,10 +19,14 @@ demo: install
 	$(BIN)/regraft run configs/demo.yaml
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest $(SIDE_BY_SIDE)
 
-test-gpu: install
-	REGRAFT_TEST_GPU=1 $(BIN)/pytest tests/test_gpu.py -m gpu
+test-quick: install
+	$(BIN)/pytest $(SIDE_BY_SIDE) --quick -rfE
+
+# A GPU machine may have no network, so this takes the packages that are there.
+test-gpu:
+	REGRAFT_TEST_GPU=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest tests/test_gpu.py -m gpu
 
 test-kills: install
 	REGRAFT_TEST_KILLS=100 $(BIN)/pytest tests/test_kills.py --capture=no

@@ -24,6 +24,21 @@ for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "PREFECT_PROFILE"):
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 MEMORY_DISK = Path("/dev/shm")
+SLOW_FIXTURES = {"prefect_url", "mlflow_server", "server", "nodes", "fresh_compiler", "doctor"}
+# Begun last, one of these would keep one process busy long after the other has finished.
+SLOWEST_FILES = ["deploying", "flow", "bad_days", "nodes", "kills", "gpu_branch", "stored", "nights", "doctor", "sweep"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out tests with servers, processes or the compiler")
+
+
+def pytest_collection_modifyitems(config, items):
+    places = {f"test_{name}.py": place for place, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if SLOW_FIXTURES.intersection(item.fixturenames)])
+        items[:] = [item for item in items if SLOW_FIXTURES.isdisjoint(item.fixturenames)]
 
 
 def pytest_configure(config):
@@ -36,11 +51,11 @@ def pytest_configure(config):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def forked_processes():
-    from forks import ForkServer
+def forked_processes(request):
+    from forks import ForkServer, skipping_processes
 
     server = ForkServer()
-    with nullcontext() if ON_GPU else server.in_use():
+    with skipping_processes() if request.config.getoption("quick") else nullcontext() if ON_GPU else server.in_use():
         yield
     server.close()
 

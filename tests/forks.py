@@ -47,14 +47,17 @@ class ForkServer:
         def execute(process, *arguments):
             asked = inspect.signature(_EXECUTE).bind(process, *arguments).arguments
             environment = dict(asked["env"] or os.environ)
-            is_alike = all(environment.get(name) == self._environment.get(name) for name in _READ_ON_IMPORT)
-            if not (is_alike and _module_of(asked["args"]) in _FORKED):
+            if not self.can_fork(asked["args"], environment):
                 return _EXECUTE(process, *arguments)
             process.pid, process._child_created = self._fork(asked, environment), True
             ends = (asked[name] for name in ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite"))
             return process._close_pipe_fds(*ends)
 
         return mock.patch.object(subprocess.Popen, "_execute_child", execute)
+
+    def can_fork(self, command, environment):
+        is_alike = all(environment.get(name) == self._environment.get(name) for name in _READ_ON_IMPORT)
+        return is_alike and _module_of(command) in _FORKED
 
     def close(self):
         if self._process:
@@ -82,7 +85,19 @@ class ForkServer:
 
 def fresh_interpreters():
     """Inside, processes start as they do for users."""
-    return mock.patch.object(subprocess.Popen, "_execute_child", _EXECUTE)
+    return mock.patch.object(ForkServer, "can_fork", return_value=False)
+
+
+def skipping_processes():
+    """Inside, a test is skipped as it starts a Python process."""
+    from pytest import skip  # noqa: PT013 - The server has no use for pytest.
+
+    def execute(process, command, *arguments):
+        if sys.executable in command and "cpuinfo" not in str(command[1:2]):  # DeepSpeed asks that about the CPU.
+            skip("it starts a process")
+        return _EXECUTE(process, command, *arguments)
+
+    return mock.patch.object(subprocess.Popen, "_execute_child", execute)
 
 
 @contextmanager

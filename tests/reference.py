@@ -9,7 +9,7 @@ import pytest
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from regraft.data.store import TokenStore
 from regraft.training.checkpoints import TrainingState, list_checkpoints
@@ -35,6 +35,17 @@ def random_adapter(base, folder, seed=1, **settings):
             parameter.data += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(folder, save_embedding_layers=False)
     return Path(folder)
+
+
+def dequantized(base, out):
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    rounded = AutoModelForCausalLM.from_pretrained(base, quantization_config=nf4, device_map="cpu").dequantize()
+    model = AutoModelForCausalLM.from_pretrained(base)
+    for name, weight in model.named_parameters():
+        is_transposed = model.config.model_type == "gpt2" and weight.ndim == 2 and ".h." in name
+        weight.data = (rounded.get_parameter(name).T if is_transposed else rounded.get_parameter(name)).contiguous()
+    model.save_pretrained(shutil.copytree(base, out))
+    return out
 
 
 def dense_updates(base, adapter):

@@ -8,14 +8,20 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
+from regraft import RegraftError
 from regraft.cli.main import main
-from regraft.doctor import hardware, trial
+from regraft.doctor import children, hardware, services, trial
+from regraft.doctor.checks import run_check
 from regraft.evaluation import scoring
 from regraft.models import merging
 from regraft.packing import paths
+from regraft.storage.remote import Remote
+from regraft.training import task
 from regraft.training.engine import Engine
+from regraft.training.world import World
 
 from servers import free_port
 
@@ -34,20 +40,27 @@ def statuses(report):
     return {check["name"]: check["status"] for check in report["checks"]}
 
 
-def test_from_a_bare_checkout_two_processes_pass_every_check_and_leave_only_a_log(tmp_path):
+def test_from_a_bare_checkout_it_passes_and_leaves_only_a_log(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BARE_MACHINE)
-    command = [sys.executable, "-m", "regraft", "doctor", "--train.ranks=2", "--json"]
+    command = [sys.executable, "-m", "regraft", "doctor", "--json"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     report = json.loads(done.stdout)
     assert (done.returncode, report["ok"]) == (0, True), done.stdout
     assert statuses(report) == {
-        **dict.fromkeys(["torch", "devices", "disk", "nccl", *OF_A_RUN], "ok"),
-        **dict.fromkeys(["driver", "mlflow", "prefect", "storage"], "skipped"),
+        **dict.fromkeys(["torch", "devices", "disk", *OF_A_RUN], "ok"),
+        **dict.fromkeys(["driver", "mlflow", "prefect", "storage", "nccl"], "skipped"),
     }
     assert "mlflow is not installed" in done.stdout
     assert "100% of the answers" in report["checks"][-1]["detail"]
     assert [path.name for path in (tmp_path / "home").iterdir()] == ["doctor.log"]
+
+
+def test_so_do_the_gpus_own_tests_load(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BARE_MACHINE)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "PYTEST_ADDOPTS": "-x --tb=line -p no:cacheprovider"}
+    done = subprocess.run(["make", "test-gpu"], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert "AssertionError: There is no GPU" in done.stdout, done.stdout
 
 
 @pytest.fixture
@@ -56,6 +69,29 @@ def doctor(regraft, one_rank_world, monkeypatch):
 
     monkeypatch.setattr(trial, "run_job", jobs.run_job)
     return lambda *words, status: regraft("doctor", *words, status=status, output="json")
+
+
+def test_two_processes_pass(doctor):
+    report = doctor("--train.ranks=2", status=0)
+    assert [statuses(report)[name] for name in ("nccl", *OF_A_RUN)] == ["ok"] * 6
+    assert "2 processes summed a tensor through gloo" in str(report)
+
+
+def test_a_wrong_sum_is_noticed(plan, monkeypatch):
+    monkeypatch.setattr(World, "join", lambda _: World(1, 2, torch.device("cpu")))
+    monkeypatch.setattr(World, "sum_in_place", lambda _, own: own)
+    with pytest.raises(RegraftError, match="sum over 2 processes came out wrong on rank 1"):
+        children.sum_over_ranks(plan().train_job)
+
+
+def test_a_machine_that_cannot_compile_fails(doctor, monkeypatch):
+    def as_on_a_gpu(one, name, settings, planned=trial.Trial._planned):
+        return planned(one, name, settings | {"train.compile": True})
+
+    monkeypatch.setattr(trial.Trial, "_planned", as_on_a_gpu)
+    monkeypatch.setattr(task, "objection_to_compiled", lambda test: "there is no compiler")
+    (check,) = (check for check in doctor(status=1)["checks"] if check["status"] == "failed")
+    assert (check["name"], check["remedy"].startswith("Install a C compiler")) == ("training", True)
 
 
 def test_the_gpus_kernel_in_bf16_passes(doctor, flash_kernel):
@@ -125,3 +161,16 @@ def test_each_failure_is_shown_with_its_remedy_and_no_password(without_the_trial
     }
     assert lines[-1] == "This machine is not fit to train."
     assert "hunter2" not in "".join(lines) + Path("home/doctor.log").read_text()
+
+
+def test_storage_that_loses_a_file_and_a_server_whose_client_is_missing(monkeypatch):
+    monkeypatch.setattr(Remote, "read", lambda remote: None)
+    assert "did not give back a file" in run_check("storage", lambda: services.check_storage("mirror")).detail
+    monkeypatch.setenv("PREFECT_API_URL", "http://127.0.0.1:1")
+    monkeypatch.setattr(services, "find_spec", lambda package: None)
+    assert run_check("prefect", services.check_prefect).remedy == "Install regraft with pip."
+
+
+def test_an_error_that_nobody_foresaw_is_one_failed_check():
+    check = run_check("driver", lambda: {}["version"])
+    assert (check.status, check.detail, "doctor.log" in check.remedy) == ("failed", "KeyError: 'version'.", True)

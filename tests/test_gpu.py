@@ -18,10 +18,9 @@ from regraft.training.checkpoints import ensure_final_adapter, list_checkpoints
 from regraft.training.history import read_history
 from regraft.training.launch import TrainJob
 
-from reference import assert_matches_plain_training, plain_training, state_of
+from reference import assert_matches_plain_training, dequantized, plain_training, state_of
 from test_memory import HERE
 from test_packing import WIDTHS, assert_each_row_attends_alone, rows_with_prefixes
-from test_qlora import dequantized
 from tiny import EXPERTS, save_base
 
 pytestmark = pytest.mark.gpu

@@ -1,19 +1,20 @@
 """Machines with GPUs, as far as one without can stand in: a driver's library, device files and torch's answers."""
 
 import gc
-import os
 import re
 import subprocess
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from regraft import InputError, RegraftError
+from regraft.doctor import hardware
 from regraft.evaluation import loaded
 from regraft.models import gpus, machine
 from regraft.models.loading import best_device
@@ -65,8 +66,11 @@ def test_a_gpu_that_torch_cannot_use_stops_a_run_and_the_doctor_says_why(gpu_mac
 
 
 @pytest.mark.parametrize("changes", [{}, {"driver": 12020, "torch_cuda": "12.8"}], ids=["equal", "an older minor"])
-def test_gpus_that_work_are_counted(gpu_machine, changes):
+def test_gpus_that_work_are_counted_and_described(gpu_machine, monkeypatch, changes):
     gpu_machine(**changes)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 2**30))
+    assert hardware.check_devices() == "H100, H100, each with at least 80 GiB. Training is in bf16."
     assert (machine.gpu_count(), machine.best_precision()) == (2, "bf16")
 
 
@@ -138,14 +142,40 @@ def test_more_tasks_than_gpus_are_refused_before_training(plan, monkeypatch, lau
         assert plan().setup.ranks == 4
 
 
-@pytest.mark.parametrize(("taken", "refused"), [("abc", []), ("aba", [0, 2])])
-def test_ranks_that_would_share_a_gpu_refuse_to_start(tmp_path, monkeypatch, taken, refused):
-    monkeypatch.setitem(os.environ, launch.RENDEZVOUS, str(tmp_path / "rendezvous"))
+def test_fewer_tasks_than_gpus_get_a_warning(caplog):
+    setup._require_a_gpu_each(allocation.Allocation("srun", "job", {"LOCAL_SIZE": "2"}), gpus=4)
+    assert "leaves GPUs idle. Have srun start one task for each" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("visible", "refused"),
+    [(["abc"] * 3, []), (["a", "b", "c"], []), (["ab"] * 3, [0, 2]), (["a"] * 3, [0, 1, 2])],
+    ids=["a GPU each", "Slurm shows each its own", "three slots on two GPUs", "three on one"],
+)
+def test_ranks_that_would_share_a_gpu_refuse_to_start(tmp_path, monkeypatch, visible, refused):
+    """Threads stand in for the ranks, and letters for the GPUs that each sees."""
+
+    def join(rank):
+        place = {
+            "RANK": str(rank),
+            "LOCAL_RANK": str(rank),
+            "WORLD_SIZE": "3",
+            launch.RENDEZVOUS: str(tmp_path / "meet"),
+        }
+        own.environ, own.gpus = place, visible[rank]
+        return own.gpus[world.World.join(stall_minutes=1).device.index]
+
+    own = threading.local()
+    monkeypatch.setattr(world, "os", own)
+    monkeypatch.setattr(world, "gpu_count", lambda: len(own.gpus))
+    monkeypatch.setattr(world, "distributed", SimpleNamespace(is_initialized=bool, init_process_group=lambda *_: None))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=own.gpus[gpu.index]))
     with ThreadPoolExecutor(3) as ranks:
-        joins = [ranks.submit(world._require_own_gpu, n, 3, gpu, timedelta(minutes=1)) for n, gpu in enumerate(taken)]
-    errors = {number: join.exception() for number, join in enumerate(joins) if join.exception()}
-    assert list(errors) == refused
-    assert all("ranks 0 and 2 would share one. Lower the hostfile's slots" in str(one) for one in errors.values())
+        joins = [ranks.submit(join, rank) for rank in range(3)]
+    assert [rank for rank, one in enumerate(joins) if one.exception()] == refused
+    assert all("would share one. Lower the hostfile's slots" in str(joins[rank].exception()) for rank in refused)
+    assert refused or [one.result() for one in joins] == ["a", "b", "c"]
 
 
 def test_more_trained_weights_than_cublas_can_count():

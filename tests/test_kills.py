@@ -6,9 +6,11 @@ REGRAFT_TEST_KILLS sets their number. The seed fixes each kill's task, and how f
 import os
 import random
 from collections import Counter
+from contextlib import nullcontext
 from itertools import count, islice
 from pathlib import Path
 
+import pytest
 from mlflow import MlflowClient
 
 from regraft import folders
@@ -17,9 +19,17 @@ from regraft.tracking.registry import Registry
 from regraft.tracking.store import tracking_uri
 
 from commands import Command, champion
+from forks import fresh_interpreters
 
 KILLS, KILLS_IN_A_ROUND = int(os.environ.get("REGRAFT_TEST_KILLS", 3)), 20
 FIRST_TO_BE_HIT = ["promote", "train", "merge"]
+
+
+@pytest.fixture(autouse=True)
+def real_start_ups_for_many_kills():
+    """Some of those fall into the start-up, most of which a fork leaves out."""
+    with fresh_interpreters() if KILLS > len(FIRST_TO_BE_HIT) else nullcontext():
+        yield
 
 
 def outcome_of(result):

@@ -20,14 +20,23 @@ from regraft.processes.jobs import run_job
 from regraft.records import Record
 from regraft.runs.merging import merge_source
 from regraft.training import launch, rank
+from regraft.training.history import read_history
 from regraft.training.language_model import LanguageModelTask
 from regraft.training.launch import TrainJob
 from regraft.training.sizing import Appetite, choose_sizes
 from regraft.training.trainee import load_trainee, settle_stage
 from regraft.training.world import World
 
-from reference import assert_matches_plain_training, assert_same_weights, state_of, weights_of, with_adapter
-from tiny import parity_rows, save_base
+from reference import (
+    assert_matches_plain_training,
+    assert_same_weights,
+    dequantized,
+    plain_training,
+    state_of,
+    weights_of,
+    with_adapter,
+)
+from tiny import DEEPSEEK, parity_rows, save_base
 
 GIB = 2**30
 HERE = {"PYTHONPATH": str(Path(__file__).parent)}
@@ -189,6 +198,14 @@ def test_sharded_bf16_follows_unsharded_bf16(plan, train):
     shutil.rmtree(run.folder.root)
     train(plan(train__precision="bf16", train__ranks=2, train__zero=3))
     assert_same_weights(weights_of(run.folder.adapter), whole, tolerance=5e-3)
+
+
+@pytest.mark.parametrize("settings", [{"train__ranks": 2, "train__zero": 3}, {"model__quantization": "nf4"}], ids=str)
+def test_a_base_whose_router_stays_in_fp32_trains_in_bf16_when_it_is_mapped(plan, train, tmp_path, settings):
+    base = save_base(tmp_path / "base", "deepseek_v3", initializer_range=0.02, **DEEPSEEK)
+    run = train(plan(model__base=base, lora__targets="o_proj", train__precision="bf16", **settings))
+    losses = plain_training(run, dequantized(base, tmp_path / "rounded") if run.card.quantization else base)[1]
+    assert [step.loss for step in read_history(run.folder.history)] == pytest.approx(losses, rel=0.005)
 
 
 class Holding(Record):

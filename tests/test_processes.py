@@ -13,8 +13,10 @@ import pytest
 
 from regraft import InputError, RegraftError, folders
 from regraft.errors import DiskFullError, OutOfMemoryError, TransientError
+from regraft.processes import worker
 from regraft.processes.jobs import run_job
 from regraft.processes.standby import worker_on_standby
+from regraft.processes.worker import start_child
 from regraft.records import Record
 from regraft.search.trials import failure_of
 
@@ -92,6 +94,18 @@ def test_a_child_on_standby_does_job_after_job_until_it_fails_or_grows(monkeypat
                 run(action, on_event=lambda event: pids.append(event["pid"]))
     assert [pids.index(pid) for pid in pids] == [0, 0, 0, 3, 3, 5]
     assert not any(map(psutil.pid_exists, pids))
+
+
+def test_a_child_ends_when_its_input_is_closed():
+    with start_child({}) as child:
+        child.stdin.close()
+        assert child.wait(60) == 0
+
+
+def test_only_the_children_of_a_checkout_get_it_on_their_path(monkeypatch, tmp_path):
+    assert worker._with_checkout({"PYTHONPATH": "mine"}) == {"PYTHONPATH": f"mine:{Path(__file__).parents[1]}"}
+    monkeypatch.setattr(worker, "_ABOVE_PACKAGE", tmp_path)
+    assert worker._with_checkout({}) == {}
 
 
 def test_a_failed_build_leaves_the_earlier_folder_whole(tmp_path):

@@ -1,28 +1,15 @@
 """Against transformers' own 4-bit loader."""
 
-import shutil
-
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM
 
 from regraft import InputError
 from regraft.runs.merging import ensure_merged
 from regraft.scheduling.intake import take_in
 
-from reference import assert_matches_plain_training, with_adapter
+from reference import assert_matches_plain_training, dequantized, with_adapter
 from tiny import save_base
-
-
-def dequantized(base, out):
-    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
-    rounded = AutoModelForCausalLM.from_pretrained(base, quantization_config=nf4, device_map="cpu").dequantize()
-    model = AutoModelForCausalLM.from_pretrained(base)
-    for name, weight in model.named_parameters():
-        is_transposed = model.config.model_type == "gpt2" and weight.ndim == 2 and ".h." in name
-        weight.data = (rounded.get_parameter(name).T if is_transposed else rounded.get_parameter(name)).contiguous()
-    model.save_pretrained(shutil.copytree(base, out))
-    return out
 
 
 @pytest.mark.parametrize(

@@ -40,9 +40,9 @@ def check_devices() -> str:
 
 
 def check_disks() -> str:
-    from huggingface_hub.constants import HF_HUB_CACHE
+    from huggingface_hub.constants import HF_HUB_CACHE, HF_HUB_OFFLINE
 
-    folders = {"REGRAFT_HOME": home(), "HF_HUB_CACHE": Path(HF_HUB_CACHE)}
+    folders = {"REGRAFT_HOME": home()} | ({} if HF_HUB_OFFLINE else {"HF_HUB_CACHE": Path(HF_HUB_CACHE)})
     return f"{'; '.join(f'{_free_gib(folder, name):,.0f} GiB free in {folder}' for name, folder in folders.items())}."
 
 
