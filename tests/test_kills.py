@@ -28,7 +28,7 @@ FIRST_TO_BE_HIT = ["promote", "train", "merge"]
 @pytest.fixture(autouse=True)
 def real_start_ups_for_many_kills():
     """Some of those fall into the start-up, most of which a fork leaves out."""
-    with fresh_interpreters() if KILLS > len(FIRST_TO_BE_HIT) else nullcontext():
+    with fresh_interpreters() if len(FIRST_TO_BE_HIT) < KILLS else nullcontext():
         yield
 
 

@@ -14,7 +14,9 @@ from regraft.training.sizing import BYTES_PER_LOGIT, Appetite
 from regraft.training.trainee import Trainee
 
 # Linear attention pads a row to chunks of 64 tokens, so shorter probes would all look alike.
-_SHORT_PROBE, _LONG_PROBE = 64, 128
+_PLAIN_PROBES = 64, 128
+# A pack's tokens cost much the same in rows of any length.
+_PACKED_PROBES = 32, 32
 
 Rows = list[list[int]]
 
@@ -31,10 +33,11 @@ def measure_appetite(trainee: Trainee, longest_row: list[int], run: Callable[[Ro
         probes = [[first, *islice(cycle(longest_row), length - 1)] for first in range(rows)]
         return _bytes_kept(trainee, partial(run, probes))
 
-    short, long = (min(len(longest_row), probe) for probe in (_SHORT_PROBE, _LONG_PROBE))
+    short, long = (min(len(longest_row), probe) for probe in (_PACKED_PROBES if packs else _PLAIN_PROBES))
     one, two = kept(1, short), kept(2, short)
-    constant, per_token = max(0, 2 * one - two), max(1, two - one) / short
-    if long > short and not packs:
+    constant = max(0, 2 * one - two)
+    per_token = (two - constant) / (2 * short)
+    if long > short:
         at_long = (kept(1, long) - constant) / long
         per_token = at_long + max(0, at_long - per_token) * (len(longest_row) - long) / (long - short)
     has_head = trainee.model.get_output_embeddings() is not None
