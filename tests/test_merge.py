@@ -161,6 +161,25 @@ def test_a_router_stays_in_fp32_in_a_bf16_merge(tmp_path, out, stored):
     assert in_fp32[0] == in_fp32[1]
 
 
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("lfm2_moe", {"num_experts": 4, "num_dense_layers": 0, "layer_types": ["conv", "full_attention"]}),
+        ("minimax_m2", {"num_local_experts": 4}),
+    ],
+)
+def test_so_does_a_routers_bias_that_transformers_has_no_rule_for(tmp_path, out, family, shape):
+    base = save_base(tmp_path / "base", family, **EXPERTS | shape)
+    weights = load_file(base / "model.safetensors")
+    biases = {name: 0.1 + torch.arange(4) / 1000 for name in weights if name.endswith("_bias")}
+    save_file(weights | biases, base / "model.safetensors")
+    merge_source(random_adapter(base, tmp_path / "adapter", target_modules=["q_proj"]), out, "bf16")
+    assert len(biases) == 2
+    torch.testing.assert_close(
+        {name: load_file(out / "model.safetensors")[name] for name in biases}, biases, atol=0, rtol=0
+    )
+
+
 def test_a_sound_merge_passes_although_rounding_changes_a_choice_of_experts(tmp_path, out, monkeypatch):
     """Among these adapters are some whose merge fails if each pass may choose for itself."""
     base = save_base(tmp_path / "base", "qwen3_moe", num_experts=8, norm_topk_prob=True, **EXPERTS | SHARP_EXPERTS)

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
 
 _SHARD_BYTES = 2 * 10**9
+_ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
 _SENTENCES = [
     "The parcel left the warehouse on Monday and should arrive within three working days.",
     "Question: what is 12 times 7?\nAnswer: 84",
@@ -68,12 +69,18 @@ def _merge(job: MergeJob, tokenizer: Tokenizer, rows: list[list[int]]) -> tuple[
         _merge_block(mapped, block, dtype, unrounded)
     with warnings.catch_warnings(action="ignore"):  # that the blocks are merged already
         merged = model.merge_and_unload()
-    for tensor in {*merged.parameters(), *merged.buffers()} - kept_in_fp32(merged, dtype):
-        tensor.data = tensor.data.to(dtype if tensor.is_floating_point() else None)
+    _round(merged, dtype)
     if was_tied:
         embeddings.tie_if_equal(merged)
     _save(merged, tokenizer, job)
     return base, expected
+
+
+def _round(model: Model, dtype: torch.dtype) -> None:
+    """A router's bias decides near-ties. Servers keep it in fp32, also in models for which transformers does not."""
+    biases = {tensor for name, tensor in model.state_dict(keep_vars=True).items() if name.endswith(_ROUTER_BIASES)}
+    for tensor in {*model.parameters(), *model.buffers()} - kept_in_fp32(model, dtype) - biases:
+        tensor.data = tensor.data.to(dtype if tensor.is_floating_point() else None)
 
 
 def _open_base(job: MergeJob, dtype: Dtype, vocabulary_size: int) -> MappedModel:
