@@ -70,8 +70,11 @@ class ForkServer:
         request = list(map(os.fspath, asked["args"])), environment, os.fspath(asked["cwd"] or os.getcwd())  # noqa: PTH109
         with self._lock, _adopting_orphans():
             self._connection = self._connection or self._start()
-            socket.send_fds(self._connection, [pickle.dumps((*request, os.getpid()))], streams)
-            return int(self._connection.recv(32))
+            # After an interrupt it stays taken, since the next request would get this one's reply.
+            connection, self._connection = self._connection, None
+            socket.send_fds(connection, [pickle.dumps((*request, os.getpid()))], streams)
+            pid, self._connection = int(connection.recv(32)), connection
+            return pid
 
     def _start(self):
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -157,6 +160,7 @@ def _take_over(streams, environment, folder):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
+    sys.modules["torch"].seed(), sys.modules["numpy"].random.seed()  # or a missing seed would go unnoticed
     sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

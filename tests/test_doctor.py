@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from regraft import RegraftError
 from regraft.cli.main import main
-from regraft.doctor import children, hardware, services, trial
+from regraft.doctor import children, examination, hardware, services, trial
 from regraft.doctor.checks import run_check
 from regraft.evaluation import scoring
 from regraft.models import merging
@@ -23,6 +25,7 @@ from regraft.training import task
 from regraft.training.engine import Engine
 from regraft.training.world import World
 
+import test_processes
 from servers import free_port
 
 ROOT = Path(__file__).parents[1]
@@ -48,8 +51,8 @@ def test_from_a_bare_checkout_it_passes_and_leaves_only_a_log(tmp_path):
     report = json.loads(done.stdout)
     assert (done.returncode, report["ok"]) == (0, True), done.stdout
     assert statuses(report) == {
-        **dict.fromkeys(["torch", "devices", "disk", *OF_A_RUN], "ok"),
-        **dict.fromkeys(["driver", "mlflow", "prefect", "storage", "nccl"], "skipped"),
+        **dict.fromkeys(["torch", "devices", "disk", "setup", *OF_A_RUN], "ok"),
+        **dict.fromkeys(["driver", "mlflow", "prefect", "storage", "nccl", "compiling"], "skipped"),
     }
     assert "mlflow is not installed" in done.stdout
     assert "100% of the answers" in report["checks"][-1]["detail"]
@@ -84,14 +87,31 @@ def test_a_wrong_sum_is_noticed(plan, monkeypatch):
         children.sum_over_ranks(plan().train_job)
 
 
-def test_a_machine_that_cannot_compile_fails(doctor, monkeypatch):
+def test_a_machine_that_cannot_compile_is_told_why_and_checked_further(doctor, monkeypatch):
     def as_on_a_gpu(one, name, settings, planned=trial.Trial._planned):
         return planned(one, name, settings | {"train.compile": True})
 
     monkeypatch.setattr(trial.Trial, "_planned", as_on_a_gpu)
     monkeypatch.setattr(task, "objection_to_compiled", lambda test: "there is no compiler")
-    (check,) = (check for check in doctor(status=1)["checks"] if check["status"] == "failed")
-    assert (check["name"], check["remedy"].startswith("Install a C compiler")) == ("training", True)
+    report = doctor(status=1)
+    (check,) = (check for check in report["checks"] if check["status"] == "failed")
+    assert (check["name"], check["detail"].endswith("With it, there is no compiler.")) == ("compiling", True)
+    assert statuses(report)["scoring"] == "ok"
+
+
+def test_a_setting_that_cannot_work_fails_the_setup_and_not_nccl(doctor, monkeypatch):
+    monkeypatch.setattr("regraft.models.optional.find_spec", lambda package: None)
+    (check,) = (one for one in doctor("--model.quantization=nf4", status=1)["checks"] if one["status"] == "failed")
+    assert (check["name"], check["remedy"]) == ("setup", "Install it, or regraft with its 'qlora' extra.")
+
+
+def test_a_step_or_a_server_that_hangs_is_given_up(monkeypatch):
+    hang = partial(test_processes.run, "hang")
+    assert "ended after 0.001 minutes" in run_check("merging", partial(examination._within, 0.001, hang)).detail
+    monkeypatch.setattr(services, "_PATIENCE_SECONDS", 0.01)
+    answered = threading.Event()
+    assert "no answer in 0.01 seconds" in run_check("mlflow", partial(services.in_time, answered.wait)).detail
+    answered.set()
 
 
 def test_the_gpus_kernel_in_bf16_passes(doctor, flash_kernel):
@@ -128,7 +148,7 @@ FAULTS = {
 @pytest.mark.parametrize("broken", FAULTS)
 def test_each_step_of_the_trial_notices_its_own_fault(doctor, monkeypatch, broken):
     monkeypatch.setattr(*FAULTS[broken][:3])
-    checks, at = doctor(status=1)["checks"][-5:], OF_A_RUN.index(broken)
+    checks, at = [one for one in doctor(status=1)["checks"] if one["name"] in OF_A_RUN], OF_A_RUN.index(broken)
     assert [check["status"] for check in checks] == ["ok"] * at + ["failed"] + ["skipped"] * (4 - at)
     assert (FAULTS[broken][3] in checks[at]["detail"], "doctor.log" in checks[at]["remedy"]) == (True, True)
 

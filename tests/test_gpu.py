@@ -18,6 +18,7 @@ from regraft.training.checkpoints import ensure_final_adapter, list_checkpoints
 from regraft.training.history import read_history
 from regraft.training.launch import TrainJob
 
+from embedders import save_encoder, topic_rows
 from reference import assert_matches_plain_training, dequantized, plain_training, state_of
 from test_memory import HERE
 from test_packing import WIDTHS, assert_each_row_attends_alone, rows_with_prefixes
@@ -83,9 +84,9 @@ def test_a_mixture_of_experts_compiles_and_merges(plan, tmp_path):
     assert (state_of(run).compiled, ensure_merged(run)) == (True, False)
 
 
-def test_an_encoder_follows_fp32(plan_embedder):
-    settings = {"embedding__temperature": 0.2, "train__ranks": 1}
-    runs = [train(plan_embedder(train__precision=precision, **settings)) for precision in ("bf16", "fp32")]
+def test_an_encoder_follows_fp32(plan, tmp_path):
+    settings = {"embedding__temperature": 0.2, "train__ranks": 1, "model__base": save_encoder(tmp_path / "base")}
+    runs = [train(plan(topic_rows(22), train__precision=precision, **settings)) for precision in ("bf16", "fp32")]
     rounded, exact = ([step.loss for step in read_history(run.folder.history)] for run in runs)
     assert (rounded, state_of(runs[0]).fast_path) == (pytest.approx(exact, rel=0.02), True)
 
@@ -99,6 +100,7 @@ def test_a_resumed_run_is_the_same_experiment(plan):
 
 
 def test_qlora_follows_fp32_on_the_rounded_base(plan, tmp_path):
+    pytest.importorskip("bitsandbytes")
     base = save_base(tmp_path / "base", hidden_size=64)
     run = train(plan(model__base=base, model__quantization="nf4"))
     assert_follows_fp32(run, dequantized(base, tmp_path / "rounded"))

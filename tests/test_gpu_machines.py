@@ -30,7 +30,8 @@ FAULTS = {
     "GKE's library path": ({"driver": None, "count": 0}, "libcuda.* LD_LIBRARY_PATH .*/usr/local/nvidia/lib64"),
     "an old driver": ({"driver": 12040}, r"CUDA 13.0, .* only CUDA 12.4. Install driver 580 or later"),
     "a GPU that is off the bus": ({"count": 0}, "CUDA finds no GPU. Check that nvidia-smi"),
-    "an old GPU": ({"capability": (7, 0)}, "no kernels for a GPU of compute capability 7.0. Install"),
+    "an old GPU": ({"capability": (7, 0)}, "no kernels for a GPU of compute capability 7.0, only sm_75.* Install"),
+    "a GPU between the builds": ({"capability": (10, 0)}, "no kernels for a GPU of compute capability 10.0"),
 }
 
 
@@ -65,7 +66,11 @@ def test_a_gpu_that_torch_cannot_use_stops_a_run_and_the_doctor_says_why(gpu_mac
     assert (checks["devices"]["status"], checks["training"]["status"]) == ("failed", "skipped")
 
 
-@pytest.mark.parametrize("changes", [{}, {"driver": 12020, "torch_cuda": "12.8"}], ids=["equal", "an older minor"])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"driver": 12020, "torch_cuda": "12.8"}, {"capability": (13, 0)}],
+    ids=["equal", "an older minor", "by PTX"],
+)
 def test_gpus_that_work_are_counted_and_described(gpu_machine, monkeypatch, changes):
     gpu_machine(**changes)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
@@ -129,7 +134,7 @@ def test_a_scored_model_is_freed_before_the_next_is_loaded(plan, finish, monkeyp
 
 @pytest.mark.parametrize(
     ("launcher", "visible", "is_refused"),
-    [("torchrun", 1, True), ("srun", 2, True), ("srun", 1, False), ("torchrun", 4, False)],
+    [("torchrun", 1, True), ("srun", 2, False), ("srun", 1, False), ("torchrun", 4, False)],
 )
 def test_more_tasks_than_gpus_are_refused_before_training(plan, monkeypatch, launcher, visible, is_refused):
     four = allocation.Allocation(launcher, "job", {"WORLD_SIZE": "4", "LOCAL_SIZE": "4"})

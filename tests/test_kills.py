@@ -64,7 +64,8 @@ def test_runs_that_are_killed_end_as_unbroken_ones_do(config_file, colours, tmp_
     nights = [colours(known, train__save_every=5, lora__dropout=0.1) for known in (2, 3)]
     unbroken = []
     for overrides in nights:
-        result, seconds = Command(config_file, overrides).finish()
+        with nullcontext() if unbroken else fresh_interpreters():  # All forks order their sets alike.
+            result, seconds = Command(config_file, overrides).finish()
         unbroken.append((outcome_of(result), seconds))
     assert [outcome["champion"] for outcome, _ in unbroken] == [1, 2]
 

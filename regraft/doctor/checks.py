@@ -43,4 +43,5 @@ def _cause_and_remedy(error: Exception) -> tuple[str, str]:
     if message is None:
         return redact(f"{type(error).__name__}: {first_line(error)}."), ""
     cause, _, remedy = message.rpartition(". ")
+    cause = cause.replace("debug.log", "doctor.log")
     return (f"{cause}.", "" if "debug.log" in remedy else remedy) if cause else (message, "")

@@ -1,16 +1,34 @@
 """Whether the configured servers and storage answer. MLflow and Prefect are imported late, since they may be absent."""
 
 import os
+import threading
 import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextvars import copy_context
 from importlib.util import find_spec
-from unittest import mock
 
 from regraft.doctor.checks import NotApplicableError
 from regraft.errors import RegraftError
 from regraft.storage.remote import Remote
 
-# By default, a server that accepts the connection and then says nothing is waited for during minutes.
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "15", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
+_PATIENCE_SECONDS = 60
+
+
+def in_time(check: Callable[[], str]) -> str:
+    """Each client has its own waits and retries, which add up to minutes. Its thread is left behind."""
+    outcome: Future[str] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(check())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    if not wait([outcome], _PATIENCE_SECONDS).done:
+        raise RegraftError(f"There was no answer in {_PATIENCE_SECONDS} seconds. Check the address and any firewall.")
+    return outcome.result()
 
 
 def check_mlflow() -> str:
@@ -19,7 +37,7 @@ def check_mlflow() -> str:
 
     if store.is_blank():
         raise NotApplicableError("MLFLOW_TRACKING_URI is not set, so the first run creates a database in REGRAFT_HOME.")
-    with mock.patch.dict(os.environ, _IMPATIENT), store.explained():
+    with store.explained():
         store.open_client().search_registered_models(max_results=1)
     return f"{store.tracking_uri()} answers."
 

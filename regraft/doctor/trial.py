@@ -1,9 +1,11 @@
 """Takes a small random model through a run's own steps, and compares each with plain fp32."""
 
 import json
+import logging
 import shutil
 from collections.abc import Iterable
 from functools import cached_property
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +22,13 @@ from regraft.processes.jobs import run_job
 from regraft.promotion.locating import Loading, of_folder
 from regraft.records import Record
 from regraft.runs.merging import ensure_merged
+from regraft.runs.provenance import listening
 from regraft.runs.run import Run, rehearse
 from regraft.training.checkpoints import STATE, TrainingState, checkpoint_path, ensure_final_adapter
 from regraft.training.history import read_history
 from regraft.training.launch import ensure_trained, run_on_ranks
 
-_STEPS, _SAVED_STEP, _STALL_MINUTES = 16, 8, 3
+_STEPS, _SAVED_STEP = 16, 8
 # The relative error that rounding explains in a loss, and in the adapter's update.
 _LOSS_TOLERANCE, _UPDATE_TOLERANCE = {"fp32": 1e-3, "bf16": 0.02}, {"fp32": 0.01, "bf16": 0.1}
 
@@ -39,21 +42,33 @@ class Trial:
 
     def __init__(self, folder: Path, config: Config) -> None:
         self._folder, self._config = folder, config
+        self._warnings = BufferingHandler(capacity=1000)
+        self._warnings.setLevel(logging.WARNING)
+
+    def set_up(self) -> str:
+        return f"A random two-layer Qwen3 and {self._run.data.summary.counts.train_rows} rows are ready."
 
     def communicate(self) -> str:
         job = self._run.train_job
         if job.setup.ranks == 1:
             raise NotApplicableError("Training uses one process.")
-        run_on_ranks("A sum", "regraft.doctor.children:sum_over_ranks", job, job.setup, lambda _: None, _STALL_MINUTES)
+        run_on_ranks("A sum", "regraft.doctor.children:sum_over_ranks", job, job.setup, lambda _: None)
         return f"{job.setup.ranks} processes summed a tensor through {'NCCL' if machine.gpu_count() else 'gloo'}."
 
     def train(self) -> str:
-        state = _train(self._run)
+        with listening(self._warnings):
+            state = _train(self._run)
         if not state.fast_path:
             raise RegraftError(f"Training took the plain path, because {state.plain_because}.")
-        if self._run.setup.compile is True and not state.compiled:
-            raise RegraftError("The blocks could not be compiled. Install a C compiler and Python's headers.")
         return f"{state.steps} steps in {self._precision}: {state.in_words()}."
+
+    def compile(self) -> str:
+        if self._run.setup.compile is not True:
+            raise NotApplicableError("Blocks are compiled only on a GPU, and only if train.compile allows it.")
+        if not TrainingState.load(self._run.folder.adapter / STATE).compiled:
+            said = " ".join(record.getMessage() for record in self._warnings.buffer)
+            raise RegraftError(f"{said} Install any missing C compiler or Python headers, or set train.compile: false.")
+        return "The compiled blocks gave the plain path's loss and gradient."
 
     def compare_with_fp32(self) -> str:
         _train(self._reference)
@@ -124,7 +139,6 @@ class Trial:
             "train.batch_size": 8,
             "train.lr": 3e-3,
             "train.eps": 1e-4,  # With a small one, Adam magnifies the rounding of gradients near zero.
-            "train.stall_minutes": _STALL_MINUTES,
         }
         return rehearse(load_config(overrides=common | settings))
 

@@ -79,14 +79,20 @@ def device_problem() -> str | None:
 
     if not (torch.cuda.device_count() and torch.cuda.is_available()):
         return f"CUDA finds no GPU. Check that nvidia-smi lists one, and that {VISIBLE_GPUS}, if set, names it."
-    oldest_built = min((int(number) for number in re.findall(r"\d+", " ".join(torch.cuda.get_arch_list()))), default=0)
-    major, minor = min(map(torch.cuda.get_device_capability, range(torch.cuda.device_count())))
-    if 10 * major + minor >= oldest_built:
-        return None
-    return (
-        f"torch {torch.__version__} has no kernels for a GPU of compute capability {major}.{minor}. "
-        f"Install a build for an older CUDA ({_OTHER_BUILDS})."
-    )
+    built = torch.cuda.get_arch_list()
+    for major, minor in map(torch.cuda.get_device_capability, range(torch.cuda.device_count())):
+        if built and not any(_runs_on(architecture, major, minor) for architecture in built):
+            return (
+                f"torch {torch.__version__} has no kernels for a GPU of compute capability {major}.{minor}, only "
+                f"{', '.join(built)}. Install a build that has ({_OTHER_BUILDS})."
+            )
+    return None
+
+
+def _runs_on(architecture: str, major: int, minor: int) -> bool:
+    """Machine code (sm_80) runs on its own generation from its minor version on, and PTX (compute_80) on all later."""
+    number = int(re.sub(r"\D", "", architecture))
+    return number <= 10 * major + minor and (architecture.startswith("compute") or number // 10 == major)
 
 
 def gpu_problem() -> str | None:

@@ -105,11 +105,11 @@ def _count_ranks(train: TrainConfig, hosts: dict[str, int]) -> int:
 
 
 def _require_a_gpu_each(allocation: Allocation, gpus: int) -> None:
-    """Slurm can show each task its own GPU alone. That case, and other machines, are left to the ranks."""
+    """Slurm can show each task only some of the GPUs. That case, and other machines, are left to the ranks."""
     launcher, tasks = allocation.launcher, allocation.local_size
     if tasks < gpus:
         log.warning("Training leaves GPUs idle. Have %s start one task for each.", launcher)
-    elif 0 < gpus < tasks and (launcher, gpus) != ("srun", 1):
+    elif 0 < gpus < tasks and launcher != "srun":
         raise InputError(
             f"{launcher} started {tasks} tasks on this machine, but the number of visible GPUs is {gpus}. "
             "Start one task for each GPU."
