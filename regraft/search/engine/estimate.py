@@ -11,8 +11,8 @@ from regraft.training.sizing import FEWEST_TOKENS, MOST_TOKENS, choose_sizes
 # Bytes for each trained weight that a step adds to what the survey saw. Frozen weights have none of these.
 _GRADIENT_COPIES, _ADAM, _PARTITION, _BUCKET = 12, 8, 4, 4
 _GATHERED_BLOCKS = 2
-# What oneDNN keeps for each shape of product, and the allocator for reuse, as measured on SmolLM2-135M.
-_LIBRARY_CACHES = {"cpu": 2**28, "cuda": 0}
+# What oneDNN keeps for each shape of product, and the allocator for reuse, after the survey: fitted to SmolLM2-135M.
+_LIBRARY_CACHES = {"cpu": 2**26, "cuda": 0}
 # Only to order the trials. Each is a guess at how much longer a step takes.
 _TIME = {"checkpointing": 1.35, "stage_3": 1.2, "offload_param": 2.0, "offload_optimizer": 1.05, "plain": 1.5}
 _TIME_OF_COMPILED = {"cpu": 1.01, "cuda": 0.8}

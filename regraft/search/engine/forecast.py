@@ -16,7 +16,7 @@ from regraft.search.engine.estimate import Estimate
 from regraft.training.measures import Survey
 from regraft.training.sizing import BYTES_PER_LOGIT, Appetite
 
-_PROCESS = 0.65 * 2**30
+_PROCESS = 0.75 * 2**30
 # Of each matrix's inputs and outputs, about this share is kept for the backward pass.
 _KEPT_SHARE = 0.85
 _BYTES_OF_NF4, _BYTES_OF_A_TRAINED_WEIGHT = 0.5625, 12
