@@ -24,21 +24,25 @@ for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "PREFECT_PROFILE"):
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 MEMORY_DISK = Path("/dev/shm")
-SLOW_FIXTURES = {"prefect_url", "mlflow_server", "server", "nodes", "fresh_compiler", "doctor"}
+SLOW_FIXTURES = {"prefect_url", "mlflow_server", "server", "nodes", "fresh_compiler", "finish", "shared_data"}
 # Begun last, one of these would keep one process busy long after the other has finished.
 SLOWEST_FILES = ["deploying", "flow", "bad_days", "nodes", "kills", "gpu_branch", "stored", "nights", "doctor", "sweep"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="leave out tests with servers, processes or the compiler")
+    parser.addoption("--quick", action="store_true", help="only the tests of plain functions")
 
 
 def pytest_collection_modifyitems(config, items):
     places = {f"test_{name}.py": place for place, name in enumerate(SLOWEST_FILES)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
     if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[item for item in items if SLOW_FIXTURES.intersection(item.fixturenames)])
-        items[:] = [item for item in items if SLOW_FIXTURES.isdisjoint(item.fixturenames)]
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
+
+
+def is_slow(item):
+    return bool(SLOW_FIXTURES.intersection(item.fixturenames) or item.get_closest_marker("slow"))
 
 
 def pytest_configure(config):

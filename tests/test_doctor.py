@@ -28,6 +28,8 @@ from regraft.training.world import World
 import test_processes
 from servers import free_port
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 OF_A_RUN = ["training", "fp32", "resuming", "merging", "scoring"]
 # What a machine lacks that has only torch, transformers, PEFT and DeepSpeed. regraft's own install is hidden too.

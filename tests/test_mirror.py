@@ -123,6 +123,7 @@ def test_a_manifest_cannot_lead_out_of_its_folder(storage, tmp_path):
     assert not Path("copy/out").exists()
 
 
+@pytest.mark.slow
 def test_the_lock_admits_one_at_a_time_for_longer_than_its_lease(storage, monkeypatch):
     monkeypatch.setattr(lease, "LEASE_SECONDS", 2)
     inside, seen = [], []

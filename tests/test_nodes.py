@@ -194,6 +194,7 @@ def test_a_host_that_refuses_ssh_is_named(plan, train, tmp_path, monkeypatch):
         train(plan(train__hostfile="hosts"))
 
 
+@pytest.mark.slow
 def test_a_meeting_admits_only_those_who_read_its_file_and_tells_how_their_child_ended(tmp_path):
     with hold_meeting(tmp_path / "invitation", "127.0.0.1") as meeting:
         assert (tmp_path / "invitation").stat().st_mode & 0o077 == 0

@@ -37,6 +37,8 @@ from servers import has_ended, wait_until
 from test_flow import REGRAFT
 from tiny import CHATML, chat, colour_rows, parity_rows, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 RATES = {"train.lr": [1e-6, 1e-2]}
 
 

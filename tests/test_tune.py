@@ -29,6 +29,8 @@ from regraft.training.sizing import Appetite
 from reference import assert_same_weights, weights_of
 from tiny import parity_rows
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 ZERO = "train.deepspeed.zero_optimization"
 SIZES = {"train.micro_batch_tokens": [256, 512, 1024, 2048], "train.activation_checkpointing": [False, True]}
