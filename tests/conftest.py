@@ -4,15 +4,19 @@ import os
 import pkgutil
 import shutil
 import tempfile
+import time
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import yaml
 
 import regraft  # before any other library, since it switches their telemetry off
+
+gc.set_threshold(100_000)  # At its usual pace, the collector takes a third of the time of the imports.
 
 ON_GPU = bool(os.environ.get("REGRAFT_TEST_GPU"))
 if not ON_GPU:
@@ -327,7 +331,7 @@ def command_line(capsys, inline_jobs):
 
 @pytest.fixture
 def use_hub(monkeypatch, tmp_path):
-    """Points every address of the hub client at a local server, with an empty cache."""
+    """Points every address of the hub client at a local server, with an empty cache and no pause between retries."""
 
     def point_at(url):
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
@@ -336,6 +340,7 @@ def use_hub(monkeypatch, tmp_path):
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     monkeypatch.delenv("HF_TOKEN", raising=False)
     return point_at
 

@@ -11,6 +11,7 @@ import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from socketserver import ThreadingTCPServer
 from urllib.parse import unquote, urlsplit
 
@@ -134,8 +135,10 @@ def _hub(repo, folder, token=None):
 @contextmanager
 def running(command, log, ready=lambda: True, environment=None):
     """A program, from when it is ready. It ends with all its children."""
+    folders = filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("seldom_collecting"))])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)} | (environment or {})
     with log.open("w") as output:
-        options = {"env": os.environ | (environment or {}), "cwd": log.parent, "stdout": output, "stderr": output}
+        options = {"env": environment, "cwd": log.parent, "stdout": output, "stderr": output}
         process = psutil.Popen(list(map(str, command)), **options)
     try:
         wait_until(lambda: ready() or process.poll() is not None)
