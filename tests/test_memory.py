@@ -9,6 +9,7 @@ import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from regraft import InputError
 from regraft.data.store import TokenStore
@@ -272,6 +273,18 @@ def test_a_mapped_model_has_one_block_in_memory_and_the_logits_of_a_loaded_one(t
     assert in_memory == [[False, True, False]]
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "half", dtype=torch.float32)
     torch.testing.assert_close(logits, loaded(ids).logits)
+
+
+def test_a_mapped_model_keeps_a_weight_that_its_architecture_creates_in_fp32(base, tmp_path, monkeypatch):
+    def create_in_fp32(norm, *arguments, create=LlamaRMSNorm.__init__, **options):
+        create(norm, *arguments, **options)
+        norm.weight = torch.nn.Parameter(norm.weight.float())
+
+    AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(tmp_path / "half")
+    monkeypatch.setattr(LlamaRMSNorm, "__init__", create_in_fp32)
+    mapped = MappedModel(tmp_path / "half", "bf16", False, tmp_path)
+    mapped.fetch(mapped.model.parameters())
+    assert (mapped.model.model.norm.weight.dtype, mapped.model.lm_head.weight.dtype) == (torch.float32, torch.bfloat16)
 
 
 @pytest.mark.parametrize(("family", "shape"), [("llama", {}), ("mixtral", {"num_local_experts": 2})])

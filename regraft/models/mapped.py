@@ -34,7 +34,11 @@ class MappedModel:
         with one_at_a_time, register_module_parameter_registration_hook(self._spill_if_copied):
             self.model: Model = load_model(folder, stored, trust_remote_code, headless=headless)
         self._dtype = TORCH_DTYPES[dtype] if dtype else self.model.dtype
-        self._always_fp32 = kept_in_fp32(self.model, self._dtype)
+        # An architecture may also create a weight in fp32, and transformers then leaves it so.
+        made_in_fp32 = {
+            weight for weight in self.model.parameters() if weight.dtype == torch.float32 != self.model.dtype
+        }
+        self._always_fp32 = kept_in_fp32(self.model, self._dtype) | made_in_fp32
         if stored != dtype:
             _rebuild_constants(self.model, self._dtype, self._always_fp32)
 
