@@ -51,7 +51,7 @@ def assert_follows_fp32(run, base=None):
 @pytest.mark.parametrize("window", [None, 45])
 def test_the_flash_kernel_gives_each_row_its_own_attention(window):
     tree = grow_tree(rows_with_prefixes())
-    assert_each_row_attends_alone(Varlen.of(tree), tree, (64, 64), window, torch.bfloat16, GPU)
+    assert_each_row_attends_alone(Varlen.of(tree), tree, (64, 64), window, torch.bfloat16, GPU, scale=0.1)
 
 
 @pytest.mark.parametrize("is_encoder", [False, True])

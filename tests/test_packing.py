@@ -59,17 +59,24 @@ def test_rows_about_one_document_go_to_one_rank_and_a_common_prompt_to_all():
     assert list(map(len, deal([TOOLS + [question] * 5 for question in range(8)], 2))) == [4, 4]
 
 
-def assert_each_row_attends_alone(layout, tree, widths=(8, 8), window=None, dtype=torch.float32, device="cpu"):
+def assert_each_row_attends_alone(
+    layout, tree, widths=(8, 8), window=None, dtype=torch.float32, device="cpu", scale=None
+):
     """With six query heads on two of keys. `widths` are the queries' and the values'. Gradients are compared too."""
     torch.manual_seed(0)
     shapes = (6, widths[0]), (2, widths[0]), (2, widths[1])
     parts = [torch.randn(len(tree), *shape).to(dtype).float().requires_grad_() for shape in shapes]
-    packed = layout.to(device).attend(*(part.to(device, dtype) for part in parts), None, window).float().cpu()
-    alone = partial(attention, scale=widths[0] ** -0.5, window=window, is_causal=not isinstance(layout, BothWays))
+    packed = layout.to(device).attend(*(part.to(device, dtype) for part in parts), scale, window).float().cpu()
+    alone = partial(
+        attention, scale=scale or widths[0] ** -0.5, window=window, is_causal=not isinstance(layout, BothWays)
+    )
     actual = torch.cat([packed[path] for path in tree.paths])
     expected = torch.cat([alone(*(part[path] for part in parts)) for path in tree.paths])
     upstream, tolerance = torch.randn_like(actual), 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
     found, wanted = ((output, *torch.autograd.grad(output, parts, upstream)) for output in (actual, expected))
+    if dtype == torch.float32:
+        torch.testing.assert_close(actual, expected)
+        torch.testing.assert_close(found[1:], wanted[1:], atol=1e-4, rtol=0)
     for one, other in zip(found, wanted, strict=True):
         assert (one - other).norm() <= tolerance * max(other.norm(), wanted[0].norm())
 
@@ -79,7 +86,7 @@ def assert_each_row_attends_alone(layout, tree, widths=(8, 8), window=None, dtyp
 @pytest.mark.parametrize("layout", [Tiles, Branches])
 def test_attention_and_its_gradients_are_those_of_each_row_alone(layout, share, window):
     tree = grow_tree(rows_with_prefixes(), share)
-    assert_each_row_attends_alone(layout.of(tree), tree, window=window)
+    assert_each_row_attends_alone(layout.of(tree), tree, window=window, scale=0.3)
 
 
 @pytest.mark.parametrize("window", [None, 1, 45])
@@ -88,7 +95,7 @@ def test_attention_and_its_gradients_are_those_of_each_row_alone(layout, share, 
 def test_so_are_those_of_the_flash_kernel(flash_kernel, monkeypatch, groups_heads, share, window):
     monkeypatch.setattr(flash, "_GROUPS_HEADS", groups_heads)
     tree = grow_tree(rows_with_prefixes(), share)
-    assert_each_row_attends_alone(Varlen.of(tree), tree, window=window, dtype=torch.float16)
+    assert_each_row_attends_alone(Varlen.of(tree), tree, window=window, dtype=torch.float16, scale=0.3)
     assert len(flash_kernel) == 1
 
 
