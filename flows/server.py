@@ -46,9 +46,15 @@ def require_own_server() -> None:
 
 def reachable_server() -> str | None:
     """The user's own, or None if they have named none. One that does not answer is an error."""
-    if url := get_current_settings().api.url:
-        _require_reachable(url)
-    return url or None
+    if not (url := get_current_settings().api.url):
+        return None
+    with get_client(sync_client=True) as client:
+        error = client.api_healthcheck()
+    if error:
+        raise TransientError(
+            f"Prefect at {url} does not answer: {first_line(error)}. Start it, or unset PREFECT_API_URL."
+        )
+    return url
 
 
 @contextmanager
@@ -111,12 +117,3 @@ def _wait_until_listening(server: subprocess.Popen[str], listener: socket.socket
     raise TransientError(
         f"Prefect's server did not start. See {home('prefect') / 'server.log'}, or set PREFECT_API_URL."
     )
-
-
-def _require_reachable(url: str) -> None:
-    with get_client(sync_client=True) as client:
-        error = client.api_healthcheck()
-    if error:
-        raise TransientError(
-            f"Prefect at {url} does not answer: {first_line(error)}. Start it, or unset PREFECT_API_URL."
-        )

@@ -15,8 +15,9 @@ import pytest
 import yaml
 
 import regraft  # before any other library, since it switches their telemetry off
+from regraft.processes.collector import collect_seldom
 
-gc.set_threshold(100_000)  # At its usual pace, the collector takes a third of the time of the imports.
+collect_seldom()
 
 ON_GPU = bool(os.environ.get("REGRAFT_TEST_GPU"))
 if not ON_GPU:

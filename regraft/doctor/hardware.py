@@ -18,7 +18,8 @@ _LEAST_FREE_GIB = 2
 def check_torch() -> str:
     import torch
 
-    _raise_if(gpus.has_nvidia_gpu() and gpus.torch_build_problem())
+    if gpus.has_nvidia_gpu():
+        _raise_if(gpus.torch_build_problem())
     return f"torch {torch.__version__}, built {f'for CUDA {cuda}' if (cuda := torch.version.cuda) else 'without CUDA'}."
 
 
@@ -66,6 +67,6 @@ def _why_no_gpu() -> str:
     return "CUDA_VISIBLE_DEVICES hides any GPU" if gpus.are_gpus_hidden() else "There is no NVIDIA GPU"
 
 
-def _raise_if(problem: str | bool | None) -> None:
+def _raise_if(problem: str | None) -> None:
     if problem:
-        raise RegraftError(str(problem))
+        raise RegraftError(problem)

@@ -98,7 +98,8 @@ class Trial:
             "reference": of_folder(self._reference.folder.adapter, "the fp32 adapter", Loading()),
         }
         ensure_evaluated(models, self._run.exams, self._run.folder.eval)
-        found, wanted = (EvalFolder(root=self._run.folder.eval).scores().metrics[role] for role in models)
+        metrics = EvalFolder(root=self._run.folder.eval).scores().metrics
+        found, wanted = metrics["candidate"], metrics["reference"]
         self._within(_LOSS_TOLERANCE, "The held-out loss differs from fp32's", [found["loss"]], [wanted["loss"]])
         if found["exact_match"] != wanted["exact_match"]:
             raise RegraftError(
@@ -125,10 +126,14 @@ class Trial:
         return machine.resolve_precision(self._run.plan.precision)
 
     def _planned(self, name: str, settings: dict[str, object]) -> Run:
-        if not (base := self._folder / "base").exists():
-            run_job("Creating a model", "regraft.doctor.children:save_random_model", RandomModelJob(out=base))
-        common = {
-            "name": name,
+        return rehearse(load_config(overrides={"name": name} | self._experiment | settings))
+
+    @cached_property
+    def _experiment(self) -> dict[str, object]:
+        """The settings that both runs share, with the model and the rows that they name."""
+        base = self._folder / "base"
+        run_job("Creating a model", "regraft.doctor.children:save_random_model", RandomModelJob(out=base))
+        return {
             "model.base": base,
             "model.quantization": self._config.model.quantization,
             "data.train": _write_rows(self._folder / "train.jsonl", range(48)),
@@ -140,7 +145,6 @@ class Trial:
             "train.lr": 3e-3,
             "train.eps": 1e-4,  # With a small one, Adam magnifies the rounding of gradients near zero.
         }
-        return rehearse(load_config(overrides=common | settings))
 
     def _within(self, tolerances: dict[str, float], fault: str, found: object, wanted: object) -> float:
         error = float(np.linalg.norm(np.asarray(found) - np.asarray(wanted)) / np.linalg.norm(np.asarray(wanted)))

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from itertools import cycle, islice
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +29,7 @@ def measure_appetite(trainee: Trainee, longest_row: list[int], run: Callable[[Ro
 
     def kept(rows: int, length: int) -> int:
         # Each begins with another token, so that they share no prefix.
-        probes = [[first, *islice(cycle(longest_row), length - 1)] for first in range(rows)]
+        probes = [[first, *longest_row[: length - 1]] for first in range(rows)]
         return _bytes_kept(trainee, partial(run, probes))
 
     short, long = (min(len(longest_row), probe) for probe in (_PACKED_PROBES if packs else _PLAIN_PROBES))
