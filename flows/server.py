@@ -1,7 +1,9 @@
 """The Prefect server that a command uses: the user's own, or one that lives as long as the command."""
 
+import errno
 import logging
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from pathlib import Path
 
 from prefect.client.orchestration import get_client
 from prefect.events.worker import EventsWorker
+from prefect.exceptions import PrefectHTTPStatusError
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
@@ -23,6 +26,7 @@ from regraft.processes.tether import spawn, stop
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 180
+_LEAST_FREE_BYTES = 2**20
 
 
 @contextmanager
@@ -33,6 +37,10 @@ def prefect_server() -> Iterator[None]:
     with embedded_server() as url, temporary_settings({PREFECT_API_URL: url}):
         try:
             yield
+        except PrefectHTTPStatusError as error:  # Its server tells no client why it cannot write.
+            if shutil.disk_usage(home()).free < _LEAST_FREE_BYTES:
+                raise OSError(errno.ENOSPC, "Prefect cannot write to its database") from error
+            raise
         finally:
             # Task records and logs are sent in the background, and are lost if the server goes first.
             EventsWorker.drain_all()

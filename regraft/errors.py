@@ -58,6 +58,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def explain_full_disk(error: BaseException | None) -> str | None:
     """The message for an error that a full disk caused, whatever other error it has been turned into since."""
     while error:
+        if isinstance(error, DiskFullError):
+            return str(error)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return f"The disk is full ({first_line(error)}). {_FREE_SOME_SPACE}"
         if not isinstance(error, RegraftError) and (words := _FULL_DISK.search(str(error))):
