@@ -5,6 +5,7 @@ asked: it is forked twice, and the asker adopts the orphan. So signals, exit sta
 """
 
 import ctypes
+import fcntl
 import gc
 import importlib
 import inspect
@@ -21,14 +22,17 @@ from unittest import mock
 
 from regraft.processes import standby, tether
 
+from servers import copy_prefect_database
+
 _JOBS = "regraft.processes.child"
-_FORKED = ("regraft", _JOBS)
-# Prefect is not among them, because it reads its settings when it is imported.
+_PREFECT_SERVER = "regraft.processes.collector"
+_FORKED = ("regraft", _JOBS, _PREFECT_SERVER)
 _IMPORTS = (
     *standby._IMPORTS,
     *("regraft.training.measuring", "regraft.cli.main", "regraft.scheduling.novelty", "regraft.report.page"),
     *("mlflow.store.tracking.sqlalchemy_store", "mlflow.store.model_registry.sqlalchemy_store"),
-    "transformers.models.llama.modeling_llama",
+    *("transformers.models.llama.modeling_llama", "prefect.main", "prefect.server.api.server"),
+    *("prefect.flow_engine", "prefect.task_engine", "prefect.automations", "prefect.artifacts", "uvicorn"),
 )
 _READ_ON_IMPORT = ("HF_HOME", "HF_ENDPOINT", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "OMP_NUM_THREADS", "DS_ACCELERATOR")
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1", "MLFLOW_LOGGING_LEVEL": "ERROR"}
@@ -66,13 +70,15 @@ class ForkServer:
 
     def _fork(self, asked, environment):
         given = (asked[name] for name in ("p2cread", "c2pwrite", "errwrite"))
-        streams = [inherited if own == -1 else own for inherited, own in enumerate(given)]
-        request = list(map(os.fspath, asked["args"])), environment, os.fspath(asked["cwd"] or os.getcwd())  # noqa: PTH109
+        streams = {number: number if own == -1 else own for number, own in enumerate(given)}
+        streams |= {number: number for number in asked["pass_fds"]}
+        folder = os.fspath(asked["cwd"] or os.getcwd())  # noqa: PTH109
+        request = list(map(os.fspath, asked["args"])), environment, folder, asked["start_new_session"], list(streams)
         with self._lock, _adopting_orphans():
             self._connection = self._connection or self._start()
             # After an interrupt it stays taken, since the next request would get this one's reply.
             connection, self._connection = self._connection, None
-            socket.send_fds(connection, [pickle.dumps((*request, os.getpid()))], streams)
+            socket.send_fds(connection, [pickle.dumps((*request, os.getpid()))], list(streams.values()))
             pid, self._connection = int(connection.recv(32)), connection
             return pid
 
@@ -121,12 +127,14 @@ def _serve(connection):
     """Returns only in a fork, with its command."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     while True:
-        message, streams, *_ = socket.recv_fds(connection, 2**20, 3)
+        message, streams, *_ = socket.recv_fds(connection, 2**20, 8)
         if not message:
             os._exit(0)
-        command, environment, folder, asker = pickle.loads(message)
+        command, environment, folder, has_own_session, numbers, asker = pickle.loads(message)
         if _fork_an_orphan(connection, asker):
-            _take_over(streams, environment, folder)
+            if has_own_session:
+                os.setsid()
+            _take_over(dict(zip(numbers, streams, strict=True)), environment, folder)
             return command
         for stream in streams:
             os.close(stream)
@@ -153,7 +161,10 @@ def _fork_an_orphan(connection, asker):
 
 
 def _take_over(streams, environment, folder):
-    for number, stream in enumerate(streams):
+    aside = {number: fcntl.fcntl(stream, fcntl.F_DUPFD, 512) for number, stream in streams.items()}
+    for stream in streams.values():  # One may have the number that another is to get.
+        os.close(stream)
+    for number, stream in aside.items():
         os.dup2(stream, number)
         os.close(stream)
     sys.stdout = os.fdopen(1, "w", closefd=False)  # The old object knows only the old kind of file.
@@ -163,6 +174,20 @@ def _take_over(streams, environment, folder):
     sys.modules["torch"].seed(), sys.modules["numpy"].random.seed()  # or a missing seed would go unnoticed
     sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _read_prefects_settings_again():
+    sys.modules["prefect.context"].refresh_global_settings_context()
+    sys.modules["prefect.logging.configuration"].setup_logging(incremental=False)
+
+
+class _AsIfPrefectWereImportedByFlows:
+    """Prefect reads its settings when it is imported, and the command line sets some before that."""
+
+    def find_spec(self, name, *_):
+        if name in ("regraft.flows", "regraft.tasks"):
+            sys.meta_path.remove(self)
+            _read_prefects_settings_again()
 
 
 def _with_a_server_of_its_own(command):
@@ -184,7 +209,12 @@ def _run(command):
         with mock.patch.object(os, "execv"):
             runpy.run_path(tether.__file__, run_name="__main__")
     sys.argv = command[command.index("-m") + 1 :]
-    sys.modules.pop(_JOBS if sys.argv[0] == _JOBS else None, None)  # runpy warns of a module that is there already
+    sys.meta_path.insert(0, _AsIfPrefectWereImportedByFlows())
+    if sys.argv[0] == _PREFECT_SERVER:
+        _read_prefects_settings_again()
+        copy_prefect_database(os.environ["PREFECT_HOME"])
+    if sys.argv[0] != "regraft":
+        sys.modules.pop(sys.argv[0], None)  # runpy warns of a module that is there already
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 
 
@@ -197,4 +227,4 @@ if __name__ == "__main__":
     gc.freeze()
     gc.enable()
     asked = _serve(socket.socket(fileno=int(sys.argv[1])))
-    _run(asked if _module_of(asked) == _JOBS else _with_a_server_of_its_own(asked))
+    _run(_with_a_server_of_its_own(asked) if _module_of(asked) == "regraft" else asked)

@@ -1,16 +1,21 @@
 """Small servers on loopback."""
 
+import fcntl
 import hashlib
 import json
 import os
 import select
+import shutil
 import socket
+import subprocess
 import sys
+import tempfile
 import threading
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.metadata import version
 from pathlib import Path
 from socketserver import ThreadingTCPServer
 from urllib.parse import unquote, urlsplit
@@ -197,9 +202,23 @@ def serve_prefect(folder, database=None):
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": database or f"sqlite+aiosqlite:///{folder}/prefect.db",
     }
+    copy_prefect_database(folder)
     command = [*PREFECT, "server", "start", "--host", "127.0.0.1", "--port", urlsplit(url).port]
     with running(command, folder / "prefect.log", lambda: is_healthy(url), settings):
         yield url
+
+
+def copy_prefect_database(folder):
+    """Prefect's migrations take seven seconds, so they run once, and a folder without a database gets a copy."""
+    template = Path(tempfile.gettempdir(), f"regraft-tests-{os.getuid()}-prefect-{version('prefect')}.db")
+    with template.with_suffix(".lock").open("w") as lock, tempfile.TemporaryDirectory() as home:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not template.exists():
+            command = [*PREFECT, "server", "database", "upgrade", "--yes"]
+            subprocess.run(command, env=os.environ | {"PREFECT_HOME": home}, check=True, stdout=subprocess.DEVNULL)
+            Path(home, "prefect.db").rename(template)
+    if not Path(folder, "prefect.db").exists():
+        shutil.copyfile(template, Path(folder, "prefect.db"))
 
 
 def work(pool, prefect_url, log, **environment):

@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 
 from regraft.config.schema import ModelConfig
 from regraft.data import building
-from regraft.errors import TransientError, explain_full_disk
+from regraft.errors import DiskFullError, TransientError, explain_full_disk
 from regraft.models.base import describe_base, fetch_weights
 from regraft.tasks import model
 from regraft.tracking.registry import Registry
@@ -29,6 +29,7 @@ from regraft.training.checkpoints import latest_checkpoint
 from regraft.training.history import read_history
 
 from commands import Command, champion
+from forks import fresh_interpreters
 from reference import assert_same_weights, plain_training, state_of, weights_of
 from servers import Relay, free_port, has_ended, is_training, kill_all, serve_hub, wait_until
 from tiny import parity_rows, write_jsonl
@@ -69,6 +70,12 @@ def test_a_full_disk_is_recognised_whichever_library_meets_it(small_disk, base, 
     message = explain_full_disk(raised.value)
     assert message.startswith("The disk is full")
     assert str(base) not in message
+
+
+def test_a_full_disk_stays_the_cause_when_prefect_then_fails_to_record_it():
+    later = RuntimeError("Server error '500 Internal Server Error'")
+    later.__context__ = DiskFullError("The disk is full. Free space.")
+    assert explain_full_disk(later) == "The disk is full. Free space."
 
 
 def test_a_disk_that_fills_during_a_checkpoint_and_then_during_the_merge(
@@ -169,7 +176,8 @@ def test_a_kill_while_a_database_is_created_leaves_none_that_is_half_made(config
         with suppress(FileNotFoundError):
             return any(path.stat().st_size > 2**16 for path in tmp_path.glob(f"home/*{database}*/*.db*"))
 
-    command = Command(config_file, colours())
+    with fresh_interpreters() if database == "prefect" else nullcontext():  # A forked server copies its database.
+        command = Command(config_file, colours())
     wait_until(is_being_created, pause=0.002)
     kill_all(command.process)
     command.process.wait()
@@ -190,6 +198,7 @@ def test_training_goes_on_while_mlflow_is_down_and_its_records_arrive_later(
     monkeypatch.setattr(model, "ensure_trained", cut_off_training)
     monkeypatch.setattr("regraft.tracking.tracker._SECONDS_BETWEEN_SENDS", 0)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    monkeypatch.setattr(model.train, "retry_delay_seconds", 0)
     with Relay(mlflow_server) as network:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", network.url)
         if not is_back_in_time:

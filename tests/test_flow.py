@@ -237,7 +237,7 @@ def test_a_cancelled_and_then_killed_run_leaves_no_process_and_ends_with_the_unb
             children = flow.children(recursive=True)
             assert listening_addresses([flow, *children]) == {"127.0.0.1"}
             ranks = sum(map(is_training, children))
-            servers = [child for child in children if "prefect.server.api.server:create_app" in child.cmdline()]
+            servers = [child for child in children if listening_addresses([child]) and not is_training(child)]
             flow.send_signal(how)
             wait_until(lambda: all(map(has_ended, [flow, *children])))
         return ranks, len(servers)
