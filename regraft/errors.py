@@ -8,10 +8,8 @@ from collections.abc import Iterable
 
 from regraft.redaction import redact
 
-# Not every error has a number. copytree, safetensors, tokenizers, SQLite and NumPy pass on words.
-_FULL_DISK = re.compile(
-    r"\[Errno (28|122)\] [\w ]+|os error (28|122)\b|database or disk is full|\d+ requested and \d+ written"
-)
+# copytree, safetensors, tokenizers and NumPy give neither a type nor a code for it, only words.
+_FULL_DISK = re.compile(r"\[Errno (28|122)\] [\w ]+|os error (28|122)\b|\d+ requested and \d+ written")
 _FREE_SOME_SPACE = "What was finished is kept. Free space, as with 'regraft gc --yes', and run the command again."
 
 
@@ -22,9 +20,22 @@ class RegraftError(Exception):
         # Prefect stores exception messages, so they are cleaned here and not only where they are printed.
         super().__init__(redact(message))
 
+    @property
+    def cause(self) -> str:
+        """The message without its last sentence, which is the remedy."""
+        return str(self).rpartition(". ")[0] or str(self).rstrip(".")
+
+    @property
+    def remedy(self) -> str:
+        return str(self).removeprefix(self.cause).removeprefix(".").strip()
+
 
 class InputError(RegraftError):
     """The config, the data or an argument is wrong. Trying again cannot help."""
+
+
+class RemoteCodeError(InputError):
+    """A model has code of its own, which is not trusted."""
 
 
 class TransientError(RegraftError):
@@ -40,6 +51,10 @@ class DiskFullError(RegraftError):
     """Says nothing about the work that met it."""
 
 
+class CrashError(RegraftError):
+    """A child process failed in a way that regraft does not know."""
+
+
 class StoppedError(RegraftError):
     """A process was asked to stop, and has."""
 
@@ -49,10 +64,12 @@ class OutOfMemoryError(RegraftError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for it on a GPU only, and CUDA's libraries report it in words of their own."""
+    """torch has a class for it on a GPU only. Its CPU allocator and CUDA's libraries raise a plain RuntimeError."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
     signs = ("out of memory", "can't allocate memory", "Cannot allocate memory", "ALLOC_FAILED", "std::bad_alloc")
-    is_named = type(error).__name__ in ("OutOfMemoryError", "MemoryError")
-    return is_named or (isinstance(error, RuntimeError | OSError) and any(sign in str(error) for sign in signs))
+    is_named = type(error).__name__ in ("OutOfMemoryError", "MemoryError")  # by name, since torch may not be imported
+    return is_named or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs))
 
 
 def explain_full_disk(error: BaseException | None) -> str | None:
@@ -60,7 +77,8 @@ def explain_full_disk(error: BaseException | None) -> str | None:
     while error:
         if isinstance(error, DiskFullError):
             return str(error)
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        is_sqlites = getattr(error, "sqlite_errorname", None) == "SQLITE_FULL"
+        if is_sqlites or (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
             return f"The disk is full ({first_line(error)}). {_FREE_SOME_SPACE}"
         if not isinstance(error, RegraftError) and (words := _FULL_DISK.search(str(error))):
             return f"The disk is full ({words[0]}). {_FREE_SOME_SPACE}"

@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -14,14 +15,16 @@ import pytest
 
 from regraft import InputError
 from regraft.errors import TransientError
-from regraft.processes import follower
+from regraft.processes import job_file
 from regraft.processes.hostfile import read_hostfile
-from regraft.processes.jobs import run_on
-from regraft.processes.meeting import hold_meeting
-from regraft.training.checkpoints import STATE, TrainingState, latest_checkpoint, list_checkpoints
+from regraft.processes.job_file import Follower, SharedFolder
+from regraft.processes.jobs import request_for, run_on
+from regraft.runs.folder import list_checkpoints
+from regraft.training.checkpoints import STATE, TrainingState, latest_checkpoint
 from regraft.training.history import read_history
 
 from reference import assert_matches_plain_training, state_of
+from servers import has_ended
 from test_processes import Job
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
@@ -194,18 +197,47 @@ def test_a_host_that_refuses_ssh_is_named(plan, train, tmp_path, monkeypatch):
         train(plan(train__hostfile="hosts"))
 
 
+@contextmanager
+def followed_job(tmp_path, action):
+    """One of `act`'s, run by a follower in a thread."""
+    shared, request = SharedFolder(tmp_path / "jobs", "127.0.0.1"), request_for("test_processes:act", Job())
+    thread = threading.Thread(target=Follower(shared.path, {"RANK": "1"}).follow)
+    thread.start()
+    with (
+        shared.beating(),
+        shared.job(request, range(1, 2), {"ACTION": action, "PYTHONPATH": str(Path(__file__).parent)}) as processes,
+    ):
+        yield shared, thread, partial(run_on, processes, "Acting", request)
+    thread.join()
+
+
 @pytest.mark.slow
-def test_a_meeting_admits_only_those_who_read_its_file_and_tells_how_their_child_ended(tmp_path):
-    with hold_meeting(tmp_path / "invitation", "127.0.0.1") as meeting:
-        assert (tmp_path / "invitation").stat().st_mode & 0o077 == 0
-        stranger = socket.create_connection(("127.0.0.1", meeting.invitation.port))
-        stranger.sendall(b"guess 1\n")
-        lending = (*follower.await_invitation(tmp_path / "invitation"), {"RANK": "1"})
-        thread = threading.Thread(target=follower.lend_child, args=lending)
-        thread.start()
-        environment = {"ACTION": "die", "PYTHONPATH": str(Path(__file__).parent)}
-        with meeting.children(range(1, 2), environment) as children, pytest.raises(TransientError, match="SIGKILL"):
-            run_on(children, "Acting", "test_processes:act", Job(), lambda event: None)
-        thread.join()
-        assert stranger.recv(1) == b""
-        stranger.close()
+def test_a_follower_tells_how_its_child_ended_and_only_the_owner_can_give_it_a_job(tmp_path):
+    with followed_job(tmp_path, "die") as (shared, _, run):
+        assert shared.path.stat().st_mode & 0o077 == 0
+        with pytest.raises(TransientError, match="SIGKILL"):
+            run(lambda event: None)
+    assert not shared.path.exists()
+
+
+@pytest.mark.slow
+def test_a_follower_on_another_machine_kills_its_child_when_the_heartbeat_stops(tmp_path, monkeypatch):
+    monkeypatch.setattr(job_file, "_has_died_here", lambda flow: False)
+    monkeypatch.setattr(job_file, "FLOW_SILENCE_SECONDS", 3)
+    monkeypatch.setattr(job_file, "FOLLOWER_SILENCE_SECONDS", 6)
+    with followed_job(tmp_path, "hang") as (shared, follower, run):
+
+        def fall_silent(event):
+            child = psutil.Process(event["pid"])
+            monkeypatch.setattr(shared, "_beat", lambda: None)
+            follower.join(60)
+            assert (follower.is_alive(), has_ended(child)) == (False, True)
+
+        with pytest.raises(TransientError, match="SIGHUP"):
+            run(fall_silent)
+
+
+def test_a_follower_does_not_take_the_heartbeat_of_a_killed_flow_for_a_living_one(tmp_path):
+    SharedFolder(tmp_path, "127.0.0.1").announce("an old job")
+    with pytest.raises(TransientError, match="no sign of the flow"):
+        Follower(tmp_path, {"RANK": "1"}).follow(patience=0.3)

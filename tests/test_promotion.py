@@ -21,7 +21,7 @@ from regraft.promotion.by_hand import roll_back
 from regraft.promotion.contest import open_contest
 from regraft.promotion.gated import promote_if_better
 from regraft.runs.merging import ensure_merged
-from regraft.tracking import lock
+from regraft.storage import lease
 from regraft.tracking.registry import Registry
 from regraft.tracking.tracker import Tracker
 
@@ -230,7 +230,7 @@ def test_of_two_winners_at_one_moment_one_is_promoted_and_the_other_must_compare
 
 
 def test_the_lock_admits_one_at_a_time(on_server, monkeypatch):
-    monkeypatch.setattr(lock, "_LONGEST_PAUSE_SECONDS", 0.2)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 20)
     start, log = threading.Barrier(4), []
 
     def enter(registry):
@@ -246,7 +246,7 @@ def test_the_lock_admits_one_at_a_time(on_server, monkeypatch):
 
 
 def test_a_stalled_holder_loses_the_lock_and_may_no_longer_write(on_server, monkeypatch):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.5)
     with (
         Registry(on_server).locked() as stalled,
         Registry(on_server).locked(),

@@ -57,7 +57,7 @@ def test_the_report_shows_the_decision_and_the_changed_rows_as_text(record, colo
     first, _ = record(colours(known=2))
     run, result = record(colours(known=3, **settings))
     page = Page(run.folder.report.read_text())
-    assert {"svg", "polyline"} <= page.tags
+    assert {"svg", "path"} <= page.tags
     assert page.tags.isdisjoint({"script", "img", "link"})
     assert page.attributes.isdisjoint({"src", "href"})
     assert {result.gate.headline, result.gate.reason, "Version 1", HOSTILE} <= set(page.texts)

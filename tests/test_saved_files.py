@@ -120,17 +120,48 @@ def test_windows_1252_that_is_partly_valid_utf_8_is_read(text):
     assert read("a.csv")[0].fields["prompt"] == text
 
 
-@pytest.mark.parametrize("text", ["café", "карта потеряна"])
-def test_utf_8_with_one_broken_byte_is_not_taken_for_windows_1252(text):
-    Path("a.csv").write_bytes(table(cells=[[text, "x"]]).encode() + b"na\xefve,x\n")
-    with pytest.raises(InputError, match="line 3: not UTF-8"):
-        read("a.csv")
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1251", "карта потеряна"), ("shift_jis", "カードをなくしました"), ("iso2022_jp", "日本語")],
+)
+def test_data_encoding_reads_the_files_that_are_not_unicode_and_leaves_the_others(plan, caplog, encoding, text):
+    content = table(cells=[[f"{text} {n}", text] for n in range(3)])
+    Path("own.csv").write_bytes(content.encode(encoding))
+    Path("unicode.csv").write_text(content)
+    clean, stated = plan(data__train="unicode.csv"), plan(data__train="own.csv", data__encoding=encoding)
+    assert stated.id == clean.id == plan(data__train="unicode.csv", data__encoding=encoding).id
+    assert "Windows-1252" not in caplog.text
 
 
-def test_a_guessed_encoding_is_said_with_a_word_to_check_even_if_that_comes_late(caplog):
+def test_a_wrong_data_encoding_is_refused(plan):
+    Path("a.csv").write_bytes(table().encode("cp1252"))
+    with pytest.raises(InputError, match=r"a.csv is not text in one encoding.*set data.encoding"):
+        plan(data__train="a.csv", data__encoding="utf-8")
+    with pytest.raises(InputError, match="'rot13' is no text encoding"):
+        plan(data__encoding="rot13")
+
+
+@pytest.mark.parametrize("text", ["é", "£5", "ÀÉÎÕÜ àéîõü", "a\x01\x1b[0m é", "→ ═══ ©®™", "日本語😀", "ไทย"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_unicode_is_read_without_a_warning_however_odd_and_wherever_a_sample_ends(monkeypatch, caplog, text, encoding):
+    monkeypatch.setattr("regraft.data.text_files._BLOCK_BYTES", 8)
+    for rows in (1, 30):
+        Path(f"{rows}.csv").write_bytes(table(cells=[[text, "1"]] * rows).encode(encoding))
+        assert [row.fields["prompt"] for row in read(f"{rows}.csv")] == [text] * rows
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize("text", ['[{"a": NaN},\n{"a": 1}]', '[{"a": NaN},\n{"a": 1},\n]\n', '{"a": NaN}\n{\n"a": 1}'])
+def test_json_as_scripts_write_it(text):
+    Path("a.json").write_text(text)
+    assert [(str(row.fields), row.origin[-1]) for row in read("a.json")] == [("{'a': nan}", "1"), ("{'a': 1}", "2")]
+
+
+def test_a_guessed_encoding_is_named_with_its_key_even_if_the_first_sign_of_it_comes_late(caplog):
     Path("a.csv").write_bytes(table(cells=[["plain", "row"]] * 200_000 + [["a naïve one", "x"]]).encode("cp1252"))
     assert read("a.csv")[-1].fields["prompt"] == "a naïve one"
-    assert "a.csv is read as Windows-1252. If 'naïve' on line 200002 is wrong" in caplog.text
+    assert "a.csv is not Unicode, and is read as Windows-1252" in caplog.text
+    assert "data.encoding" in caplog.text
 
 
 def test_a_workbooks_cells_are_read_as_they_were_typed():
@@ -174,7 +205,7 @@ def test_a_config_reads_the_same_however_it_was_saved(encoding, ending):
 @pytest.mark.parametrize("seed", range(5))
 def test_random_cells_survive_any_way_of_saving_them(seed, monkeypatch):
     draw = random.Random(seed)
-    monkeypatch.setattr(json_stream, "_CHUNK_CHARACTERS", draw.randint(1, 40))
+    monkeypatch.setattr(json_stream, "_PIECE_CHARACTERS", draw.randint(1, 40))
 
     def cell():
         return draw.choice("aé7") + "".join(draw.choices(",;|\t\"'\n\\ {}ab日😀", k=draw.randint(0, 12)))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
 from regraft.config.embedding import EmbeddingConfig
 from regraft.config.judging import EvaluateConfig, GateConfig
@@ -36,6 +36,14 @@ _METHOD_KEYS = {"layers", "ranks", "whole_modules", "rslora", "dora", "init", "l
 
 def _names_or(word: str) -> BeforeValidator:
     return BeforeValidator(lambda value: word if value in (word, [word]) else split_commas(value))
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"data.encoding: '{name}' is no text encoding. Name one such as cp1251 or shift_jis") from None
+    return name
 
 
 def _short_dtype_name(value: Any) -> Any:
@@ -80,6 +88,9 @@ class DataConfig(Section):
     corpus: Paths | None = None
     """What an [embedder](embedders.md#evaluation) searches, given as `data.eval` is. Left out, every passage in the
     data."""
+    encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
+    """Of the [data files](data.md#files) that are not Unicode, such as `cp1251` or `shift_jis`. Left out, they are read
+    as Windows-1252, with a warning."""
     eval_fraction: Fraction = 0.1
     """The share that the split holds out; `0` for no evaluation."""
     group_by: Text | None = None
@@ -113,7 +124,7 @@ class DataConfig(Section):
 
     def settings(self) -> dict[str, Any]:
         """For digests: without the sources, for which their contents stand in."""
-        return self.model_dump(exclude={"train", "eval", "corpus"})
+        return self.model_dump(exclude={"train", "eval", "corpus", *([] if self.encoding else ["encoding"])})
 
 
 class LoraConfig(Section):

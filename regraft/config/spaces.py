@@ -21,7 +21,15 @@ _ENGINE_SECTIONS = (f"{DEEPSPEED}.zero_optimization", f"{DEEPSPEED}.aio")
 _OF_SPEED = (*ENGINE_KEYS, "train.fast_path", *_ENGINE_SECTIONS)
 _LOSSY = ("zero_quantized", "zeropp_loco", "zenflow")
 _OF_ROWS = (
-    *("data.train", "data.eval", "data.corpus", "data.eval_fraction", "data.group_by", "data.split_by_date"),
+    *(
+        "data.train",
+        "data.eval",
+        "data.corpus",
+        "data.encoding",
+        "data.eval_fraction",
+        "data.group_by",
+        "data.split_by_date",
+    ),
     *("lora.continue_from", "lora.stack_on"),
 )
 _OF_THE_MODEL = ("seed", "task", "model", "data", "embedding", "lora", "train")

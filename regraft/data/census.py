@@ -34,7 +34,7 @@ def _row_ids(file: DataFile) -> RowIds:
     def build(out: Path) -> None:
         np.save(out / _IDS, np.fromiter((row.id for row in rows_of(file)), "<u8"))
 
-    key = digest(regraft.__version__, file.digest, file.suffix)
+    key = digest(regraft.__version__, *file.content)
     folder = folders.cached("rows", key, build)
     ids: RowIds = np.load(folder / _IDS)
     return ids

@@ -32,6 +32,13 @@ class DataFile:
     """Of a BEIR folder."""
     test_split: "DataFile | None" = None
     """Likewise."""
+    encoding: str | None = None
+    """As `data.encoding`."""
+
+    @property
+    def content(self) -> list[str]:
+        """For the key of whatever is made from its rows."""
+        return [self.digest, self.suffix, *filter(None, [self.encoding])]
 
     @property
     def shares_negatives(self) -> bool:
@@ -40,7 +47,7 @@ class DataFile:
 
 
 def rows_of(file: DataFile) -> Iterator[Row]:
-    rows = read_rows(file.path, file.suffix, file.label)
+    rows = read_rows(file.path, file.suffix, file.label, file.encoding)
     first = next(rows, None)
     if first is None:
         raise InputError(f"{file.label} has no rows. Export it again, or leave it out.")

@@ -1,89 +1,81 @@
-"""Streams the values of a JSON array or of JSON Lines, each with its line, which no streaming parser reports."""
+"""Streams the values of JSON Lines or of a JSON array, each with its line."""
 
+import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, TextIO
+
+import json_stream
 
 from regraft import limits
 from regraft.data.text_files import too_large
-from regraft.errors import InputError
+from regraft.errors import InputError, first_line
 
-_CHUNK_CHARACTERS = 1 << 16
-_LONGEST_WORD = len(r"\ud83d\ude00")
-_WHITESPACE = re.compile(r"\s*")
+_PIECE_CHARACTERS = 1 << 16
 
 
 def json_values(stream: TextIO, label: str) -> Iterator[tuple[int, Any]]:
-    cursor = _Cursor(stream, label)
-    if cursor.take("["):
-        yield from _array_items(cursor)
-        if cursor.peek():
-            raise cursor.error("there is more after the array's closing ']'")
-    while cursor.peek():
-        yield cursor.line, cursor.value()
+    """Python's own parser is ten times as fast, and takes the file for as long as each line is one object."""
+    for number, line in enumerate(iter(partial(stream.readline, limits.ROW_CHARACTERS), ""), 1):
+        if line.isspace():
+            continue
+        try:
+            value = json.loads(line) if line.lstrip().startswith("{") else None
+        except (ValueError, RecursionError):
+            value = None
+        if value is None:
+            yield from _streamed(_Lines(io.StringIO(line), stream, number), label)
+            return
+        yield number, value
 
 
-def _array_items(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
-    while not cursor.take("]"):
-        yield cursor.line, cursor.value()
-        if not cursor.take(",") and cursor.peek() != "]":
-            raise cursor.error("a ',' or the closing ']' is missing")
+def _streamed(lines: "_Lines", label: str) -> Iterator[tuple[int, Any]]:
+    is_in_a_row = False
+    try:
+        for top in json_stream.load_many(lines, buffering=_PIECE_CHARACTERS):
+            for value in top if isinstance(top, Sequence) and not isinstance(top, str) else [top]:
+                start, is_in_a_row = lines.number, True
+                row = json_stream.to_standard_types(value)
+                lines.characters, is_in_a_row = 0, False
+                yield start, row
+    except (ValueError, OSError, RecursionError) as error:
+        if lines.failure:
+            raise lines.failure from None
+        origin = f"{label} line {start if is_in_a_row else lines.number}"
+        if lines.characters > limits.ROW_CHARACTERS:
+            raise too_large(origin) from None
+        if is_in_a_row or not lines.ended_with_a_spare_comma():
+            problem = "the row is nested too deeply" if isinstance(error, RecursionError) else first_line(error)
+            raise InputError(f"{origin}: not valid JSON: {problem}. Correct or remove the row.") from None
 
 
-class _Cursor:
-    def __init__(self, stream: TextIO, label: str) -> None:
-        self._stream, self._label = stream, label
-        self._buffer, self._position = "", 0
-        self._decoder = json.JSONDecoder()
-        self.line = 1
+class _Lines(io.TextIOBase):
+    """Hands the parser at most a line at a time, since it does not say which one it has reached."""
 
-    def peek(self) -> str:
-        """Skips white space and returns the next character, or "" at the end."""
-        while True:
-            self._advance(_WHITESPACE.match(self._buffer, self._position).end())  # type: ignore[union-attr]
-            if self._position < len(self._buffer) or not self._read_more():
-                return self._buffer[self._position : self._position + 1]
+    def __init__(self, first_line: TextIO, rest: TextIO, number: int) -> None:
+        self._streams, self._is_at_line_end, self._tail = (first_line, rest), False, ""
+        self.number, self.characters = number, 0
+        self.failure: Exception | None = None
+        """Of reading the file. The parser hides its type."""
 
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self._position += found
-        return found
+    def read(self, size: int | None = -1) -> str:
+        if size == 0:
+            return ""
+        if self.characters > limits.ROW_CHARACTERS + _PIECE_CHARACTERS:
+            raise ValueError("the row is too large")
+        try:
+            piece = next(filter(None, (one.readline(size or -1) for one in self._streams)), "")
+        except Exception as error:
+            self.failure = error
+            raise
+        self.number += self._is_at_line_end and bool(piece)
+        self._is_at_line_end, self.characters = piece.endswith("\n"), self.characters + len(piece)
+        self._tail = self._tail[-64:] + piece.strip()[-64:]
+        return piece
 
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._buffer, self._position)
-            except json.JSONDecodeError as error:
-                if not (self._may_be_cut(error) and self._read_more()):
-                    raise self._invalid(error) from None
-            except (RecursionError, ValueError):
-                raise self.error("the row is nested too deeply or holds a huge number") from None
-            else:
-                self._advance(end)
-                return value
-
-    def _may_be_cut(self, error: json.JSONDecodeError) -> bool:
-        """A value that merely needs more text fails near the buffer's end, or at the start of its last string."""
-        return error.pos >= len(self._buffer) - _LONGEST_WORD or error.msg.startswith("Unterminated string")
-
-    def error(self, problem: str) -> InputError:
-        return InputError(f"{self._label} line {self.line}: not valid JSON: {problem}. Correct or remove the row.")
-
-    def _invalid(self, error: json.JSONDecodeError) -> InputError:
-        line = self.line + self._buffer.count("\n", self._position, error.pos)
-        return self.error(error.msg.removesuffix(" at") + (f" by line {line}" if line != self.line else ""))
-
-    def _advance(self, position: int) -> None:
-        self.line += self._buffer.count("\n", self._position, position)
-        self._position = position
-
-    def _read_more(self) -> bool:
-        rest = self._buffer[self._position :]
-        if len(rest) > limits.ROW_CHARACTERS:
-            raise too_large(f"{self._label} line {self.line}")
-        # Doubling keeps the repeated attempts at one large value linear.
-        more = self._stream.read(min(max(_CHUNK_CHARACTERS, len(rest)), limits.ROW_CHARACTERS + 1 - len(rest)))
-        if more:
-            self._buffer, self._position = rest + more, 0
-        return bool(more)
+    def ended_with_a_spare_comma(self) -> bool:
+        """As a script leaves that writes one after each row."""
+        is_at_end = not any(one.read(_PIECE_CHARACTERS).strip() for one in self._streams)
+        return is_at_end and re.search(r"\}\s*,\s*\]$", self._tail) is not None

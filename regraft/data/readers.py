@@ -36,21 +36,14 @@ def format_suffix(name: str) -> str | None:
     return match[0] if match and match[1] in SUFFIXES else None
 
 
-def read_rows(path: Path, suffix: str, label: str) -> Iterator[Row]:
-    readers = _READERS | {JOINED: _read_joined, LINES: _read_lines}
-    return _explained(readers[suffix.removesuffix(".gz")], path, suffix, label)
-
-
-def read_lines(path: Path, suffix: str, label: str) -> Iterator[Row]:
-    """A plain text file as one row for each line that is not blank."""
-    return _explained(_read_lines, path, suffix, label)
-
-
-def _explained(reader: Callable[[File], Iterator[Row]], path: Path, suffix: str, label: str) -> Iterator[Row]:
+def read_rows(path: Path, suffix: str, label: str, encoding: str | None = None) -> Iterator[Row]:
+    reader = (_READERS | {JOINED: _read_joined, LINES: _read_lines})[suffix.removesuffix(".gz")]
     try:
-        yield from reader(File(path, label))
+        yield from reader(File(path, label, encoding))
     except UnicodeError as error:
-        raise InputError(f"{label} is not text in one encoding: {first_line(error)}. Save it as UTF-8.") from None
+        raise InputError(
+            f"{label} is not text in one encoding: {first_line(error)}. Save it as UTF-8, or set data.encoding."
+        ) from None
     except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
         raise InputError(f"{label} is not a whole {suffix} file: {first_line(error)}. Export it again.") from None
 

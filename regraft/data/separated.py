@@ -26,7 +26,7 @@ def read_separated(file: File, usual: str) -> Iterator[Row]:
 
 
 def _find_separator(file: File, usual: str) -> str:
-    """csv.Sniffer counts characters, and prose misleads it. Here the header and the rows must agree."""
+    """The one under which the header and the rows agree. Prose and titles mislead csv.Sniffer and CleverCSV."""
     if stated := _STATED.fullmatch(next(file.lines(), "")):
         return stated[1]
     shapes = {separator: _shape(file, separator) for separator in dict.fromkeys(usual + _SEPARATORS)}

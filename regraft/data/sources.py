@@ -3,6 +3,7 @@
 import logging
 import re
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -32,9 +33,9 @@ _CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
 
 def find_data(data: DataConfig) -> tuple[list[DataFile], list[DataFile]]:
     """The training files and the evaluation files. A folder or glob for training does not take in the latter."""
-    held_out = find_files(data.eval, "eval")
+    held_out = find_files(data.eval, "eval", encoding=data.encoding)
     reserved = {file.address for file in held_out}
-    found = find_files(data.train, "train")
+    found = find_files(data.train, "train", encoding=data.encoding)
     train = [file for file in found if file.is_named or file.address not in reserved] or found
     for file in train:
         if not file.is_named and _TEST_NAME.match(PurePosixPath(file.label).name):
@@ -43,58 +44,64 @@ def find_data(data: DataConfig) -> tuple[list[DataFile], list[DataFile]]:
 
 
 def find_corpus(data: DataConfig) -> list[DataFile]:
-    return find_files(data.corpus, "corpus")
+    return find_files(data.corpus, "corpus", encoding=data.encoding)
 
 
-def find_files(sources: Sources | Paths | None, side: Side, key: str = "") -> list[DataFile]:
+def find_files(
+    sources: Sources | Paths | None, side: Side, key: str = "", encoding: str | None = None
+) -> list[DataFile]:
     """A file that several sources reach is read once, with the weight of the last. `key` is for messages."""
     listed = sources if isinstance(sources, list) else [sources] if sources else []
     weighted = [Source(path=source) if isinstance(source, str) else source for source in listed]
     key = key or f"data.{side}"
-    files = (replace(file, entry=n) for n, source in enumerate(weighted) for file in _expand(source, side, key))
+    files = (
+        replace(file, entry=n) for n, source in enumerate(weighted) for file in _expand(source, side, key, encoding)
+    )
     if side == "corpus":
         files = (replace(file, suffix=file.suffix.replace(".txt", LINES)) for file in files)
     return list({file.address: file for file in files}.values())
 
 
-def _expand(source: Source | Query, side: Side, key: str) -> list[DataFile]:
+def _expand(source: Source | Query, side: Side, key: str, encoding: str | None) -> list[DataFile]:
     if isinstance(source, Query):
         return [_export(source, key)]
     where = f"{key}: {source.path}"
     if _BROKEN_LOGIN.match(source.path):
         raise InputError(f"{where} is not a valid URL. Percent-encode any '/', '?' or '#' in its password.")
     filesystem, path = open_filesystem(source.path, where)
+
+    def fetch(name: str, is_named: bool = True) -> DataFile:
+        return replace(_fetch(filesystem, name, is_named, source, key), encoding=encoding)
+
     try:
-        if joined := _as_beir(filesystem, path.rstrip("/"), side, source, key):
+        if joined := _as_beir(filesystem, path.rstrip("/"), side, source.path, fetch, key):
             return [joined]
         names = list_files(filesystem, path, source.path, side, where)
-        return [_fetch(filesystem, name, name == path, source, key) for name in names]
+        return [fetch(name, is_named=name == path) for name in names]
     except RegraftError:
         raise
     except Exception as error:  # Each filesystem has its own kinds. Their text can hold the URL, hence `from None`.
         raise _explain(error, where) from None
 
 
-def _as_beir(filesystem: Any, path: str, side: Side, source: Source, key: str) -> DataFile | None:
+def _as_beir(
+    filesystem: Any, path: str, side: Side, url: str, fetch: Callable[[str], DataFile], key: str
+) -> DataFile | None:
     """For such a folder, or one of its tables of judgements."""
     parent, _, _ = path.rpartition("/")
     names_a_split = parent.endswith(f"/{beir.QRELS}")
     root = parent.rpartition("/")[0] if names_a_split else path
-    is_a_file = source.path.startswith(("http://", "https://")) or (format_suffix(path) and not names_a_split)
+    is_a_file = url.startswith(("http://", "https://")) or (format_suffix(path) and not names_a_split)
     if is_a_file or not filesystem.isdir(f"{root}/{beir.QRELS}"):
         return None
     if not (folder := beir.BeirFolder.among(filesystem.find(root, maxdepth=2), root)):
         return None
-
-    def fetch(name: str) -> DataFile:
-        return _fetch(filesystem, name, True, source, key)
-
     corpus = fetch(folder.corpus)
     if side == "corpus":
         return corpus
     if not (qrels := path if names_a_split else folder.qrels_for(side)):
         wanted = f"{beir.QRELS}/{beir.SPLITS[side][0]}.tsv"
-        raise InputError(f"{key}: {source.path} has no {wanted}. Name one of the tables in {beir.QRELS}/ instead.")
+        raise InputError(f"{key}: {url} has no {wanted}. Name one of the tables in {beir.QRELS}/ instead.")
     queries, test = fetch(folder.queries), side == "train" and not names_a_split and folder.qrels_for("eval")
     test_split = _joined(fetch(test), queries, corpus) if test else None
     return replace(_joined(fetch(qrels), queries, corpus), test_split=test_split)
@@ -105,11 +112,13 @@ def _joined(qrels: DataFile, queries: DataFile, corpus: DataFile) -> DataFile:
 
     @unchanged(files)
     def build(out: Path) -> None:
-        judgements, questions, documents = (read_rows(file.path, file.suffix, file.label) for file in files)
+        judgements, questions, documents = (
+            read_rows(file.path, file.suffix, file.label, file.encoding) for file in files
+        )
         left_out = beir.join_tables(judgements, questions, documents, out / "rows")
         (out / "left_out").write_text("\n".join(left_out))
 
-    folder = folders.cached("beir", digest(regraft.__version__, [(file.digest, file.suffix) for file in files]), build)
+    folder = folders.cached("beir", digest(regraft.__version__, [file.content for file in files]), build)
     if left_out := (folder / "left_out").read_text().splitlines():
         log.warning(
             "%d queries have no positive and are left out (first: %s %s).", len(left_out), qrels.label, left_out[0]

@@ -1,23 +1,28 @@
 """Opens a data file as text, however it is compressed and encoded, and holds it to the limits."""
 
 import gzip
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import TextIO
 
 from regraft import limits
 from regraft.decoding import find_encoding
 from regraft.errors import InputError
 
 _GZIP = b"\x1f\x8b"
+_BLOCK_BYTES, _BLOCKS_SAMPLED = 2**16, 16
+_OPEN_CHARACTER = re.compile(rb".[\x80-\xff]|[\xd8-\xdb].", re.S)  # in UTF-8 or UTF-16
 
 
 @dataclass(frozen=True)
 class File:
     path: Path
     label: str
+    encoding: str | None = None
+    """As `data.encoding`."""
 
     def text(self) -> TextIO:
         """Every kind of line end reads as "\\n", inside a quoted cell too."""
@@ -60,13 +65,20 @@ def too_large(origin: str) -> InputError:
 
 @lru_cache(maxsize=4096)
 def _encoding_of(file: File, size: int, changed_at: int) -> str:
-    """Remembered, since a file is opened several times, and often for its first row alone."""
+    """Remembered, since a file is opened several times. It can be plain ASCII up to its last line."""
+    sample: list[bytes] = []
+    for block in _blocks(file):
+        if not sample or (len(sample) < _BLOCKS_SAMPLED and not block.isascii()):
+            sample.append(block)
+    return find_encoding(b"".join(sample), file.label, file.encoding, "data.encoding")
+
+
+def _blocks(file: File) -> Iterator[bytes]:
+    """None ends inside a character."""
     with file.path.open("rb") as stored:
-        return find_encoding(_chunks(file, stored), file.label)
-
-
-def _chunks(file: File, stored: BinaryIO) -> Iterator[bytes]:
-    stream = gzip.GzipFile(fileobj=stored) if file.begins_with(_GZIP) else stored
-    while chunk := stream.read(limits.MIB):
-        file.require_plausible(stored.tell(), stream.tell())
-        yield chunk
+        stream = gzip.GzipFile(fileobj=stored) if file.begins_with(_GZIP) else stored
+        while block := bytearray(stream.read(_BLOCK_BYTES)):
+            file.require_plausible(stored.tell(), stream.tell())
+            while _OPEN_CHARACTER.match(block[-2:]) and len(block) < limits.MIB and (more := stream.read(4)):
+                block += more
+            yield bytes(block)

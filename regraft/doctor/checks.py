@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Literal
 
-from regraft.errors import RegraftError, explain_full_disk, first_line
+from regraft.errors import CrashError, DiskFullError, RegraftError, explain_full_disk, first_line
 from regraft.records import Record
 from regraft.redaction import redact
 
@@ -38,10 +38,8 @@ def run_check(name: str, test: Callable[[], str], advice: str = "") -> Check:
 
 
 def _cause_and_remedy(error: Exception) -> tuple[str, str]:
-    """regraft's own messages end with the remedy, unless a child process has crashed."""
-    message = explain_full_disk(error) or (str(error) if isinstance(error, RegraftError) else None)
-    if message is None:
+    if full_disk := explain_full_disk(error):
+        error = DiskFullError(full_disk)
+    if not isinstance(error, RegraftError):
         return redact(f"{type(error).__name__}: {first_line(error)}."), ""
-    cause, _, remedy = message.rpartition(". ")
-    cause = cause.replace("debug.log", "doctor.log")
-    return (f"{cause}.", "" if "debug.log" in remedy else remedy) if cause else (message, "")
+    return f"{error.cause.replace('debug.log', 'doctor.log')}.", "" if isinstance(error, CrashError) else error.remedy

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 from regraft.config import Config
 from regraft.doctor import hardware, services
@@ -14,6 +13,7 @@ from regraft.doctor.checks import Check, run_check
 from regraft.doctor.trial import Trial
 from regraft.errors import InputError, RegraftError
 from regraft.home import home
+from regraft.processes.collector import overridden
 from regraft.processes.enclosure import Enclosure
 from regraft.processes.standby import worker_on_standby
 from regraft.runs.provenance import DebugLog, listening
@@ -52,7 +52,7 @@ def _try_a_run(config: Config, place: Path | None, after: Check) -> Iterator[Che
     minutes = config.train.stall_minutes if "stall_minutes" in config.train.model_fields_set else _STEP_MINUTES
     with (
         tempfile.TemporaryDirectory(prefix="doctor-", dir=place, ignore_cleanup_errors=True) as scratch,
-        mock.patch.dict(os.environ, REGRAFT_HOME=scratch),
+        overridden(os.environ, {"REGRAFT_HOME": scratch}),
         worker_on_standby(),
     ):
         failed = after if after.status == "failed" else None

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from regraft.data.files import rows_of
-from regraft.data.readers import read_lines
+from regraft.data.readers import LINES, read_rows
 from regraft.data.rows import Fields
 from regraft.data.sources import find_files
 from regraft.errors import InputError
@@ -43,7 +43,7 @@ def read_questions(source: str) -> list[Asked]:
     questions = []
     for file in find_files(source, "eval", "--file"):
         if file.suffix.startswith((".txt", ".md")):
-            rows = read_lines(file.path, file.suffix, file.label)
+            rows = read_rows(file.path, LINES, file.label)
             questions += [Asked(given=row.fields["text"], origin=row.origin) for row in rows]
         else:
             questions += [Asked(given=row.fields, origin=row.origin) for row in rows_of(file)]

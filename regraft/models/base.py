@@ -9,13 +9,13 @@ import transformers
 
 from regraft import folders
 from regraft.config.schema import ModelConfig
-from regraft.errors import InputError, first_line
+from regraft.errors import InputError, RemoteCodeError, first_line
 from regraft.home import user_path
 from regraft.models import hub
 from regraft.models.sentence_files import pooling_file
 from regraft.models.tokenizer import has_tokenizer, tokenizer_files
 from regraft.models.trained_rows import TRAINED_ROWS
-from regraft.records import Record, StoredRecord, digest, file_digest
+from regraft.records import Record, StoredRecord, digest, file_digest, read_json_object
 
 M4_MODEL = "unwrapped_model"
 """m4 keeps its tokenizer beside this folder."""
@@ -153,8 +153,8 @@ def read_shape(folder: Path, name: str, trust_remote_code: bool) -> Shape:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # A damaged config can raise anything.
-        if "trust_remote_code" in str(error):
-            raise InputError(
+        if not trust_remote_code and "AutoConfig" in read_json_object(folder / "config.json").get("auto_map", {}):
+            raise RemoteCodeError(
                 f"model.base: {name} runs code of its own. Read it, then set model.trust_remote_code: true."
             ) from None
         raise InputError(f"model.base: transformers cannot read {name}: {first_line(error)}.") from None

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
-from unittest import mock
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict
@@ -19,6 +18,7 @@ from regraft.lora.files import tensor_shapes
 from regraft.models.embeddings import grow_tables
 from regraft.models.fit import misfit, require_fit
 from regraft.models.machine import gpu_count
+from regraft.processes.collector import overridden
 
 # Any architecture, bare or wrapped by PEFT. Both forward attributes dynamically, which no static type describes.
 Model: TypeAlias = Any
@@ -96,7 +96,7 @@ def attach_adapter(model: Model, adapter: Path, vocabulary_size: int, trainable:
 def without_bitsandbytes(model: Model) -> Iterator[None]:
     """PEFT imports it wherever it is installed, which takes a second or two. QLoRA's layers are put in afterwards."""
     switches = {"is_bnb_available": lambda: False, "is_bnb_4bit_available": lambda: False}
-    with mock.patch.dict(vars(lora_model), {} if getattr(model, "is_quantized", False) else switches):
+    with overridden(vars(lora_model), {} if getattr(model, "is_quantized", False) else switches):
         yield
 
 

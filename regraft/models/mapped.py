@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
-from unittest import mock
 
 import torch
 from accelerate import init_empty_weights
@@ -22,6 +21,7 @@ from regraft.models.base import Base
 from regraft.models.blocks import Forward, find_blocks, replaced_forwards
 from regraft.models.loading import TORCH_DTYPES, Model, kept_in_fp32, load_model
 from regraft.models.weight_files import stored_dtype
+from regraft.processes.collector import overridden
 
 
 class MappedModel:
@@ -30,7 +30,7 @@ class MappedModel:
     ) -> None:
         """A `dtype` of None is the one that the model's config names."""
         self._scratch, stored = scratch, dtype and (stored_dtype(folder) or "fp32")
-        one_at_a_time = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
+        one_at_a_time = overridden(os.environ, {"HF_DEACTIVATE_ASYNC_LOAD": "1"})
         with one_at_a_time, register_module_parameter_registration_hook(self._spill_if_copied):
             self.model: Model = load_model(folder, stored, trust_remote_code, headless=headless)
         self._dtype = TORCH_DTYPES[dtype] if dtype else self.model.dtype

@@ -1,21 +1,21 @@
 """Running under torchrun or srun, which start the command once for each rank.
 
-Rank 0 runs the flow. The others wait, and each lends it a child whenever it trains.
+The first runs the flow, and the others follow its jobs.
 """
 
 import ipaddress
 import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from regraft.errors import InputError
 from regraft.home import home
-from regraft.processes import follower
-from regraft.processes.meeting import Meeting, gloo_interface, hold_meeting
+from regraft.processes.job_file import Follower, SharedFolder, gloo_interface
 from regraft.processes.worker import Process, start_child
 from regraft.records import digest
 
@@ -30,7 +30,7 @@ class Allocation:
     job: str
     place: dict[str, str]
     """This rank's variables, as torch and DeepSpeed name them."""
-    meeting: Meeting | None = None
+    folder: SharedFolder | None = None
 
     @property
     def size(self) -> int:
@@ -45,24 +45,18 @@ class Allocation:
         return self.place["RANK"] == "0"
 
     @property
-    def invitation_file(self) -> Path:
-        return home("meetings") / f"{self.job}.json"
+    def path(self) -> Path:
+        return home("jobs") / self.job
 
     def follow(self) -> None:
         """Returns when the flow has ended."""
-        invitation, connection = follower.await_invitation(self.invitation_file)
-        with suppress(ConnectionError):
-            while follower.lend_child(invitation, connection, self.place):
-                connection = follower.connect(invitation)
+        Follower(self.path, self.place).follow()
 
     @contextmanager
-    def ranks(self, environment: Mapping[str, str]) -> Iterator[list[Process]]:
-        assert self.meeting
-        with self.meeting.children(range(1, self.size), environment) as others:
-            yield [
-                start_child({**gloo_interface(self.meeting.invitation.address), **environment, **self.place}),
-                *others,
-            ]
+    def processes(self, request: dict[str, Any], environment: dict[str, str]) -> Iterator[list[Process]]:
+        assert self.folder
+        with self.folder.job(request, range(1, self.size), environment) as others:
+            yield [start_child({**gloo_interface(self.folder.address), **environment, **self.place}), *others]
 
 
 _current: ContextVar[Allocation | None] = ContextVar("allocation", default=None)
@@ -91,8 +85,8 @@ def leading(allocation: Allocation | None) -> Iterator[None]:
     if allocation is None:
         yield
         return
-    with hold_meeting(allocation.invitation_file, _own_address(allocation)) as meeting:
-        token = _current.set(replace(allocation, meeting=meeting))
+    with SharedFolder(allocation.path, _address_of_first_task(allocation)).beating() as folder:
+        token = _current.set(replace(allocation, folder=folder))
         try:
             yield
         finally:
@@ -105,7 +99,7 @@ def _read(launcher: str, job: tuple[str, ...], place: tuple[str, ...], local_siz
     return Allocation(launcher, name, numbers | {"LOCAL_SIZE": str(local_size)})
 
 
-def _own_address(allocation: Allocation) -> str:
+def _address_of_first_task(allocation: Allocation) -> str:
     if allocation.local_size == allocation.size:
         return "127.0.0.1"
     name = os.environ.get("MASTER_ADDR") or socket.gethostname()

@@ -13,11 +13,8 @@ import os
 import pkgutil
 import signal
 import sys
-import threading
 import traceback
-from queue import SimpleQueue
 from typing import Any, TextIO, get_type_hints
-from unittest import mock
 
 import psutil
 
@@ -29,9 +26,7 @@ from regraft.errors import (
     first_line,
     is_out_of_memory,
 )
-
-STOP = "stop\n"
-"""In place of SIGTERM, which cannot be sent to another machine."""
+from regraft.processes.collector import overridden
 
 SHOW_STACK = signal.SIGUSR2
 # A child that has grown past this ends after its job, since only an exit returns memory for certain.
@@ -60,18 +55,9 @@ def _open_channel() -> _Channel:
     return channel
 
 
-def _listen(requests: SimpleQueue[str], lines: TextIO) -> None:
-    for line in lines:
-        if line == STOP:
-            os.kill(os.getpid(), signal.SIGTERM)
-        else:
-            requests.put(line)
-    requests.put("")
-
-
 def _carry_out(request: dict[str, Any], channel: _Channel) -> bool:
     try:
-        with mock.patch.dict(os.environ, request["environment"]):
+        with overridden(os.environ, request["environment"]):
             _import_for_good(request["target"].partition(":")[0])
             _switch_off_cudnn_attention()
             function = pkgutil.resolve_name(request["target"])
@@ -121,11 +107,9 @@ def main(modules: list[str]) -> int:
     channel, lines = _open_channel(), os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A library that asks a question must not get a job for an answer.
     faulthandler.register(SHOW_STACK)
-    requests: SimpleQueue[str] = SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, lines), daemon=True).start()
     for module in modules:
         _import_for_good(module)
-    while line := requests.get():
+    for line in lines:
         request = json.loads(line)
         if not _carry_out(request, channel):
             return 1

@@ -7,8 +7,24 @@ import atexit
 import gc
 import runpy
 import sys
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+
+
+@contextmanager
+def overridden(mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    """Such as `os.environ`. Afterwards it is as before, whatever else has changed it inside."""
+    before = dict(mapping)
+    mapping.update(values)
+    try:
+        yield
+    finally:
+        for key in mapping.keys() - before.keys():
+            del mapping[key]
+        mapping.update(before)
 
 
 def collect_seldom() -> None:

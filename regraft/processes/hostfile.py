@@ -10,24 +10,24 @@ import os
 import re
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from regraft.decoding import read_text
 from regraft.errors import InputError, TransientError, first_line
 from regraft.home import user_path
-from regraft.processes.meeting import RemoteChild, hold_meeting
+from regraft.processes.job_file import RemoteProcess, SharedFolder, address_towards
 from regraft.processes.tether import spawn, stop
 
 log = logging.getLogger(__name__)
 
 _PARTING_SECONDS = 10
 _LINE = re.compile(r"(?P<host>\w[\w.@-]*)\s+slots=(?P<slots>[1-9][0-9]*)")
-# The connection is not encrypted, so nothing that could be a credential goes along.
+# They are written to the job file, so nothing that could be a credential goes along.
 _FORWARDED = re.compile(r"(NCCL|GLOO|UCX|FI|OMP|MKL|DS|TORCH|TORCHINDUCTOR|PYTORCH)_\w+|PATH|LD_LIBRARY_PATH|CUDA_HOME")
 
 
@@ -52,27 +52,35 @@ def read_hostfile(path: str) -> dict[str, int]:
 
 
 @contextmanager
-def ranks_on_hosts(hosts: dict[str, int], folder: Path, environment: Mapping[str, str]) -> Iterator[list[RemoteChild]]:
+def processes_on_hosts(
+    hosts: dict[str, int], folder: Path, request: dict[str, Any], environment: dict[str, str]
+) -> Iterator[list[RemoteProcess]]:
     """`folder` must be on a file system that all of them share."""
     (folder / "hostfile").write_text("".join(f"{host} slots={slots}\n" for host, slots in hosts.items()))
     forwarded = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
-    with hold_meeting(folder / "invitation.json", _own_address(hosts)) as meeting, ExitStack() as cleanup:
-        launchers = [_Launcher(host, node, folder, meeting.invitation.address) for node, host in enumerate(hosts)]
+    shared = SharedFolder(folder / "jobs", _address_for_hosts(hosts))
+    with ExitStack() as cleanup, shared.beating():
+        launchers = [_Launcher(host, node, folder, shared) for node, host in enumerate(hosts)]
         cleanup.callback(_end, launchers)
 
         def require_launchers() -> None:
             for launcher in launchers:
                 launcher.require_running()
 
-        with meeting.children(range(sum(hosts.values())), {**forwarded, **environment}, require_launchers) as ranks:
-            yield ranks
+        with shared.job(request, range(sum(hosts.values())), forwarded | environment, require_launchers) as processes:
+            yield processes
 
 
 class _Launcher:
-    def __init__(self, host: str, node: int, folder: Path, address: str) -> None:
+    def __init__(self, host: str, node: int, folder: Path, shared: SharedFolder) -> None:
         self.host, self._log = host, folder / f"node-{node}.log"
-        place = [f"--hostfile={folder / 'hostfile'}", "--no_ssh", f"--node_rank={node}", f"--master_addr={address}"]
-        program = ["--no_local_rank", "--module", "regraft.processes.follower", str(folder / "invitation.json")]
+        place = [
+            f"--hostfile={folder / 'hostfile'}",
+            "--no_ssh",
+            f"--node_rank={node}",
+            f"--master_addr={shared.address}",
+        ]
+        program = ["--no_local_rank", "--module", "regraft.processes.job_file", str(shared.path)]
         python = ["env", f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}", "PYTHONSAFEPATH=1", sys.executable]
         remote = shlex.join([*python, "-m", "deepspeed.launcher.runner", *place, *program])
         with self._log.open("w") as output:
@@ -108,7 +116,7 @@ def _ssh() -> str:
     raise InputError("train.hostfile needs ssh, which is not on the PATH. Install an OpenSSH client.")
 
 
-def _own_address(hosts: dict[str, int]) -> str:
+def _address_for_hosts(hosts: dict[str, int]) -> str:
     """The one by which this machine reaches the first host that is not itself."""
     if chosen := os.environ.get("MASTER_ADDR"):
         return chosen
@@ -116,9 +124,7 @@ def _own_address(hosts: dict[str, int]) -> str:
         settings = subprocess.run([_ssh(), "-G", host], capture_output=True, text=True, check=False).stdout
         name = found[1] if (found := re.search(r"^hostname (\S+)", settings, re.MULTILINE)) else host
         try:
-            with socket.socket(type=socket.SOCK_DGRAM) as probe:
-                probe.connect((name, 22))  # This sends nothing. It only looks up the route.
-                address: str = probe.getsockname()[0]
+            address = address_towards(name)
         except OSError as error:
             raise InputError(f"train.hostfile: cannot reach {host}: {error.strerror}. Correct its name.") from None
         if not ipaddress.ip_address(address).is_loopback:

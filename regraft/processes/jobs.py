@@ -11,7 +11,7 @@ from subprocess import Popen
 from typing import Any
 
 from regraft import errors
-from regraft.errors import OutOfMemoryError, RegraftError, TransientError, is_a_last_gasp
+from regraft.errors import CrashError, OutOfMemoryError, RegraftError, TransientError, is_a_last_gasp
 from regraft.processes.child import SHOW_STACK
 from regraft.processes.enclosure import current_enclosure, enclosed_environment
 from regraft.processes.standby import current_standby
@@ -41,17 +41,20 @@ def run_job(
     """
     standby = current_standby()
     if standby is None or len(environments) > 1:
-        return run_on(list(map(start_child, environments)), title, target, job, on_event, stall_minutes)
+        return run_on(list(map(start_child, environments)), title, request_for(target, job), on_event, stall_minutes)
     with standby.worker() as worker:
-        worker.send(target=target, job=job.model_dump_json(), environment=dict(environments[0]), stay=True)
+        worker.send(**request_for(target, job) | {"environment": dict(environments[0]), "stay": True})
         return _supervise(title, [worker], on_event, stall_minutes)
+
+
+def request_for(target: str, job: Record) -> dict[str, Any]:
+    return {"target": target, "job": job.model_dump_json(), "environment": {}, "stay": False}
 
 
 def run_on(
     processes: Sequence[Process],
     title: str,
-    target: str,
-    job: Record,
+    request: dict[str, Any],
     on_event: OnEvent,
     stall_minutes: float | None = None,
 ) -> None:
@@ -59,7 +62,7 @@ def run_on(
     inbox: Inbox = SimpleQueue()
     workers = [Worker(process, inbox) for process in processes]
     for worker in workers:
-        worker.send(target=target, job=job.model_dump_json(), environment={}, stay=False)
+        worker.send(**request)
     _supervise(title, workers, on_event, stall_minutes)
 
 
@@ -138,7 +141,7 @@ def _failure(title: str, failed: Worker, workers: list[Worker]) -> RegraftError:
         error_type: type[RegraftError] = getattr(errors, known["type"], RegraftError)
         return error_type(known["text"])
     cause = failed.error["text"] if failed.error else f"exit status {failed.process.poll()}"
-    return RegraftError(f"{title} failed with {cause}. In a run, debug.log has the details.")
+    return CrashError(f"{title} failed with {cause}. In a run, debug.log has the details.")
 
 
 def _out_of_memory(title: str, words: str) -> OutOfMemoryError:

@@ -37,12 +37,10 @@ class Process(Stoppable, Protocol):
     def poll(self) -> int | None: ...
 
 
-def start_child(environment: Mapping[str, str], imports: Sequence[str] = (), **streams: Any) -> Popen[str]:
+def start_child(environment: Mapping[str, str], imports: Sequence[str] = ()) -> Popen[str]:
     command = [sys.executable, "-P", "-m", "regraft.processes.child", *imports]
-    pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE} | streams
-    return spawn(
-        command, env=_with_checkout({**os.environ, **_QUIET, **enclosed_environment(), **environment}), **pipes
-    )
+    whole = _with_checkout({**os.environ, **_QUIET, **enclosed_environment(), **environment})
+    return spawn(command, env=whole, stdin=PIPE, stdout=PIPE, stderr=PIPE)
 
 
 def _with_checkout(environment: dict[str, str]) -> dict[str, str]:
@@ -65,9 +63,10 @@ class Worker:
         threading.Thread(target=self._read_messages, daemon=True).start()
 
     def send(self, **request: Any) -> None:
-        assert self.process.stdin
-        with suppress(OSError, ValueError):  # If it has ended, its exit status is on the way.
-            print(json.dumps(request), file=self.process.stdin, flush=True)
+        """A process on another machine has no input, and reads the job file instead."""
+        if self.process.stdin:
+            with suppress(OSError, ValueError):  # If it has ended, its exit status is on the way.
+                print(json.dumps(request), file=self.process.stdin, flush=True)
 
     def _read_messages(self) -> None:
         output_reader = threading.Thread(target=self._read_output, daemon=True)
@@ -79,12 +78,13 @@ class Worker:
                 message = _as_output(line)
             # Noted at once, since another rank's failure, which it causes, may be taken from the inbox first.
             self.error = message if message["kind"] == "error" else self.error
+            self.last_output = message.get("printed") or self.last_output
             self.inbox.put((self, message))
         output_reader.join(timeout=5)
         self.inbox.put((self, {"kind": "exit", "status": self.process.wait()}))
-        with suppress(OSError):
-            assert self.process.stdin
-            self.process.stdin.close()
+        if self.process.stdin:
+            with suppress(OSError):
+                self.process.stdin.close()
 
     def _read_output(self) -> None:
         for line in self.process.stderr or ():
@@ -93,4 +93,4 @@ class Worker:
 
 
 def _as_output(line: str) -> Message:
-    return {"kind": "log", "logger": __name__, "level": logging.DEBUG, "text": line.rstrip()}
+    return {"kind": "log", "logger": __name__, "level": logging.DEBUG, "text": line.rstrip(), "printed": line.strip()}

@@ -57,7 +57,7 @@ def _entered(version: Version, run: Run, loading: Loading) -> Contestant:
             )
         except InputError as error:
             raise InputError(
-                f"In the format of {version.title}, {str(error).partition('. ')[0]}. "
+                f"In the format of {version.title}, {error.cause}. "
                 "Use another metric, or replace the champion without a comparison by 'regraft promote'."
             ) from None
     if not version.model:

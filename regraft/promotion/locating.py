@@ -7,7 +7,7 @@ from pathlib import Path
 from regraft import folders
 from regraft.config.schema import Dtype, ModelConfig
 from regraft.config.types import NAME_PATTERN, Auto
-from regraft.errors import InputError, suggest
+from regraft.errors import InputError, RemoteCodeError, suggest
 from regraft.evaluation.contestant import Contestant
 from regraft.home import home, user_path
 from regraft.lora.files import ADAPTER_WEIGHTS
@@ -120,9 +120,10 @@ def _of_other_model(source: str, title: str, loading: Loading) -> Contestant:
     try:
         base = describe_base(ModelConfig(base=source, trust_remote_code=loading.trust_remote_code), headless=None)
         fetch_weights(base)
+    except RemoteCodeError:
+        raise InputError(f"{source} runs code of its own. Read it, then pass --trust-remote-code.") from None
     except InputError as error:  # Its messages are written for a config.
-        message = str(error).removeprefix("model.base: ")
-        raise InputError(message.replace("set model.trust_remote_code: true", "pass --trust-remote-code")) from None
+        raise InputError(str(error).removeprefix("model.base: ")) from None
     known = {"pin": base.pin, "writes_text": base.shape.is_causal_lm}
     return _contestant(base.folder, title, base.pin.revision, loading).model_copy(update=known)
 

@@ -1,60 +1,58 @@
-"""The geometry of the report's two charts. The template draws them."""
+"""The reports' charts, as inline SVG that takes its colours from the page's style sheet."""
 
+import io
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator
+from markupsafe import Markup
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from regraft.gate.verdict import Verdict
 from regraft.training.history import Step
 
-WIDTH = 880
+# matplotlib takes only real colours, so each of these stands for the style sheet's variable of that name.
+_VARIABLES = ("ink", "faint", "line", "wash", "good", "bad", "candidate", "champion", "base")
+_COLOURS = {name: f"#0102{number:02x}" for number, name in enumerate(_VARIABLES)}
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9,
+    "figure.constrained_layout.use": True,
+    "axes.axisbelow": True,
+    "legend.frameon": False,
+    **{f"axes.spines.{side}": False for side in ("left", "right", "top")},
+    **dict.fromkeys(("text.color", "axes.labelcolor"), _COLOURS["ink"]),
+    **dict.fromkeys(("xtick.labelcolor", "ytick.labelcolor"), _COLOURS["faint"]),
+    **dict.fromkeys(("axes.edgecolor", "grid.color", "xtick.color", "ytick.color"), _COLOURS["line"]),
+}
 _MOST_POINTS = 400
-_LABEL_HEIGHT = 15
 
 
-@dataclass(frozen=True)
-class Axis:
-    low: float
-    high: float
-    start: float
-    end: float
-
-    def __call__(self, value: float) -> float:
-        return round(self.start + (value - self.low) / ((self.high - self.low) or 1) * (self.end - self.start), 1)
-
-    def ticks(self, whole: bool = False) -> list[tuple[float, str]]:
-        values = MaxNLocator(7, steps=[1, 2, 5, 10], integer=whole).tick_values(self.low, self.high)
-        return [(self(value), f"{round(value, 12):,g}") for value in values if self.low <= value <= self.high]
-
-
-@dataclass(frozen=True)
-class Level:
-    role: str
-    value: float
-    y: float
-    label_y: float
-
-
-@dataclass(frozen=True)
-class LossChart:
-    x: Axis
-    y: Axis
-    points: str
-    smoothed: str
-    levels: list[Level]
-
-
-def interval_axis(verdict: Verdict) -> Axis | None:
-    if verdict.gain is None or verdict.gain_low is None or verdict.gain_high is None:
+@rc_context(_STYLE)
+def gain_chart(verdict: Verdict) -> Markup | None:
+    gain, low, high, least = verdict.gain, verdict.gain_low, verdict.gain_high, verdict.min_gain
+    if gain is None or low is None or high is None:
         return None
-    shown = [verdict.gain, verdict.gain_low, verdict.gain_high, verdict.min_gain, 0]
-    margin = (max(shown) - min(shown)) * 0.12 or 1
-    return Axis(min(shown) - margin, max(shown) + margin, 10, WIDTH - 10)
+    axes, colour = Figure((9, 1.1)).subplots(), _COLOURS["good" if low > least else "bad"]
+    shown = [gain, low, high, least, 0]
+    margin = (max(shown) - min(shown)) * 0.15 or 1
+    axes.set(xlim=(min(shown) - margin, max(shown) + margin), ylim=(-1, 2.6), yticks=[])
+    axes.axvspan(min(shown) - margin, least, ymax=0.75, color=_COLOURS["wash"])
+    axes.axvline(least, ymax=0.75, color=_COLOURS["ink"], linestyle=":", linewidth=1)
+    axes.text(least, 2, f"the lower bound must clear {least:.3g}", ha="center")
+    axes.plot([low, high], [0, 0], color=colour, linewidth=3)
+    axes.plot(gain, 0, "o", color=colour, markersize=9)
+    for value, side, offset in ((low, "right", (-9, -3)), (gain, "center", (0, 9)), (high, "left", (9, -3))):
+        axes.annotate(f"{value:+.3g}", (value, 0), offset, textcoords="offset points", ha=side, color=colour)
+    return _svg(axes, "The gain and its bounds, against the least gain that is promoted")
 
 
-def loss_chart(steps: Sequence[Step], held_out: Mapping[str, float]) -> LossChart | None:
+@rc_context(_STYLE)
+def loss_chart(steps: Sequence[Step], held_out: Mapping[str, float], titles: Mapping[str, str]) -> Markup | None:
     """The training loss by step, with each model's loss on the held-out rows as a level."""
     if not steps:
         return None
@@ -62,18 +60,50 @@ def loss_chart(steps: Sequence[Step], held_out: Mapping[str, float]) -> LossChar
     numbers, losses = np.array([points.mean(axis=0) for points in bins]).T
     reach = len(losses) // 30
     smoothed = [losses[at - min(at, reach) : at + min(at, reach) + 1].mean() for at in range(len(losses))]
-    x, y = Axis(0, steps[-1].step, 44, WIDTH - 170), Axis(0, max(*losses, *held_out.values(), 0) * 1.05, 226, 8)
+    axes = Figure((9, 2.6)).subplots()
+    axes.plot(numbers, losses, color=_COLOURS["candidate"], alpha=0.3, linewidth=1)
+    axes.plot(numbers, smoothed, color=_COLOURS["candidate"], label="Training")
+    for role, loss in sorted(held_out.items(), key=lambda item: -item[1]):
+        axes.axhline(loss, color=_COLOURS[role], linestyle="--", lw=1, label=f"{titles[role]}, held out: {loss:.3f}")
+    axes.set(xlabel="step", xlim=(0, steps[-1].step), ylim=(0, max(*losses, *held_out.values(), 1e-9) * 1.05))
+    axes.locator_params("x", integer=True)
+    axes.grid(axis="y")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return _svg(axes, "Training loss by step, and each model's loss on the held-out rows")
 
-    def line(values: Sequence[float]) -> str:
-        return " ".join(f"{x(number)},{y(value)}" for number, value in zip(numbers, values, strict=True))
 
-    return LossChart(x, y, line(losses.tolist()), line(smoothed), _levels(held_out, y))
+class Point(NamedTuple):
+    x: float
+    score: float
+    kind: Literal["best", "finished", "unfinished"]
 
 
-def _levels(held_out: Mapping[str, float], y: Axis) -> list[Level]:
-    levels: list[Level] = []
-    for role, value in sorted(held_out.items(), key=lambda item: item[1]):
-        above_the_last = levels[-1].label_y - _LABEL_HEIGHT if levels else y(value)
-        levels.append(Level(role, value, y(value), min(y(value), above_the_last)))
-    overflow = max(0, y.end - min((level.label_y for level in levels), default=y.end))
-    return [Level(level.role, level.value, level.y, level.label_y + overflow) for level in levels]
+@rc_context(_STYLE)
+def scatter_chart(points: Sequence[Point], title: str, ticks: Sequence[str], log_x: bool, log_y: bool) -> Markup:
+    """With `ticks`, each x is the number of one of them."""
+    axes = Figure((4.4, 2.4)).subplots()
+    for x, score, kind in points:
+        colour = _COLOURS[{"best": "good", "finished": "candidate", "unfinished": "base"}[kind]]
+        fill = "none" if kind == "unfinished" else colour
+        axes.plot(x, score, "o", color=colour, markerfacecolor=fill, markersize=10 if kind == "best" else 6)
+    axes.set(xlabel=title, xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
+    for axis in (axis for axis, is_log in ((axes.xaxis, log_x), (axes.yaxis, log_y)) if is_log):
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(LogFormatter())
+    if ticks:
+        axes.set(xticks=range(len(ticks)), xticklabels=ticks, xlim=(-0.5, len(ticks) - 0.5))
+    axes.grid(axis="y")
+    return _svg(axes, f"The score against {title}")
+
+
+def _svg(axes: Axes, description: str) -> Markup:
+    text, figure = io.StringIO(), axes.get_figure(root=True)
+    assert figure
+    with rc_context({"svg.hashsalt": description}):
+        figure.savefig(
+            text, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+    svg = text.getvalue().partition("<svg ")[2]
+    for name, colour in _COLOURS.items():
+        svg = svg.replace(colour, f"var(--{name})")
+    return Markup('<svg role="img" aria-label="{}" ').format(description) + Markup(svg)

@@ -51,9 +51,8 @@ def failure_of(error: RegraftError) -> tuple[Status, str]:
         raise error
     if isinstance(error, InputError):
         return "invalid", str(error)
-    without_remedy = str(error).rpartition(". ")[0] or str(error).rstrip(".")
     status: Status = "out_of_memory" if isinstance(error, OutOfMemoryError) or was_killed(error) else "crashed"
-    return status, f"{without_remedy}."
+    return status, f"{error.cause}."
 
 
 def best_of(trials: Sequence[Trial], merit: Callable[[Trial], float]) -> Trial | None:

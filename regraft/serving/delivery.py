@@ -32,7 +32,7 @@ def delivered(out: Remote) -> Iterator[Path]:
             with folders.publish(folder) as staging:
                 yield staging
         return
-    with leased(out / _LOCK), tempfile.TemporaryDirectory(dir=home("cache")) as scratch:
+    with leased(out / _LOCK, str(out)), tempfile.TemporaryDirectory(dir=home("cache")) as scratch:
         _require_replaceable(out)
         with folders.publish(Path(scratch, "export")) as staging:
             yield staging

@@ -1,23 +1,27 @@
 """One registered model in MLflow: reading it, and changing it under its lock."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from regraft.errors import InputError
+from regraft.errors import InputError, TransientError
+from regraft.processes.collector import overridden
 from regraft.records import Record
-from regraft.tracking.lock import Lease, registry_lock
+from regraft.storage.lease import LEASE_SECONDS, Lease, hold_lease
 from regraft.tracking.store import explained, open_client
 from regraft.tracking.versions import CHALLENGER, CHAMPION, Action, Event, Standings, Version
 
 FORMAT_VERSION = 1
 
 _FORMAT, _MODEL, _CONTENT, _EVENT = "regraft.format", "regraft.run", "regraft.content", "regraft.event."
-_BEAT = "beat_version"
+_BEAT, _LOCK = "beat_version", "regraft.lock."
+_WRITE_SECONDS = int(LEASE_SECONDS / 2)
 _LONGEST_REASON, _LONGEST_DESCRIPTION = 1000, 5000
 
 
@@ -62,7 +66,10 @@ class Registry:
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
-        with registry_lock(self._client, self.name) as lease, explained():
+        # MLflow's client waits two minutes and then tries again, by when the lock would be another's.
+        in_time = {"MLFLOW_HTTP_REQUEST_TIMEOUT": str(_WRITE_SECONDS), "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
+        claims = _LockTags(self._client, self.name)
+        with hold_lease(claims, f"the model {self.name}") as lease, overridden(os.environ, in_time), explained():
             yield Editor(self._client, self.name, self.read(), lease)
 
     def _all_versions(self) -> Iterator[ModelVersion]:
@@ -72,6 +79,27 @@ class Registry:
             yield from page
             if not (token := page.token):
                 return
+
+
+@dataclass(frozen=True)
+class _LockTags:
+    """Claims on a registered model. They are never renewed."""
+
+    client: MlflowClient
+    model: str
+
+    @explained()
+    def read(self) -> dict[str, str]:
+        tags = self.client.get_registered_model(self.model).tags
+        return {tag.removeprefix(_LOCK): value for tag, value in tags.items() if tag.startswith(_LOCK)}
+
+    @explained()
+    def write(self, name: str) -> None:
+        self.client.set_registered_model_tag(self.model, _LOCK + name, "held")
+
+    @explained()
+    def delete(self, name: str) -> None:
+        self.client.delete_registered_model_tag(self.model, _LOCK + name)
 
 
 class Editor:
@@ -87,7 +115,7 @@ class Editor:
         own = {_FORMAT: FORMAT_VERSION, _MODEL: entry.model, _CONTENT: entry.content, _BEAT: entry.beat or "none"}
         tags = entry.lineage | {key: str(value) for key, value in own.items() if value}
         description = entry.description[:_LONGEST_DESCRIPTION]
-        self._lease.require_time_left()
+        self._require_time_left()
         if left := self.standings.with_content(entry.content):
             self._client.set_model_version_tag(self._name, str(left.number), _BEAT, tags[_BEAT])
             self._client.update_model_version(self._name, str(left.number), description)
@@ -99,11 +127,16 @@ class Editor:
 
     def appoint(self, number: int, action: Action, reason: str) -> None:
         alias = CHALLENGER if action == "challenger" else CHAMPION
-        self._lease.require_time_left()
+        self._require_time_left()
         self._client.set_registered_model_alias(self._name, alias, str(number))
         self.record(number, action, self.standings.aliases.get(alias), reason)
         if alias == CHAMPION and self.standings.aliases.get(CHALLENGER) == number:
             self._client.delete_registered_model_alias(self._name, CHALLENGER)
+
+    def _require_time_left(self) -> None:
+        """Called before a write. The other half of the lease is for that write to arrive."""
+        if self._lease.is_half_spent:
+            raise TransientError("MLflow answers too slowly to change the champion safely. Run the command again.")
 
     def record(self, number: int, action: Action, replaced: int | None, reason: str) -> None:
         gone = self.standings.versions.get(replaced or 0)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from peft.tuners import lora
@@ -15,6 +14,7 @@ from torch.fx.experimental import _config as shape_settings
 
 from regraft.models.blocks import find_blocks, replace_classes, replaced_forwards
 from regraft.models.loading import Model
+from regraft.processes.collector import overridden
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 # The arithmetic after which compiling should have paid for itself: a minute or two of a recent GPU.
@@ -38,7 +38,7 @@ def compiled_blocks(model: Model, cache: Path) -> Iterator[None]:
         cache.mkdir(parents=True, exist_ok=True)
         cache.touch()  # A cache entry's age counts from its last use.
     with (
-        mock.patch.dict(os.environ, {} if is_chosen else {_CACHE_VARIABLE: str(cache)}),
+        overridden(os.environ, {} if is_chosen else {_CACHE_VARIABLE: str(cache)}),
         # Otherwise the first block, whose input needs no gradient, and sizes that happen to be equal compile again.
         model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_().clone()),
         shape_settings.patch(use_duck_shape=False),  # type: ignore[attr-defined]

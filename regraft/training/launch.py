@@ -4,6 +4,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from regraft.errors import OutOfMemoryError
 from regraft.home import home
 from regraft.models.base import Base
 from regraft.processes.allocation import current_allocation
-from regraft.processes.hostfile import ranks_on_hosts
-from regraft.processes.jobs import OnEvent, run_job, run_on, share_of_cores
+from regraft.processes.hostfile import processes_on_hosts
+from regraft.processes.jobs import OnEvent, request_for, run_job, run_on, share_of_cores
 from regraft.progress import progress
 from regraft.records import Record
 from regraft.training.checkpoints import checkpoint_path, latest_checkpoint
@@ -105,14 +106,16 @@ def run_on_ranks(
     title: str, target: str, job: Record, setup: Setup, on_event: OnEvent, stall_minutes: float | None = None
 ) -> None:
     allocation = current_allocation()
-    shared_folder = home("meetings") if setup.hosts or allocation else None
+    shared_folder = home("jobs") if setup.hosts or allocation else None
     with tempfile.TemporaryDirectory(prefix="regraft-", dir=shared_folder, ignore_cleanup_errors=True) as scratch:
         common = {RENDEZVOUS: str(Path(scratch, "rendezvous"))}
         if shared_folder is None:
             environments = [common | local_rank(rank, setup.ranks) for rank in range(setup.ranks)]
             return run_job(title, target, job, on_event, environments, stall_minutes)
-        with allocation.ranks(common) if allocation else ranks_on_hosts(setup.hosts, Path(scratch), common) as ranks:
-            return run_on(ranks, title, target, job, on_event, stall_minutes)
+        request = request_for(target, job)
+        start = allocation.processes if allocation else partial(processes_on_hosts, setup.hosts, Path(scratch))
+        with start(request, common) as processes:
+            return run_on(processes, title, request, on_event, stall_minutes)
 
 
 def local_rank(rank: int, ranks: int) -> dict[str, str]:
