@@ -17,7 +17,7 @@ from unittest import mock
 from regraft.cli.arguments import parse_arguments
 from regraft.config import load_config
 from regraft.models.jobs import ensure_initial_adapter
-from regraft.runs.run import rehearse
+from regraft.runs.validation import validate
 from regraft.search.engine.tuning import with_settings
 from regraft.training.measures import TimingJob, time_steps
 
@@ -37,7 +37,7 @@ def in_turns(words: list[str], choice: dict[str, Any], best: dict[str, Any]) -> 
     """Who goes first alternates, so that a steady drift favours neither."""
     arguments, speeds = parse_arguments(["tune", *words]), {choice["name"]: [], best["name"]: []}
     with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, REGRAFT_HOME=home):
-        run = rehearse(load_config(arguments.configs, arguments.overrides | {"train.tune": True}))
+        run = validate(load_config(arguments.configs, arguments.overrides | {"train.tune": True}))
         ensure_initial_adapter(run.adapter_job)
         for trial in [choice, best, best, choice] * (_ROUNDS // 2):
             job = TimingJob(training=with_settings(run, trial["settings"]).train_job, warm_up=[4], timed=[1, 2, 3])

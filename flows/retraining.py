@@ -5,21 +5,28 @@ from typing import Any
 from prefect import flow
 
 from regraft.config import Config
-from regraft.models.parents import NO_PARENTS
 from regraft.processes.standby import worker_on_standby
 from regraft.runs.provenance import DebugLog
 from regraft.runs.result import Result
-from regraft.runs.run import Run, plan_run
-from regraft.scheduling.intake import Intake
+from regraft.runs.run import Run
+from regraft.runs.validation import RunInputs
 from regraft.search.engine.tuning import with_settings
 from regraft.tasks.deployed import RESUBMISSIONS, take_turn
-from regraft.tasks.inputs import find_nothing_new, find_parents, load_model, prepare_data, read_data, resolve_config
+from regraft.tasks.inputs import (
+    download_weights,
+    find_nothing_new,
+    find_parents,
+    load_model,
+    prepare_data,
+    read_data,
+    resolve_config,
+    validate,
+)
 from regraft.tasks.judging import evaluate, find_champion, promote
-from regraft.tasks.model import find_latest_checkpoint, merge, mine_negatives, prepare_adapter, train
+from regraft.tasks.model import find_latest_checkpoint, merge, prepare_adapter, run_extra_steps, train
 from regraft.tasks.records import record_result, record_skip
 from regraft.tasks.scopes import flow_scope, run_scope
 from regraft.tasks.searching import tune_engine
-from regraft.tracking.memory import Beginning
 
 
 @flow(name="retrain", persist_result=False)
@@ -48,27 +55,30 @@ def retrain(
 
 
 def carry_out(config: Config, debug_log: DebugLog) -> Result:
-    start = read_data(config)
-    if earlier := find_nothing_new(config, start):
+    inputs = read_data(config)
+    if earlier := find_nothing_new(inputs):
         return record_skip(config, earlier)
     with worker_on_standby():
-        return _retrain(config, start, debug_log)
+        return _retrain(inputs, debug_log)
 
 
-def plan(config: Config, start: Intake | Beginning) -> Run:
-    base = load_model(config, start)
-    parents = find_parents(config, base, start) if config.lora.parents else NO_PARENTS
-    return plan_run(config, base, prepare_data(config, base, start, parents), parents)
+def plan(inputs: RunInputs) -> Run:
+    load_model(inputs)
+    if inputs.config.lora.parents:
+        find_parents(inputs)
+    prepare_data(inputs)
+    run = validate(inputs)
+    download_weights(run)
+    return run
 
 
-def _retrain(config: Config, start: Intake | Beginning, debug_log: DebugLog) -> Result:
-    run = plan(config, start)
-    if config.train.tune and not run.is_trained:
+def _retrain(inputs: RunInputs, debug_log: DebugLog) -> Result:
+    run = plan(inputs)
+    if run.config.train.tune and not run.is_trained:
         run = with_settings(run, tune_engine(run).best["settings"])
-    with run_scope(run, start, debug_log) as (tracker, mirror):
+    with run_scope(run, inputs, debug_log) as (tracker, mirror):
         prepare_adapter(run, tracker)
-        if run.mining_job:
-            mine_negatives(run)
+        run_extra_steps(run)
         train(run, tracker, mirror)
         find_latest_checkpoint(run)
         merge(run)
@@ -77,4 +87,4 @@ def _retrain(config: Config, start: Intake | Beginning, debug_log: DebugLog) -> 
             contest = find_champion(run)
             evaluate(run, contest)
             decision = promote(run, contest, tracker)
-        return record_result(run, start.request, decision, tracker)
+        return record_result(run, inputs.request, decision, tracker)

@@ -37,7 +37,7 @@ def tune(
         take_turn(resubmissions)
         resolved = with_choices(resolve_config(config or {}, configs or [], overrides or {}), {"train.tune": True})
         with scope.of(resolved):
-            run = plan(resolved, read_data(resolved))
+            run = plan(read_data(resolved))
             scope.debug_log.keep_in(tune_of(run).folder)
             return tune_engine(run, again).model_dump(mode="json")
 

@@ -112,7 +112,7 @@ def cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
 def used_before(folder: Path) -> bool:
     """Notes that a run uses this cache entry, and says whether one did before.
 
-    Mere existence would not tell: the command line builds entries ahead of the flow, to find bad input early.
+    Mere existence would not tell: a command builds entries before its flow starts, and so does `regraft check`.
     """
     marker = folder / ".used"
     existed = marker.exists()

@@ -1,12 +1,12 @@
 """The tasks that make the model. Each leaves one folder, in the run's or in the cache."""
 
 import logging
+from collections.abc import Callable
 
-from regraft.evaluation.embedding.jobs import ensure_mined
 from regraft.lora.start import describe_loss, read_start
 from regraft.models.jobs import PARAMETER_COUNTS, ParameterCounts, ensure_initial_adapter
-from regraft.runs.merging import ensure_merged
 from regraft.runs.run import Run
+from regraft.runs.steps import ensure_merged
 from regraft.scheduling.mirror import Mirror
 from regraft.tasks.base import note_reuse, regraft_task
 from regraft.tracking.tracker import Tracker, flatten
@@ -28,10 +28,15 @@ def prepare_adapter(run: Run, tracker: Tracker) -> None:
     tracker.log_params(flatten({"parameters": counts.content()}))
 
 
+def run_extra_steps(run: Run) -> None:
+    """Each of the objective's is a task of its own."""
+    for name, step in run.objective.extra_steps(run).items():
+        _extra_step.with_options(name=name, task_run_name=name)(run, step)
+
+
 @regraft_task
-def mine_negatives(run: Run) -> None:
-    assert run.mining_job
-    note_reuse(run.is_trained or ensure_mined(run.mining_job))
+def _extra_step(run: Run, step: Callable[[], bool]) -> None:
+    note_reuse(run.is_trained or step())
 
 
 @regraft_task

@@ -8,14 +8,15 @@ from prefect.client.orchestration import get_client
 from prefect.runtime import flow_run
 
 from regraft.config import Config
+from regraft.gate.verdict import Decision
 from regraft.records import write_atomically
 from regraft.report.page import render_report
 from regraft.report.sharing import log_result
 from regraft.report.summary import render_summary
 from regraft.runs.provenance import record_provenance
-from regraft.runs.result import Decision, Result, collect_result
+from regraft.runs.result import Result, collect_result
 from regraft.runs.run import Run
-from regraft.scheduling.intake import Intake
+from regraft.runs.validation import RunInputs
 from regraft.scheduling.novelty import keep_skip, remember_rows
 from regraft.tasks.base import note_reuse, regraft_task, reused_tasks
 from regraft.tasks.events import emit
@@ -41,11 +42,11 @@ _WORK = [
 
 
 @regraft_task
-def open_run(run: Run, start: Intake | Beginning) -> Tracker:
+def open_run(run: Run, inputs: RunInputs) -> Tracker:
     _rename_flow_run(run.name)  # One name finds the run in Prefect, in MLflow and on disk.
     config_is_unchanged = record_provenance(run)
     tracker = Tracker(run.config.name, run.name)
-    task = run.data.summary.prompt_format.task
+    task = run.config.task or run.data.summary.prompt_format.task
     resolved: dict[str, object] = {
         "task": task,
         "base_revision": run.base.pin.revision,
@@ -57,11 +58,11 @@ def open_run(run: Run, start: Intake | Beginning) -> Tracker:
     counts = run.data.summary.counts.model_dump()
     tracker.log_params(flatten(run.config.shareable()) | flatten({"data": counts, "resolved": resolved}))
     tracker.log_file(run.folder.config)
-    if isinstance(start, Intake):
-        remember_rows(tracker, start)
-    beginning = Beginning(request=start.request, base=run.base.pin, run=run.name, data=run.data.folder.name)
+    if not inputs.beginning:
+        remember_rows(tracker, inputs.files.train)
+    beginning = Beginning(request=inputs.request, base=run.base.pin, run=run.name, data=run.data.folder.name)
     remember_beginning(tracker, flow_run.id, flow_run.run_count, beginning)
-    remember_parents(tracker, start.request.training, run.parents.resolved)
+    remember_parents(tracker, inputs.request.training, run.parents.resolved)
     # config.yaml is resolve_config's output, but has no place until the run has a name.
     note_reuse(config_is_unchanged, "resolve_config")
     return tracker

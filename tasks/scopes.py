@@ -15,13 +15,12 @@ from regraft.errors import RegraftError, explain_full_disk, first_line
 from regraft.redaction import redact
 from regraft.runs.provenance import DebugLog, RedactingFormatter, listening
 from regraft.runs.run import Run
-from regraft.scheduling.intake import Intake
+from regraft.runs.validation import RunInputs
 from regraft.scheduling.mirror import Mirror, mirrored
 from regraft.scheduling.retention import apply_retention
 from regraft.tasks.base import reused_tasks
 from regraft.tasks.events import emit
 from regraft.tasks.records import open_run
-from regraft.tracking.memory import Beginning
 from regraft.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -60,14 +59,14 @@ def flow_scope(carried: dict[str, Any] | None) -> Iterator[FlowScope]:
 
 
 @contextmanager
-def run_scope(run: Run, start: Intake | Beginning, debug_log: DebugLog) -> Iterator[tuple[Tracker, Mirror | None]]:
+def run_scope(run: Run, inputs: RunInputs, debug_log: DebugLog) -> Iterator[tuple[Tracker, Mirror | None]]:
     with folders.locked(run.folder.root):
         log.info("Run: %s", run.folder.root)
         run.folder.root.mkdir(exist_ok=True)
         run.folder.trimmed.unlink(missing_ok=True)
         debug_log.keep_in(run.folder.root)
         with mirrored(run) as mirror:
-            tracker = open_run(run, start)
+            tracker = open_run(run, inputs)
             try:
                 yield tracker, mirror
             except BaseException as error:

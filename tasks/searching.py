@@ -3,10 +3,11 @@
 from regraft.config import Config
 from regraft.runs.result import Result
 from regraft.runs.run import Run
+from regraft.runs.validation import take_over
 from regraft.search.engine import tuning
 from regraft.search.engine.tuning import TuneResult
 from regraft.search.sweep import sweeping
-from regraft.search.sweep.planning import Sweep, plan_sweep, rehearse_winner
+from regraft.search.sweep.planning import Sweep, plan_sweep
 from regraft.search.sweep.sweeping import SweepResult
 from regraft.tasks.base import note_reuse, regraft_task
 
@@ -20,9 +21,7 @@ def tune_engine(run: Run, again: bool = False) -> TuneResult:
 
 @regraft_task
 def prepare_validation(config: Config) -> Sweep:
-    sweep = plan_sweep(config)
-    rehearse_winner(config, sweep)
-    return sweep
+    return take_over(Sweep) or plan_sweep(config)
 
 
 @regraft_task

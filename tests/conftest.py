@@ -143,7 +143,7 @@ def config_file(tmp_path, base):
 @pytest.fixture
 def plan(config_file, tmp_path):
     """Prepares the small experiment, with other rows if given, and overrides written as `train__lr=0.1`."""
-    from regraft.runs.run import rehearse
+    from regraft.runs.validation import validate
 
     from tiny import write_jsonl
 
@@ -151,12 +151,7 @@ def plan(config_file, tmp_path):
         dotted = {key.replace("__", "."): value for key, value in overrides.items()}
         if rows is not None:
             dotted = {"data.train": write_jsonl(tmp_path / "rows.jsonl", rows), "data.eval": None} | dotted
-        config = regraft.load_config(config_file, dotted)
-        if not config.lora.parents:
-            return rehearse(config)
-        from regraft.scheduling.intake import rehearse_intake, take_in  # It needs MLflow, which a GPU machine may lack.
-
-        return rehearse_intake(config, take_in(config))
+        return validate(regraft.load_config(config_file, dotted))
 
     return prepare
 
@@ -210,11 +205,11 @@ def finish(train):
     """Takes a planned run as far as its evaluation."""
     from regraft.evaluation.scores import ensure_evaluated
     from regraft.promotion.contest import open_contest
-    from regraft.runs.merging import ensure_merged
+    from regraft.runs.steps import ensure_merged
 
     def carry_out(run):
         ensure_merged(train(run))
-        contest = open_contest(run)
+        contest = open_contest(run.candidate)
         ensure_evaluated(contest.contestants, run.exams, run.folder.eval)
         return contest
 

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from regraft.data.store import TokenStore
-from regraft.training.checkpoints import TrainingState, list_checkpoints
+from regraft.runs.folder import list_checkpoints
+from regraft.training.checkpoints import TrainingState
 from regraft.training.history import read_history
 from regraft.training.plan import BatchOrder
 

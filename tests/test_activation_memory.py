@@ -5,10 +5,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from regraft.data.examples import EMPTY
-from regraft.data.store import TokenStore
 from regraft.models.jobs import ensure_initial_adapter
 from regraft.search.engine.forecast import _survey_on_paper
-from regraft.training.language_model import LanguageModelTask
 from regraft.training.sizing import Appetite, choose_sizes
 from regraft.training.trainee import load_trainee
 from regraft.training.world import World
@@ -49,7 +47,7 @@ def test_the_estimate_is_within_a_fifth(plan, inline_jobs, tmp_path, family, row
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCAL_SIZE", "1")
         trainee = load_trainee(run.train_job, "fp32", world)
-        task = LanguageModelTask(trainee, TokenStore(run.data.folder), run.plan, world)
+        task = run.objective.training_task(trainee, run.train_job, world)
     batch = [EMPTY.followed_by([10 + row] * (length - 1), [5]) for row in range(rows)]
     real = bytes_in_the_graph(task._plain.stage(batch)(), trainee.model)
     estimate = task._appetite._replace(logits=0).for_a_pass(rows * length, checkpointing=False)

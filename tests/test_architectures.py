@@ -11,7 +11,7 @@ from regraft.evaluation.generation import generate
 from regraft.evaluation.path_check import choose_path
 from regraft.packing import chunked_loss, paths
 from regraft.packing.paths import FastPath, PlainPath
-from regraft.runs.merging import ensure_merged
+from regraft.runs.steps import ensure_merged
 
 from reference import assert_matches_plain_training, mean_loss, state_of, with_adapter
 from tiny import EXPERTS, parity_rows, save_base

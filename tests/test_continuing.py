@@ -13,8 +13,8 @@ from regraft import InputError, load_config
 from regraft.lora.start import read_start
 from regraft.models.jobs import ensure_initial_adapter
 from regraft.models.trained_rows import TrainedRows
-from regraft.runs.merging import ensure_merged
-from regraft.scheduling.intake import take_in
+from regraft.runs.steps import ensure_merged
+from regraft.runs.validation import RunInputs
 from regraft.tracking.versions import Event, Standings, Version
 from regraft.training.history import read_history
 
@@ -287,9 +287,9 @@ def test_a_parent_counts_by_its_content_and_its_path_by_the_file_that_names_it(p
         load_config([config_file, "elsewhere/more.yaml"]),
         plan(lora__continue_from="a", lora__stack_on="b"),
     )
-    assert take_in(layered).request == take_in(typed.config).request
+    assert RunInputs(layered).request == RunInputs(typed.config).request
     others = [plan(), plan(lora__continue_from="a"), plan(lora__continue_from="b"), plan(lora__stack_on="a"), typed]
-    assert len({run.id for run in others}) == len({take_in(run.config).request.key for run in others}) == 5
+    assert len({run.id for run in others}) == len({RunInputs(run.config).request.key for run in others}) == 5
 
 
 def test_a_schedule_continues_the_champion_and_never_its_own_output(

@@ -15,8 +15,8 @@ from regraft.cli.arguments import parse_arguments
 from regraft.config import keys
 from regraft.config.yaml_text import guess_types, parse_yaml
 from regraft.data.store import TokenStore
-from regraft.runs.merging import ensure_merged
-from regraft.runs.run import rehearse
+from regraft.runs.steps import ensure_merged
+from regraft.runs.validation import validate
 
 from reference import state_of, trained_spans
 from tiny import byte_tokenizer, chat, save_base, write_jsonl
@@ -74,7 +74,7 @@ def test_a_gpu_recipe_trains_a_tiny_twin_with_the_real_chat_template(
     base = save_base(tmp_path / "twin", family, tokenizer)
     rows = [chat(f"is {n} even?", "no", "really?", "yes") for n in range(20)]
     monkeypatch.setenv("CHATS", str(write_jsonl(tmp_path / "chats.jsonl", rows)))
-    run = train(rehearse(load_config(ROOT / "configs" / f"{recipe}.yaml", {"model.base": base})))
+    run = train(validate(load_config(ROOT / "configs" / f"{recipe}.yaml", {"model.base": base})))
     ensure_merged(run)
     store, tokenizer = TokenStore(run.data.folder), AutoTokenizer.from_pretrained(run.folder.merged)
     trained = {span for at in range(len(store)) for span in trained_spans(tokenizer, store[at])}

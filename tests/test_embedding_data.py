@@ -19,7 +19,7 @@ from regraft.data.embedding.passages import CORPUS, Passages
 from regraft.data.embedding.texts import TextEncoder
 from regraft.errors import InputError
 from regraft.models.tokenizer import load_tokenizer
-from regraft.scheduling.intake import take_in
+from regraft.runs.validation import RunInputs
 from regraft.training.history import read_history
 from regraft.training.plan import BatchOrder
 
@@ -106,7 +106,7 @@ def test_moving_a_row_to_another_task_is_news(plan_embedder):
             write_jsonl(Path(name), rows)
             for name, rows in (("a.jsonl", flag_rows(6)[:first]), ("b.jsonl", flag_rows(6)[first:]))
         ]
-        return take_in(plan_embedder(data__train=files).config).request.key
+        return RunInputs(plan_embedder(data__train=files).config).request.key
 
     assert request(first=2) != request(first=3)
 
@@ -234,7 +234,7 @@ def test_the_corpus_is_every_passage_unless_the_user_has_one(plan_embedder):
         rows, data__eval=held_out, data__corpus=["docs.jsonl", "more.txt", "page.md"], evaluate__sets__hard="set.jsonl"
     )
     assert corpus_of(run.data.held_out) == ["T one", "four", "six and\nseven", "three", "two"]
-    assert take_in(run.config).request.row_counts["data.corpus"] == {0: 2, 1: 2, 2: 1}
+    assert RunInputs(run.config).request.row_counts["data.corpus"] == {0: 2, 1: 2, 2: 1}
     assert corpus_of(run.data.sets["hard"]) == ["T one", "five", "four", "six and\nseven", "three", "two"]
     assert re.search(r"1 row with a positive that data.corpus lacks.*held.jsonl line 2", run.data.summary.warnings[0])
 
@@ -246,7 +246,7 @@ def test_a_new_document_is_news_and_retrains_only_what_was_mined_from_it(plan_em
             data__train=write_beir(tmp_path / "beir", documents, QUERIES, train=TRAIN, test=TEST),
             embedding__mine_negatives=mined,
         )
-        request = take_in(run.config).request
+        request = RunInputs(run.config).request
         return request.key, run.data.held_out.digest, request.training, run.id
 
     differs = [a != b for a, b in zip(planned(DOCUMENTS), planned(DOCUMENTS | {"new": "news"}), strict=True)]
@@ -260,7 +260,7 @@ def test_every_embedding_key_names_the_run_and_those_of_the_loss_share_their_dat
         plan_embedder(embedding__passage_prompt="a "),
     )
     assert len({run.id for run in (usual, colder, prompted)}) == 3
-    assert len({take_in(run.config).request.key for run in (usual, colder, prompted)}) == 3
+    assert len({RunInputs(run.config).request.key for run in (usual, colder, prompted)}) == 3
     assert usual.data.folder == colder.data.folder != prompted.data.folder
     assert plan_embedder(topic_rows(22)[::-1]).id == usual.id
 
@@ -344,7 +344,8 @@ def test_a_changed_pooling_file_or_a_gate_on_the_loss_is_news(encoder, config_fi
     folder = shutil.copytree(encoder, tmp_path / "encoder")
     settings = {"model.base": folder, "data.train": write_jsonl(Path("pairs.jsonl"), topic_rows(9)), "data.eval": None}
     keys = [
-        take_in(regraft.load_config(config_file, settings | more)).request.key for more in ({}, {"gate.metric": "loss"})
+        RunInputs(regraft.load_config(config_file, settings | more)).request.key
+        for more in ({}, {"gate.metric": "loss"})
     ]
     (folder / "1_Pooling" / "config.json").write_text('{"pooling_mode": "max"}')
-    assert len({*keys, take_in(regraft.load_config(config_file, settings)).request.key}) == 3
+    assert len({*keys, RunInputs(regraft.load_config(config_file, settings)).request.key}) == 3

@@ -17,7 +17,7 @@ from regraft.config.judging import GateConfig
 from regraft.data.embedding.groups import GroupStore
 from regraft.errors import InputError
 from regraft.evaluation.embedding import search
-from regraft.evaluation.embedding.jobs import bm25_baseline, ensure_mined
+from regraft.evaluation.embedding.jobs import bm25_baseline, ensure_mined, mining_job
 from regraft.evaluation.metrics import find_metric
 from regraft.evaluation.outcomes import read_outcomes
 from regraft.evaluation.scores import EvalFolder
@@ -233,10 +233,10 @@ def test_mining_takes_the_best_passages_below_the_positives_by_a_margin(
     folder, documents, *_ = collection
     settings = {"data__train": folder, "embedding__mine_negatives": 4, "embedding__mining_margin": margin}
     run = plan_embedder(**settings)
-    assert not ensure_mined(run.mining_job)
-    assert ensure_mined(plan_embedder(**settings, train__lr=0.5).mining_job)
+    assert not ensure_mined(mining_job(run))
+    assert ensure_mined(mining_job(plan_embedder(**settings, train__lr=0.5)))
     store, theirs, rows = GroupStore(run.data.folder), SentenceTransformer(str(encoder)), rows_in(run)
-    vectors, mined = theirs.encode(list(documents.values())), np.load(run.mining_job.file)
+    vectors, mined = theirs.encode(list(documents.values())), np.load(mining_job(run).file)
     assert 0.5 < (mined > 0).mean() < 1
     for position, ids in zip(store.canonical_order(), mined, strict=True):
         query, positives, _ = rows[position]
@@ -257,6 +257,6 @@ def test_mined_negatives_are_trained_on_and_never_come_from_held_out_rows(plan_e
         embedding__mining_margin=0,
         embedding__in_batch_negatives=False,
     )
-    ensure_mined(run.mining_job)
+    ensure_mined(mining_job(run))
     assert "secret" not in {text.words for text in GroupStore(run.data.folder).passages}
     assert json.loads(train(run).folder.history.read_text().splitlines()[0])["grad_norm"] > 0

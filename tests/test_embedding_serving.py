@@ -17,7 +17,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from regraft.cli.main import main
 from regraft.models.card import read_card
-from regraft.runs.merging import ensure_merged
+from regraft.runs.steps import ensure_merged
 
 from embedders import (
     LIMIT,

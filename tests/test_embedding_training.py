@@ -11,7 +11,7 @@ from regraft.data.embedding.groups import GroupStore
 from regraft.data.embedding.texts import Tokens
 from regraft.models.jobs import ensure_initial_adapter
 from regraft.packing.embedding_paths import PackedTexts, PaddedTexts
-from regraft.runs.merging import ensure_merged
+from regraft.runs.steps import ensure_merged
 from regraft.training.checkpoints import STATE, TrainingState
 from regraft.training.contrast import ContrastiveLoss
 from regraft.training.contrastive import Contrastive

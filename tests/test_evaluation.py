@@ -18,9 +18,10 @@ from regraft.evaluation.scores import EvalFolder, ensure_evaluated
 from regraft.home import home
 from regraft.models import machine
 from regraft.models.trained_rows import TrainedRows
+from regraft.objectives.sft.evaluation import formats_for
 from regraft.packing.paths import FastPath, PlainPath
 from regraft.promotion.locating import Loading, locate
-from regraft.runs.merging import ensure_merged
+from regraft.runs.steps import ensure_merged
 
 from reference import completion_sequences, mean_loss
 from tiny import CHATML, COLOURS, chat, colour_rows, parity_rows, save_base, write_jsonl
@@ -308,6 +309,6 @@ def test_a_model_keeps_its_layout_and_system_prompt_when_the_config_moves_on(pla
     templates = {"data__prompt": "Task: {instruction} {input}", "data__completion": "It is {output}"}
     new = plan(rows, data__eval="alpaca.jsonl", data__system="New", evaluate__sets={"sums": sums}, **templates)
     champion = locate(str(old.base.folder), Loading()).model_copy(update={"card": old.card})
-    held_out, other_set = (champion.format_for(exam.rows) for exam in new.exams)
+    held_out, other_set = (formats_for(champion, exam)["trained"] for exam in new.exams)
     assert (held_out, other_set.system, other_set.prompt) == (old.card.prompt_format, "Old", "{q}")
     assert TrainedRows(new.data.folder).hashes.tolist() == TrainedRows(old.data.folder).hashes.tolist()

@@ -174,7 +174,7 @@ def test_a_run_that_is_overtaken_at_the_last_moment_compares_again(
 
     def overtaken(*arguments):
         monkeypatch.setattr(gated, "upload_entry", upload)
-        assert gated.promote_if_better(better, contest, better_run).promoted
+        assert gated.promote_if_better(better.candidate, contest, better_run).promoted
         return upload(*arguments)
 
     monkeypatch.setattr(gated, "upload_entry", overtaken)

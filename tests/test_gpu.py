@@ -6,15 +6,16 @@ import pytest
 import torch
 
 from regraft.evaluation.scores import EvalFolder
-from regraft.evaluation.standalone import evaluate_model
 from regraft.models.jobs import ensure_initial_adapter
 from regraft.packing.both_ways import BothWays
 from regraft.packing.layouts import Varlen, lay_out
 from regraft.packing.tree import grow_tree, side_by_side
 from regraft.promotion.locating import Loading, locate
-from regraft.runs.merging import ensure_merged
+from regraft.runs.folder import list_checkpoints
+from regraft.runs.standalone import evaluate_model
+from regraft.runs.steps import ensure_merged
 from regraft.training import launch, rank
-from regraft.training.checkpoints import ensure_final_adapter, list_checkpoints
+from regraft.training.checkpoints import ensure_final_adapter
 from regraft.training.history import read_history
 from regraft.training.launch import TrainJob
 

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from torch._dynamo.utils import counters
 
 from regraft.evaluation.scores import EvalFolder
-from regraft.evaluation.standalone import evaluate_model
 from regraft.packing import flash
 from regraft.promotion.locating import Loading, locate
+from regraft.runs.standalone import evaluate_model
 from regraft.training.history import read_history
 
 from embedders import save_encoder, topic_rows

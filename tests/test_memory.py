@@ -22,7 +22,6 @@ from regraft.records import Record
 from regraft.runs.merging import merge_source
 from regraft.training import launch, rank
 from regraft.training.history import read_history
-from regraft.training.language_model import LanguageModelTask
 from regraft.training.launch import TrainJob
 from regraft.training.sizing import Appetite, choose_sizes
 from regraft.training.trainee import load_trainee, settle_stage
@@ -229,7 +228,7 @@ def watch_shards(job: TrainJob):
     blocks = trainee.model.base_model.model.model.layers
     for block in blocks:
         block.mlp.register_forward_hook(note)
-    with LanguageModelTask(trainee, store, job.plan, world) as task:
+    with job.objective.training_task(trainee, job, world) as task:
         path = task.choose_path()[0]
         for block in blocks:
             block.mlp.register_full_backward_hook(note)

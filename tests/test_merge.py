@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from regraft import InputError, RegraftError
 from regraft.models import drift, merging
 from regraft.models.routing import Routing
-from regraft.runs.merging import ensure_merged, merge_source
+from regraft.runs.merging import merge_source
+from regraft.runs.steps import ensure_merged
 
 from reference import random_adapter, weights_of, with_adapter
 from tiny import CHATML, DEEPSEEK, EXPERTS, byte_tokenizer, chat, parity_rows, save_base

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from regraft import InputError, load_config
 from regraft.models.jobs import ParameterCounts
-from regraft.runs.merging import ensure_merged
-from regraft.scheduling.intake import take_in
+from regraft.runs.steps import ensure_merged
+from regraft.runs.validation import RunInputs
 from regraft.training.history import read_history
 
 from reference import (
@@ -124,7 +124,7 @@ def test_methods_on_a_4_bit_base_learn_and_merge(plan, train, settings):
 
 def test_each_method_names_another_run_and_the_defaults_name_the_released_one(plan, config_file):
     runs = [plan(), *(plan(**for_family(ours, "llama")) for ours, _ in METHODS.values())]
-    assert len({run.id for run in runs}) == len({take_in(run.config).request.key for run in runs}) == len(runs)
+    assert len({run.id for run in runs}) == len({RunInputs(run.config).request.key for run in runs}) == len(runs)
     lora = load_config(config_file, {"lora.dora": False, "lora.lr_ratio": 1, "lora.stack_on": "[]"}).lora
     assert lora.identity() == lora.stated() == {"rank": 4, "alpha": 8.0, "dropout": 0.0, "targets": "all-linear"}
 

@@ -11,7 +11,7 @@ from regraft import InputError, load_config
 from regraft.data.files import rows_of
 from regraft.data.sources import find_files
 from regraft.errors import TransientError
-from regraft.scheduling.intake import take_in
+from regraft.runs.validation import RunInputs
 from regraft.tasks import records
 
 from servers import free_port
@@ -114,14 +114,14 @@ def test_a_promotion_is_announced_although_its_run_was_cut_off(retrain, colours,
     ids=str,
 )
 def test_whatever_can_change_the_result_is_new(config_file, change):
-    assert take_in(load_config(config_file, change)).request.key != take_in(load_config(config_file)).request.key
+    assert RunInputs(load_config(config_file, change)).request.key != RunInputs(load_config(config_file)).request.key
 
 
 def test_a_users_metric_counts_by_its_content_and_not_by_its_place(config_file):
     def key(folder, score):
         Path(folder).mkdir()
         Path(folder, "mine.py").write_text(f"def score(prediction, reference):\n    return {score}\n")
-        return take_in(load_config(config_file, {"gate.metric": f"{folder}/mine.py:score"})).request.key
+        return RunInputs(load_config(config_file, {"gate.metric": f"{folder}/mine.py:score"})).request.key
 
     assert key("here", 1) == key("there", 1) != key("changed", 2)
 

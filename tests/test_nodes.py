@@ -36,11 +36,11 @@ from regraft.processes.allocation import find_allocation, leading
 allocation = find_allocation()
 if allocation and not allocation.leads:
     sys.exit(allocation.follow())
-from regraft.runs.run import rehearse
+from regraft.runs.validation import validate
 from regraft.training.checkpoints import ensure_final_adapter
 from regraft.training.launch import ensure_trained
 with leading(allocation):
-    run = rehearse(regraft.load_config(sys.argv[1], dict(word.split("=") for word in sys.argv[2:])))
+    run = validate(regraft.load_config(sys.argv[1], dict(word.split("=") for word in sys.argv[2:])))
     ensure_trained(run.train_job, lambda step: print(step.step, flush=True))
     ensure_final_adapter(run.folder.checkpoints, run.plan.steps, run.folder.adapter)
 """

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from regraft.data.store import TokenStore
-from regraft.runs.merging import ensure_merged
+from regraft.runs.steps import ensure_merged
 
 from reference import (
     assert_same_function,

@@ -20,7 +20,7 @@ from regraft.promotion import gated
 from regraft.promotion.by_hand import roll_back
 from regraft.promotion.contest import open_contest
 from regraft.promotion.gated import promote_if_better
-from regraft.runs.merging import ensure_merged
+from regraft.runs.steps import ensure_merged
 from regraft.storage import lease
 from regraft.tracking.registry import Registry
 from regraft.tracking.tracker import Tracker
@@ -39,7 +39,7 @@ def compete(plan, finish, on_server):
 
 
 def decide(run, contest):
-    return promote_if_better(run, contest, Tracker(run.config.name, run.name).run_id)
+    return promote_if_better(run.candidate, contest, Tracker(run.config.name, run.name).run_id)
 
 
 def history(regraft, name):
@@ -110,13 +110,16 @@ def test_a_champion_from_elsewhere_keeps_its_chat_template_and_its_calls_must_be
     bare = save_base(tmp_path / "bare", tokenizer=byte_tokenizer(None))
     settings = {"data__train": rows, "data__eval": rows, "model__base": bare, "train__max_steps": 1}
     ensure_merged(run := train(plan(**settings)))
-    formats = {role: one.format_for(run.exams[0].rows) for role, one in open_contest(run).contestants.items()}
+    formats = {
+        role: [*run.objective.formats_for(one, run.exams[0]).values()][0]
+        for role, one in open_contest(run.candidate).contestants.items()
+    }
     assert (formats["champion"].chat_template, formats["base"].chat_template.endswith(built_in("default"))) == (
         None,
         True,
     )
     with pytest.raises(InputError, match=r"In the format of version 1, .* cannot read the calls in 'land"):
-        open_contest(plan(**settings, gate__metric="tool_call"))
+        open_contest(plan(**settings, gate__metric="tool_call").candidate)
 
 
 def test_rows_that_an_ancestor_was_trained_on_are_kept_out(compete, colours, tmp_path):
@@ -213,7 +216,7 @@ def test_a_promotion_that_is_cut_off_is_finished_by_the_next_run(
         patch.setattr(MlflowClient, call, cut_off)
         with pytest.raises(KeyboardInterrupt):
             decide(run, contest)
-    assert decide(run, open_contest(run)).version == 1
+    assert decide(run, open_contest(run.candidate)).version == 1
     standings = Registry(on_server).read()
     assert (list(standings.versions), standings.aliases) == ([1], {"champion": 1})
     assert history(regraft, on_server) == [("promoted", 1, None)]
@@ -230,7 +233,7 @@ def test_of_two_winners_at_one_moment_one_is_promoted_and_the_other_must_compare
 
 
 def test_the_lock_admits_one_at_a_time(on_server, monkeypatch):
-    monkeypatch.setattr(lease, "LEASE_SECONDS", 20)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 20)  # The pauses are a share of it.
     start, log = threading.Barrier(4), []
 
     def enter(registry):

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from regraft import InputError
-from regraft.runs.merging import ensure_merged
-from regraft.scheduling.intake import take_in
+from regraft.runs.steps import ensure_merged
+from regraft.runs.validation import RunInputs
 
 from reference import assert_matches_plain_training, dequantized, with_adapter
 from tiny import save_base
@@ -42,7 +42,7 @@ def test_experts_that_stay_unquantised_are_pointed_out(plan, train, tmp_path, ca
 def test_it_is_another_run_and_another_request(plan):
     exact, rounded = plan(), plan(model__quantization="nf4")
     assert exact.id != rounded.id
-    assert take_in(exact.config).request.key != take_in(rounded.config).request.key
+    assert RunInputs(exact.config).request.key != RunInputs(rounded.config).request.key
 
 
 def test_without_bitsandbytes_the_config_is_refused(plan, monkeypatch):

@@ -39,7 +39,7 @@ def record(plan, finish, on_server):
         run = plan(**overrides)
         contest, tracker = finish(run), Tracker(on_server, run.name)
         record_provenance(run)
-        result = collect_result(run, promote_if_better(run, contest, tracker.run_id), tracker.run_id, [])
+        result = collect_result(run, promote_if_better(run.candidate, contest, tracker.run_id), tracker.run_id, [])
         result.save(run.folder.result)
         run.folder.report.write_text(render_report(run, result))
         log_result(run, result, tracker)

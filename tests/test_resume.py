@@ -8,7 +8,8 @@ import pytest
 
 from regraft import InputError, RegraftError, folders
 from regraft.models.card import CARD
-from regraft.training.checkpoints import STATE, ensure_final_adapter, list_checkpoints
+from regraft.runs.folder import list_checkpoints
+from regraft.training.checkpoints import STATE, ensure_final_adapter
 from regraft.training.history import read_history
 
 from reference import assert_same_weights, forget_after, plain_training, state_of, weights_of

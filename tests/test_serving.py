@@ -18,7 +18,7 @@ from regraft.data.encoding import Encoder
 from regraft.data.serving_template import serving_template
 from regraft.errors import TransientError
 from regraft.models.card import PromptFormat
-from regraft.runs.merging import ensure_merged
+from regraft.runs.steps import ensure_merged
 from regraft.serving.delivery import delivered
 from regraft.storage import lease
 from regraft.storage.remote import Remote, get_folder

@@ -5,7 +5,7 @@ import pytest
 
 from regraft import InputError
 from regraft.config.schema import DataConfig
-from regraft.data.sources import find_data, find_files
+from regraft.data.sources import DataFiles, find_files
 from regraft.errors import TransientError
 
 from servers import free_port, serve, serve_folder, serve_hub
@@ -35,9 +35,9 @@ def test_folders_and_globs_give_data_files_only_in_a_stable_order(tmp_path, capl
 def test_a_folder_gives_each_file_once_and_does_not_take_in_the_evaluation_file(tmp_path, caplog):
     folder = lay_out(tmp_path / "d", "a.csv", "b.csv", "test.csv")
     sources = [str(folder), {"path": str(folder / "b.csv"), "weight": 3}]
-    train, _ = find_data(DataConfig(train=sources, eval=str(folder / "test.csv")))
+    train = DataFiles(DataConfig(train=sources, eval=str(folder / "test.csv"))).train
     assert ([(file.path.name, file.weight) for file in train], caplog.text) == ([("a.csv", 1), ("b.csv", 3)], "")
-    find_data(DataConfig(train=sources))
+    assert len(DataFiles(DataConfig(train=sources)).train) == 3
     assert "test.csv looks like test data" in caplog.text
 
 

@@ -14,9 +14,7 @@ from safetensors.torch import load_file
 
 from regraft import flows, folders, load_config
 from regraft.runs.result import Result
-from regraft.runs.run import rehearse
-from regraft.scheduling.intake import take_in
-from regraft.scheduling.novelty import find_reason_to_skip
+from regraft.runs.validation import RunInputs, validate
 from regraft.scheduling.resuming import restore_beginning
 
 from pools import create_pool
@@ -93,7 +91,7 @@ def test_the_checkpoint_resumes_to_the_stored_adapter_which_merges_to_the_stored
     weights = [load_file(Path(folder, "model.safetensors")) for folder in ("again", stored.merged_dir)]
     assert_same_weights(*weights, tolerance=1e-5)
 
-    run, adapter = rehearse(load_config("config.yaml")), weights_of(stored.adapter_dir)
+    run, adapter = validate(load_config("config.yaml")), weights_of(stored.adapter_dir)
     assert run.folder.root == stored.run_dir
     forget_after(run, 35)
     assert state_of(train(run)).resumed_from_step == 35
@@ -110,7 +108,7 @@ def test_the_registry_entry_is_the_champion_with_its_scores_and_nothing_is_new(s
     )
     assert regraft("adapter", "inspect", "models:/stored@champion")["added_tokens"].keys() == {"item"}
     config = load_config("config.yaml")
-    assert find_reason_to_skip(config, take_in(config)).gate.version == 1
+    assert RunInputs(config).standing_result.gate.version == 1
 
 
 def test_every_folder_is_intact_and_every_result_and_status_reads_as_it_did(facts, regraft):
@@ -131,7 +129,7 @@ def test_an_unchanged_night_is_skipped(facts, has_run_folders):
     if not has_run_folders:
         shutil.rmtree("home/runs")
     configs = {name: load_config(f"{name}.yaml") for name in MODELS}
-    skips = {name: find_reason_to_skip(config, take_in(config)) for name, config in configs.items()}
+    skips = {name: RunInputs(config).standing_result for name, config in configs.items()}
     versions = {name: skip and skip.skipped and skip.gate.version for name, skip in skips.items()}
     assert versions == dict.fromkeys(MODELS, 1) | {"continued": 2, "challenger": 2, "rollback": 2}
     assert "rolled back" in skips["rollback"].gate.reason
@@ -170,7 +168,7 @@ def test_a_run_that_was_cut_short_goes_on_from_the_mirror_on_an_empty_disk(retra
     cut_short = facts["cut_short"]
     config = load_config("mirror.yaml", cut_short["overrides"])
     assert restore_beginning(config, cut_short["flow_run"]).run == cut_short["run"]
-    result, run = flows.retrain(["mirror.yaml"], cut_short["overrides"]), rehearse(config)
+    result, run = flows.retrain(["mirror.yaml"], cut_short["overrides"]), validate(config)
     assert (run.name, result["train"]["resumed_from_step"]) == (cut_short["run"], cut_short["step"])
     assert_same_weights(weights_of(run.folder.adapter), plain_training(run)[0], tolerance=1e-4)
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.modules.module import register_module_forward_hook
 
 from regraft import InputError, RegraftError
-from regraft.training.checkpoints import list_checkpoints
+from regraft.runs.folder import list_checkpoints
 from regraft.training.history import read_history
 
 from reference import (

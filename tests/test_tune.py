@@ -14,7 +14,7 @@ from regraft import InputError, RegraftError, load_config
 from regraft.config.spaces import tune_space
 from regraft.errors import OutOfMemoryError, TransientError
 from regraft.models import memory_limits
-from regraft.runs.run import rehearse
+from regraft.runs.validation import validate
 from regraft.search.engine import searching, tuning
 from regraft.search.engine.candidates import default_space, expand
 from regraft.search.engine.estimate import Estimate
@@ -343,7 +343,7 @@ def test_real_trials_agree_on_the_loss_and_the_winners_files_train_the_same_weig
         "gradient_clipping": "auto",
     }
     Path("lists.yaml").write_text("train: {deepspeed: ds.json, tune: true}")
-    layered = rehearse(load_config([config_file, "lists.yaml", found["config_file"]]))
+    layered = validate(load_config([config_file, "lists.yaml", found["config_file"]]))
     assert layered.setup == with_settings(plan(**flags, train__tune=True), found["best"]["settings"]).setup
 
     result = retrain(flags | {"train.tune": True})

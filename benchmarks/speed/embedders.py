@@ -24,7 +24,8 @@ from regraft.data.embedding.texts import TextEncoder
 from regraft.data.files import rows_of
 from regraft.data.sources import find_files
 from regraft.models.tokenizer import load_tokenizer
-from regraft.runs.run import Run, rehearse
+from regraft.runs.run import Run
+from regraft.runs.validation import validate
 from regraft.training.plan import BatchOrder
 
 _MINILM, _SMOLLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M"
@@ -100,7 +101,7 @@ def _prepare(workload: Workload, data: Path, folder: Path) -> list[Trial]:
 def train(trial: Trial, on_step: Callable[[Tick], None]) -> None:
     from regraft.models.base import fetch_weights
 
-    run = rehearse(Config.model_validate_json((trial.folder / "config.json").read_text()))
+    run = validate(Config.model_validate_json((trial.folder / "config.json").read_text()))
     fetch_weights(run.base)
     (_train_ours if trial.trainer == OURS else _train_peer)(run, trial, on_step)
 

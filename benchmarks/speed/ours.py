@@ -50,6 +50,10 @@ def _job(config: Config, data: Path, run: Path) -> TrainJob:
     vocabulary = Vocabulary(new_tokens=[], trained_ids=[], stop_ids=[])
     card = Card(base=base.pin, prompt_format=PromptFormat(task="chat"), vocabulary=vocabulary)
     create_adapter(AdapterJob(base=base, card=card, lora=config.lora, seed=0, data=data, out=initial))
-    plan = make_plan(config, TokenStore(data), base.shape)
+    objective = card.objective
+    plan = make_plan(config.train, config.lora, config.seed, TokenStore(data), objective.defaults(data), base.shape)
+    setup = make_setup(config.train, plan, is_quantized=False)
     outputs = {"checkpoints": run / "checkpoints", "history": run / "steps.jsonl"}
-    return TrainJob(base=base, initial_adapter=initial, data=data, plan=plan, setup=make_setup(config, plan), **outputs)
+    return TrainJob(
+        objective=objective, base=base, initial_adapter=initial, data=data, plan=plan, setup=setup, **outputs
+    )

@@ -11,11 +11,12 @@ from regraft.errors import InputError
 from regraft.lora.adapter import Adapter
 from regraft.lora.choices import Layout
 from regraft.lora.combining import Recipe, combine
-from regraft.lora.files import is_headless
+from regraft.lora.files import adapter_head
 from regraft.lora.generated import stack, unstack
 from regraft.lora.generated_files import read_generated, save_generated
 from regraft.lora.resizing import RankRule, resize, what_is_kept
 from regraft.lora.start import Kept
+from regraft.models.base import LM_HEAD
 from regraft.models.card import read_card
 from regraft.models.targets import skeleton
 from regraft.promotion.locating import Loading
@@ -48,7 +49,7 @@ def resize_adapter(name: str, rank_for: RankRule, out: Path, loading: Loading) -
 def combine_adapters(names: Sequence[str], recipe: Recipe, out: Path, loading: Loading) -> Made:
     inputs = [Opened.named(name, loading) for name in names]
     out = new_path(out, inputs)
-    if len({is_headless(one.adapter.settings) for one in inputs}) > 1:
+    if len({adapter_head(one.adapter.settings) or LM_HEAD for one in inputs}) > 1:
         raise InputError("An embedder's adapter cannot be combined with a language model's. Name adapters of one kind.")
     return _written(*combine([one.adapter for one in inputs], recipe), inputs, out, loading)
 

@@ -2,24 +2,16 @@
 
 import logging
 from collections.abc import Iterator
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from regraft.cli import display
 from regraft.config import Config
-from regraft.data import profile
-from regraft.data.embedding.groups import GroupStore
-from regraft.data.store import TokenStore
 from regraft.models.tokenizer import load_tokenizer
-from regraft.runs.run import Run, rehearse
-from regraft.runs.samples import shown_rows
+from regraft.runs.validation import validate
 from regraft.search.engine.forecast import forecast_memory
-
-if TYPE_CHECKING:
-    from regraft.models.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -27,42 +19,22 @@ _BAR, _LABELS_SHOWN = 40, 3
 
 
 def check_config(config: Config, show: int) -> tuple[dict[str, Any], list[RenderableType]]:
-    run = _rehearsed(config)
+    run = validate(config)
     summary = run.data.summary
     for warning in summary.warnings:
         log.warning("%s", warning)
     tokenizer = load_tokenizer(run.adapter_job.tokenizer, run.base.trust_remote_code, summary.vocabulary.new_tokens)
+    preview = run.objective.preview(run, tokenizer, show)
     document = {
-        "config": run.config.shareable() | {"task": summary.prompt_format.task},
+        "config": run.config.shareable() | {"task": config.task or summary.prompt_format.task},
         "data": summary.counts.model_dump(),
-        "profile": _profile(run, tokenizer),
+        "profile": preview.profile,
         "plan": {"run": run.name, "steps": run.plan.steps, "lr": run.plan.lr},
         "memory": forecast_memory(run).model_dump(),
         "warnings": summary.warnings,
-        "examples": shown_rows(run, show),
+        "examples": preview.examples,
     }
-    return document, [*display.check(document, tokenizer), *_findings(document)]
-
-
-def _rehearsed(config: Config) -> Run:
-    if not config.lora.parents:  # Only they can need MLflow, which takes seconds to import.
-        return rehearse(config)
-    from regraft.scheduling.intake import rehearse_intake, take_in
-
-    return rehearse_intake(config, take_in(config))
-
-
-def _profile(run: Run, tokenizer: "Tokenizer") -> dict[str, Any]:
-    """An embedder's texts become tokens only as they are drawn, so it has no lengths."""
-    if run.base.headless:
-        duplicates = profile.count_duplicates(GroupStore(run.data.folder).row_ids())
-        return {"duplicate_rows": duplicates, "lengths": [], "labels": None}
-    store, decode = TokenStore(run.data.folder), partial(tokenizer.decode, skip_special_tokens=True)
-    return {
-        "duplicate_rows": profile.count_duplicates(store.row_ids()),
-        "lengths": [one.model_dump() for one in profile.length_histogram(store)],
-        "labels": profile.label_balance(store, lambda ids: str(decode(ids)).strip()),
-    }
+    return document, [*display.check(document, preview), *_findings(document)]
 
 
 def _findings(document: dict[str, Any]) -> Iterator[Text]:
@@ -76,10 +48,12 @@ def _findings(document: dict[str, Any]) -> Iterator[Text]:
         counts = [f"{label!r} {rows:,}" for label, rows in labels.items()]
         shown = counts if len(counts) <= 2 * _LABELS_SHOWN else [*counts[:_LABELS_SHOWN], "…", *counts[-_LABELS_SHOWN:]]
         yield Text(f"{len(labels):,} labels, by their rows: {', '.join(shown)}.")
-    where = "a GPU's" if memory["device"] == "cuda" else "a rank's"
-    needs = f"Training needs about {memory['needed'] / 2**30:.1f} GiB of {where} {memory['available'] / 2**30:.1f}."
+    kind, needed, free = "GPU memory" if memory["device"] == "cuda" else "memory", memory["needed"], memory["available"]
+    needs = (
+        f"Training needs about {needed / 2**30:.1f} GiB of {kind} in each process; {free / 2**30:.1f} GiB is available."
+    )
     remedy = " Use model.quantization: nf4, train.zero: 3 with more GPUs, or a smaller base."
-    yield Text(needs + remedy, style="bold yellow") if memory["needed"] > memory["available"] else Text(needs)
+    yield Text(needs + remedy, style="bold yellow") if needed > free else Text(needs)
 
 
 def _histogram(bins: list[dict[str, int]]) -> Iterator[Text]:

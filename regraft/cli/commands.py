@@ -16,6 +16,7 @@ from regraft.config.carrying import carry_config
 from regraft.config.loading import load_config_without_training
 from regraft.config.spaces import sweep_space, tune_space
 from regraft.errors import InputError
+from regraft.objectives.interface import PredictRequest
 
 if TYPE_CHECKING:
     from regraft.promotion.by_hand import Change
@@ -86,9 +87,9 @@ def evaluate(arguments: Namespace) -> Output:
     if not (config.data.eval or config.data.train):
         raise InputError("There are no rows to evaluate on. Set data.eval, in a config file or as --data.eval=FILE.")
     from regraft.evaluation.scores import EvalFolder
-    from regraft.evaluation.standalone import evaluate_model
     from regraft.promotion.locating import locate
     from regraft.runs.result import Evaluation
+    from regraft.runs.standalone import evaluate_model
 
     folder = evaluate_model(locate(arguments.model, _loading(arguments, config)), config)
     document = {"eval_dir": str(folder), **Evaluation.read(EvalFolder(root=folder), ("candidate",)).model_dump()}
@@ -101,9 +102,15 @@ def predict(arguments: Namespace) -> Output:
         raise InputError("Give either a TEXT to answer or --file. See 'regraft predict --help'.")
     if not arguments.max_new_tokens:
         raise InputError("--max-new-tokens is 0, which leaves no room for an answer. Raise it.")
-    from regraft.cli.predicting import predict_with
+    from regraft.promotion.locating import find_version, locate, of_version
 
-    return Output(*predict_with(arguments, _loading(arguments)))
+    # The alias is read once, so the stamp is true even if the champion changes meanwhile.
+    version = find_version(arguments.model) if arguments.model.startswith("models:") else None
+    model = of_version(version, _loading(arguments)) if version else locate(arguments.model, _loading(arguments))
+    given = {key: getattr(arguments, key) for key in ("text", "file", "max_new_tokens", "out", "role", "dimensions")}
+    request = PredictRequest(**given, registered_as=(version.name, version.number) if version else None)
+    document, lines = model.objective.predict(model, request)
+    return Output(document, list(map(display.Verbatim, lines)))
 
 
 @using_cache()

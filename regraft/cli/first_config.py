@@ -9,28 +9,27 @@ from typing import Any
 import jinja2
 
 from regraft.config import load_config
+from regraft.config.schema import DataConfig
 from regraft.config.setting import escape_references
-from regraft.data.guessing import guess
+from regraft.data.files import DataFile, rows_of
 from regraft.data.sources import find_files
 from regraft.errors import InputError
 from regraft.home import user_path
+from regraft.objectives.interface import FirstConfig
+from regraft.objectives.registry import all_objectives
 from regraft.redaction import redact
-
-# Small enough for a first run on a CPU.
-_BASES = {"chat": "HuggingFaceTB/SmolLM2-135M-Instruct", "embedding": "sentence-transformers/all-MiniLM-L6-v2"}
-_USUAL_BASE = "HuggingFaceTB/SmolLM2-135M"
 
 
 def write_config(data: str, out: Path | None, base: str | None) -> dict[str, Any]:
     if redact(data) != data:
         raise InputError("DATA holds a secret, which would be written into the config. Download the file first.")
     is_local = "://" not in data
-    found = guess(find_files(str(user_path(data).absolute()) if is_local else data, "train", "DATA")[0])
+    found = _guess(find_files(str(user_path(data).absolute()) if is_local else data, "train", "DATA")[0])
     name = _name_for(out.name if out else data)
     out = out or Path(f"{name}.yaml")
     text = _template().render(
         name=name,
-        base=_from(out, base) if base and user_path(base).is_dir() else base or _BASES.get(found.task, _USUAL_BASE),
+        base=_from(out, base) if base and user_path(base).is_dir() else base or found.base,
         train=_from(out, data) if is_local else data,
         guess=found,
     )
@@ -45,6 +44,12 @@ def write_config(data: str, out: Path | None, base: str | None) -> dict[str, Any
         "text": text,
         "config": load_config(out).shareable(),
     }
+
+
+def _guess(file: DataFile) -> FirstConfig:
+    """The default objective comes last, since it makes something of any table."""
+    (default, *others), fields = all_objectives(), next(rows_of(file)).fields
+    return next((one for one in others if one.recognises_row(fields, DataConfig())), default).first_config(file)
 
 
 def _name_for(path: str) -> str:

@@ -71,7 +71,7 @@ def _fail(message: str, status: int) -> int:
 
 
 class _ConsoleHandler(logging.Handler):
-    """Shows each warning once, although the flow repeats the steps of the rehearsal."""
+    """Shows each warning once, although several steps may give it."""
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)

@@ -20,9 +20,9 @@ def run_flow(
     if allocation and not allocation.leads:
         allocation.follow()
         return None
-    with leading(allocation), ExitStack() as processes:
-        with using_cache():
-            _REHEARSALS[name](config, processes)
+    with leading(allocation), ExitStack() as processes, ExitStack() as cache_lock:
+        cache_lock.enter_context(using_cache())
+        validated = _validate(name, config, processes)
         from regraft import flows
         from regraft.flows.server import prefect_server
         from regraft.tracking.store import open_experiment
@@ -30,32 +30,24 @@ def run_flow(
         open_experiment(config.name)  # A wrong MLFLOW_TRACKING_URI, too, is found before Prefect starts.
         # Prefect stores a flow's parameters, but masks a SecretStr.
         masked = {key: text if redact(text) == text else SecretStr(text) for key, text in overrides.items()}
-        with prefect_server():
+        from regraft.runs.validation import handing_over
+
+        with prefect_server(), handing_over(validated, cache_lock):
             result: dict[str, Any] = getattr(flows, name)(files, masked, **options)
             return result
 
 
-def _rehearse_if_needed(config: Config, processes: ExitStack) -> None:
-    """Bad input is reported before the flow starts, and unchanged data is not tokenised."""
-    from regraft.scheduling.intake import rehearse_intake, take_in
-    from regraft.scheduling.novelty import find_reason_to_skip
+def _validate(flow: str, config: Config, processes: ExitStack) -> object:
+    """The flow's own validation, which it then does not repeat. Unchanged data is not tokenised."""
+    from regraft.runs.validation import RunInputs
 
-    intake = take_in(config)
-    if not find_reason_to_skip(config, intake):
+    if flow == "sweep":
+        from regraft.search.sweep.planning import plan_sweep
+
+        return plan_sweep(config)
+    inputs = RunInputs(config)
+    if flow == "retrain" and not inputs.standing_result:
         processes.enter_context(worker_on_standby())
-        rehearse_intake(config, intake)
-
-
-def _rehearse_tune(config: Config, processes: ExitStack) -> None:
-    from regraft.scheduling.intake import rehearse_intake, take_in
-
-    rehearse_intake(config, take_in(config))
-
-
-def _rehearse_sweep(config: Config, processes: ExitStack) -> None:
-    from regraft.search.sweep.planning import plan_sweep
-
-    plan_sweep(config)
-
-
-_REHEARSALS = {"retrain": _rehearse_if_needed, "tune": _rehearse_tune, "sweep": _rehearse_sweep}
+    if flow == "tune" or not inputs.standing_result:
+        inputs.validate()
+    return inputs

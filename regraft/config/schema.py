@@ -1,6 +1,6 @@
 """Every config key, with its type and default."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
@@ -89,7 +89,7 @@ class DataConfig(Section):
     """What an [embedder](embedders.md#evaluation) searches, given as `data.eval` is. Left out, every passage in the
     data."""
     encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
-    """Of the [data files](data.md#files) that are not Unicode, such as `cp1251` or `shift_jis`. Left out, they are read
+    """Of the [data files](data.md#files-as-they-are-saved) that are not Unicode, such as `cp1251` or `shift_jis`. Left out, they are read
     as Windows-1252, with a warning."""
     eval_fraction: Fraction = 0.1
     """The share that the split holds out; `0` for no evaluation."""
@@ -252,6 +252,10 @@ class MergeConfig(Section):
     """`fp32`, `bf16` or `fp16`; `auto` is the precision of training."""
 
 
+TASK_SECTIONS = {"embedding": ["corpus"]}
+"""The tasks that have a section of their name, and the keys of `data` that only they read."""
+
+
 class RetrainConfig(Section):
     """When a [scheduled run](scheduling.md#each-night) is skipped or stopped."""
 
@@ -297,23 +301,21 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _embedding_keys_fit_the_task(self) -> Self:
-        if self.task not in (None, "embedding") and self.embedding_keys:
-            raise ValueError(f"{self.embedding_keys[0]} has no effect on the task '{self.task}'. Remove it")
+    def _keys_fit_the_task(self) -> Self:
+        for key, task in self._keys_of_one_task():
+            if task != self.stated_task:
+                raise ValueError(f"{key} has no effect on the task '{self.stated_task}'. Remove it")
         return self
 
     @property
-    def embedding_keys(self) -> list[str]:
-        """The keys that are set, of those that only an embedder has a use for."""
-        return [
-            *(f"embedding.{key}" for key in self.embedding.stated()),
-            *(["data.corpus"] if self.data.corpus else []),
-        ]
+    def stated_task(self) -> str | None:
+        """`task`, or the one that a key implies."""
+        return self.task or next((task for _, task in self._keys_of_one_task()), None)
 
-    def gating_on(self, metric: str) -> Self:
-        """With this as `gate.metric`, unless one is set."""
-        gate = self.gate if "metric" in self.gate.model_fields_set else self.gate.model_copy(update={"metric": metric})
-        return self.model_copy(update={"gate": gate})
+    def _keys_of_one_task(self) -> Iterator[tuple[str, str]]:
+        for task, data_keys in TASK_SECTIONS.items():
+            yield from ((f"{task}.{key}", task) for key in getattr(self, task).model_dump(exclude_defaults=True))
+            yield from ((f"data.{key}", task) for key in data_keys if getattr(self.data, key))
 
     def as_written(self) -> dict[str, Any]:
         """With text from the environment left as its `${NAME}` reference."""
@@ -337,4 +339,4 @@ class Config(Section):
 
 
 def _with_prompts(content: dict[str, Any]) -> list[dict[str, Any]]:
-    return [content["data"], content["embedding"], content["evaluate"], *content["evaluate"]["sets"].values()]
+    return [*(content[name] for name in ("data", "evaluate", *TASK_SECTIONS)), *content["evaluate"]["sets"].values()]

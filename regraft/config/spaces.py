@@ -11,7 +11,7 @@ from pydantic import ValidationError, model_validator
 from regraft.config import keys
 from regraft.config.carrying import refuse_secrets
 from regraft.config.choosing import Choices, ConflictError, with_choices
-from regraft.config.schema import Config
+from regraft.config.schema import TASK_SECTIONS, Config
 from regraft.config.types import Section
 from regraft.errors import InputError
 
@@ -32,7 +32,7 @@ _OF_ROWS = (
     ),
     *("lora.continue_from", "lora.stack_on"),
 )
-_OF_THE_MODEL = ("seed", "task", "model", "data", "embedding", "lora", "train")
+_OF_THE_MODEL = ("seed", "task", "model", "data", *TASK_SECTIONS, "lora", "train")
 _OF_RUNNING = (
     *(*_OF_SPEED, DEEPSPEED, "train.tune", "train.ranks", "train.hostfile", "model.trust_remote_code"),
     *("train.save_every", "train.save_every_minutes", "train.keep_checkpoints", "train.stall_minutes"),

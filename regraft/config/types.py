@@ -3,10 +3,11 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from regraft.config.yaml_text import guess_types
-from regraft.errors import InputError
+from regraft.errors import InputError, suggest
+from regraft.objectives.registry import OBJECTIVES
 
 
 def split_commas(value: Any) -> Any:
@@ -23,13 +24,19 @@ def read_layers(value: Any) -> list[int]:
     return [layer for span in spans for layer in span]
 
 
+def _known_task(task: str) -> str:
+    if task not in OBJECTIVES:
+        raise ValueError(f"'{task}' is no task. {suggest(task, OBJECTIVES).rstrip('.')}")
+    return task
+
+
 def _without_removed(named: Any) -> Any:
     """A later layer removes an entry by setting it to null."""
     return {name: item for name, item in named.items() if item is not None} if isinstance(named, dict) else named
 
 
 Auto = Literal["auto"]
-Task = Literal["text", "completion", "chat", "embedding"]
+Task = Annotated[str, AfterValidator(_known_task), WithJsonSchema({"enum": list(OBJECTIVES), "type": "string"})]
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]

@@ -9,8 +9,8 @@ from regraft.data import formatting
 from regraft.data.encoding import Encoder
 from regraft.data.eval_rows import EVAL_ROWS, digest_of, read_eval_rows
 from regraft.data.examples import Encoded
-from regraft.data.files import DataFile, rows_of
 from regraft.data.rows import Row
+from regraft.data.sources import DataFiles
 from regraft.data.split import Grouper, sided_rows
 from regraft.data.store import StoreWriter, TokenStore
 from regraft.data.summary import SUMMARY, DataCounts, DataSummary
@@ -23,11 +23,9 @@ from regraft.models.trained_rows import TrainedRows, save_trained_rows
 
 
 class DataBuilder:
-    def __init__(
-        self, config: Config, base: Base, train: list[DataFile], held_out: list[DataFile], parents: Parents
-    ) -> None:
-        self._data, self._train, self._held_out = config.data, train, held_out
-        self._format = formatting.choose_format(config, next(rows_of(train[0])))
+    def __init__(self, config: Config, base: Base, files: DataFiles, parents: Parents) -> None:
+        self._data, self._train, self._held_out = config.data, files.train, files.held_out
+        self._format = formatting.choose_format(config.task, config.data, files.first_row())
         self._max_length = min(config.data.max_length, base.shape.max_positions or config.data.max_length)
         new_tokens = list(dict.fromkeys([*parents.tokens, *config.model.new_tokens]))
         tokenizer = load_tokenizer(parents.tokenizer or base.folder, base.trust_remote_code, new_tokens)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from regraft.data.rows import Fields, Row
 from regraft.models.card import PromptFormat
+from regraft.objectives.interface import Objective
 from regraft.records import Record, digest
 
 EVAL_ROWS = "eval.jsonl"
@@ -40,6 +41,10 @@ class RowSet(Record):
     imposes_format: bool = False
     """Whether the rows are of another kind than the training data, so that every model gets their templates."""
     imposes_system: bool = False
+
+    @property
+    def objective(self) -> Objective:
+        return self.prompt_format.objective
 
 
 def read_eval_rows(path: Path) -> Iterator[EvalRow]:

@@ -1,6 +1,7 @@
 """What a row becomes."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 UNTRAINED = -100
 
@@ -15,7 +16,7 @@ class Example:
     def __len__(self) -> int:
         return len(self.input_ids)
 
-    @property
+    @cached_property
     def label_count(self) -> int:
         return len(self.labels) - self.labels.count(UNTRAINED)
 

@@ -1,6 +1,5 @@
 """A data file on this disk whose content is known, and reading it while that holds."""
 
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,8 +9,6 @@ from regraft.data.readers import read_rows
 from regraft.data.rows import Row
 from regraft.errors import InputError, TransientError
 from regraft.records import file_digest
-
-_NO_SHARED_NEGATIVES = re.compile(r"no_in_batch_neg(/[^/]*|(\.\w+)+)$")
 
 
 @dataclass(frozen=True)
@@ -39,11 +36,6 @@ class DataFile:
     def content(self) -> list[str]:
         """For the key of whatever is made from its rows."""
         return [self.digest, self.suffix, *filter(None, [self.encoding])]
-
-    @property
-    def shares_negatives(self) -> bool:
-        """By FlagEmbedding's rule, which reads the name of the file and of its folder."""
-        return not _NO_SHARED_NEGATIVES.search(self.label)
 
 
 def rows_of(file: DataFile) -> Iterator[Row]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from regraft.config import Config
 from regraft.config.schema import DataConfig
 from regraft.config.types import Task
 from regraft.data.chat_template import ChatTemplate, read_chat_template
@@ -20,6 +19,8 @@ from regraft.models.tokenizer import declared_stop_ids
 if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
 
+ROW_FORMATS = ("text", "completion", "chat")
+"""The tasks that say how a language model's rows are laid out. Under any other, that is inferred."""
 _TASKS_BY_KEY = {
     "prompt": ["completion", "chat"],
     "text": ["text"],
@@ -29,19 +30,17 @@ _TASKS_BY_KEY = {
 }
 
 
-def choose_format(config: Config, first_row: Row) -> PromptFormat:
+def choose_format(task: str | None, data: DataConfig, first_row: Row) -> PromptFormat:
     try:
-        task = config.task or infer_task(first_row.fields, config.data)
+        return _format_for(task if task in ROW_FORMATS else infer_task(first_row.fields, data), data)
     except RowError as error:
         raise first_row.error(error) from None
-    return _format_for(task, config.data)
 
 
-def stated_format(config: Config) -> PromptFormat | None:
+def stated_format(task: str | None, data: DataConfig) -> PromptFormat | None:
     """The format that the config gives without a look at the data, if it gives one."""
-    data = config.data
-    if config.task or data.prompt or data.text:
-        return _format_for(config.task or infer_task({}, data), data)
+    if task in ROW_FORMATS or data.prompt or data.text:
+        return _format_for(task if task in ROW_FORMATS else infer_task({}, data), data)
     return _format_for("chat", data) if data.system or data.chat_template or data.chat_template_args else None
 
 

@@ -3,20 +3,21 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import islice
 from statistics import fmean
+from typing import Any
 
 from regraft.config.schema import DataConfig
-from regraft.config.types import Task
-from regraft.data.embedding.layouts import is_for_an_embedder
 from regraft.data.files import DataFile, rows_of
 from regraft.data.layouts import infer_task
 from regraft.data.profile import ROWS_FOR_EACH_LABEL
 from regraft.data.rows import Fields, RowError, plain_name, with_plain_names
 from regraft.data.templates import Template, as_text
 from regraft.errors import InputError
+from regraft.objectives.interface import FirstConfig
 
+# Small enough for a first run on a CPU.
+_BASE, _CHAT_BASE = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROWS_SEEN = 2000
 _ANSWERS = (
     *("completion", "output", "answer", "response", "reply", "resolution", "target", "reference", "ref", "summary"),
@@ -32,24 +33,17 @@ _NUMBERING = ("id", "no", "nr", "number", "reference", "ref")
 _LONGEST_LABEL = 60
 
 
-@dataclass(frozen=True)
-class Guess:
-    task: Task
-    templates: dict[str, str] = field(default_factory=dict)
-    """By their key in `data`. A well-known layout needs none."""
-    has_labels: bool = False
-    """Whether the answers are from a closed set."""
-    unused: list[str] = field(default_factory=list)
-
-
-def guess(file: DataFile) -> Guess:
+def guess(file: DataFile) -> FirstConfig:
     rows = [row.fields for row in islice(rows_of(file), _ROWS_SEEN)]
-    if is_for_an_embedder(rows[0]):
-        return Guess("embedding")
     with suppress(RowError):
         task, answers = infer_task(rows[0], DataConfig()), [with_plain_names(row).get("completion") for row in rows]
-        return Guess(task, has_labels=task == "completion" and _are_labels(list(map(as_text, answers))))
+        return _first_config(task, has_labels=task == "completion" and _are_labels(list(map(as_text, answers))))
     return _from_columns(_usable_columns(rows, file.label), list(rows[0]))
+
+
+def _first_config(task: str, has_labels: bool = False, **found: Any) -> FirstConfig:
+    metric, base = "exact_match" if has_labels else "loss", _CHAT_BASE if task == "chat" else _BASE
+    return FirstConfig(task, base, has_labels=has_labels, gate_metric=metric, **found)
 
 
 def _usable_columns(rows: list[Fields], label: str) -> dict[str, list[str]]:
@@ -69,17 +63,18 @@ def _holds_content(name: str, cells: list[str]) -> bool:
     return any(map(str.strip, cells)) and len(set(cells)) >= min(2, len(cells)) and last_word not in _BOOKKEEPING
 
 
-def _from_columns(columns: dict[str, list[str]], all_names: list[str]) -> Guess:
+def _from_columns(columns: dict[str, list[str]], all_names: list[str]) -> FirstConfig:
     if len(columns) == 1:
-        return Guess("text", {"text": _placed(*columns)}, unused=[name for name in all_names if name not in columns])
+        unused = [name for name in all_names if name not in columns]
+        return _first_config("text", templates={"text": _placed(*columns)}, unused_columns=unused)
     given, answer = _input_and_answer(columns)
     context = _named((name for name in columns if name not in (given, answer)), _CONTEXTS)
     asked = [context, given] if context else [given]
-    return Guess(
+    return _first_config(
         "completion",
-        {"prompt": "\n\n".join(map(_placed, asked)) + "\n", "completion": _placed(answer)},
+        templates={"prompt": "\n\n".join(map(_placed, asked)) + "\n", "completion": _placed(answer)},
         has_labels=_are_labels(columns[answer]),
-        unused=[name for name in all_names if name not in (*asked, answer)],
+        unused_columns=[name for name in all_names if name not in (*asked, answer)],
     )
 
 

@@ -48,7 +48,7 @@ class Chat:
 Sample = Document | Pair | Chat
 
 
-def infer_task(fields: Fields, data: DataConfig) -> Task:
+def infer_task(fields: Fields, data: DataConfig, section: str = "data") -> Task:
     fields = with_plain_names(fields)
     wants_chat = bool(data.system or data.chat_template or data.chat_template_args)
     if data.text:
@@ -60,7 +60,7 @@ def infer_task(fields: Fields, data: DataConfig) -> Task:
         return "chat"
     if layout == "text" and set(fields) <= _DOCUMENT_COLUMNS:
         return "text"
-    raise _unrecognised(fields)
+    raise _unrecognised(fields, section=section)
 
 
 class Layout:
@@ -135,11 +135,12 @@ def _recognise(fields: Fields) -> str | None:
     return "text" if "text" in fields else None
 
 
-def _unrecognised(fields: Fields, task: Task | None = None) -> RowError:
+def _unrecognised(fields: Fields, task: Task | None = None, section: str = "data") -> RowError:
     columns = ", ".join(repr(name) for name in fields if name != PASSAGE) or "none"
     return RowError(
         f"its columns ({columns}) are no known layout{f' for the task {task!r}' if task else ''}. Name the columns in "
-        'templates, as in data.prompt: "{question}\\n" and data.completion: "{answer}", or for documents set task: text'
+        f'templates, as in {section}.prompt: "{{question}}\\n" and {section}.completion: "{{answer}}", '
+        "or for documents set task: text"
     )
 
 

@@ -8,35 +8,27 @@ from regraft import folders
 from regraft.config import Config
 from regraft.config.judging import SetConfig
 from regraft.config.schema import DataConfig
-from regraft.data.embedding import sets as embedding_sets
 from regraft.data.eval_rows import EVAL_ROWS, EvalRow, RowSet, digest_of, read_eval_rows
 from regraft.data.files import DataFile, rows_of, unchanged
-from regraft.data.formatting import choose_format
+from regraft.data.formatting import ROW_FORMATS, choose_format
 from regraft.data.layouts import Layout, infer_task
 from regraft.data.rows import Row, RowError
-from regraft.data.sources import find_data, find_files
+from regraft.data.sources import DataFiles
 from regraft.data.split import Grouper, sided_rows
 from regraft.errors import InputError
 from regraft.models.card import PromptFormat
 from regraft.records import digest
 
 
-def prepare_sets(config: Config, held_out: RowSet) -> dict[str, RowSet]:
-    prepare = embedding_sets.prepare_set if held_out.prompt_format.embedding else _prepare_set
-    return {
-        name: prepare(f"evaluate.sets.{name}", settings, held_out) for name, settings in config.evaluate.sets.items()
-    }
-
-
-def prepare_held_out(config: Config, models_own: PromptFormat | None) -> RowSet:
+def prepare_held_out(config: Config, files: DataFiles, models_own: PromptFormat | None) -> RowSet:
     """The rows that a run of this config would hold out."""
     data = config.data
-    train, held_out = ([], find_files(data.eval, "eval")) if data.eval else find_data(data)
+    train, held_out = [] if data.eval else files.train, files.held_out
     first_row = next(rows_of([*train, *held_out][0]))
     if models_own and not (data.prompt or data.text) and _can_read(models_own, first_row):
         prompt_format = models_own
     else:
-        prompt_format = choose_format(config, first_row)
+        prompt_format = choose_format(config.task, data, first_row)
     grouper = Grouper(Layout(prompt_format), data.group_by)
 
     def rows() -> Iterable[EvalRow]:
@@ -48,11 +40,10 @@ def prepare_held_out(config: Config, models_own: PromptFormat | None) -> RowSet:
     return _stored(rows, train + held_out, prompt_format, settings)
 
 
-def _prepare_set(section: str, settings: SetConfig, held_out: RowSet) -> RowSet:
-    if settings.task == "embedding":
-        raise InputError(f"{section}.task is 'embedding', but the model is a language model. Remove the set.")
+def prepare_set(section: str, settings: SetConfig, files: list[DataFile], held_out: RowSet) -> RowSet:
+    if settings.task not in (None, *ROW_FORMATS):
+        raise InputError(f"{section}.task is '{settings.task}', but the model is a language model. Remove the set.")
     usual = held_out.prompt_format
-    files = find_files(settings.path, "eval", section)
     prompt_format = _format_of(settings, usual, next(rows_of(files[0])), section)
     grouper = Grouper(Layout(prompt_format, section), settings.group_by, section)
 
@@ -71,9 +62,9 @@ def _format_of(settings: SetConfig, usual: PromptFormat, first_row: Row, section
     if not any(templates.values()) and _can_read(chosen := usual.model_copy(update=stated), first_row):
         return chosen
     try:
-        task = settings.task or infer_task(first_row.fields, DataConfig(**templates, system=settings.system))
+        task = settings.task or infer_task(first_row.fields, DataConfig(**templates, system=settings.system), section)
     except RowError as error:
-        raise first_row.error(str(error).replace("data.", f"{section}.")) from None
+        raise first_row.error(error) from None
     # A model that was trained on chats is asked in a chat, whatever the columns.
     task = "chat" if (task, usual.task) == ("completion", "chat") else task
     return usual.model_copy(update={"task": task} | templates | stated)
@@ -95,7 +86,7 @@ def _stored(
         with (out / EVAL_ROWS).open("w", encoding="utf-8") as lines:
             lines.writelines(held.to_line() for held in rows())
 
-    key = digest(regraft.__version__, [(file.label, file.digest) for file in files], prompt_format, settings)
+    key = digest(regraft.__version__, [(file.label, file.content) for file in files], prompt_format, settings)
     folder = folders.cached("sets", key, build)
     path = folder / EVAL_ROWS
     return RowSet(path=path, digest=digest_of(read_eval_rows(path)), prompt_format=prompt_format)

@@ -3,20 +3,23 @@
 import logging
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import regraft
 from regraft import folders
+from regraft.config.judging import SetConfig
 from regraft.config.schema import DataConfig
 from regraft.config.types import Paths, Query, Source, Sources
 from regraft.data.embedding import beir
-from regraft.data.files import DataFile, unchanged
+from regraft.data.files import DataFile, rows_of, unchanged
 from regraft.data.listing import Side, list_files
 from regraft.data.queries import run_query
 from regraft.data.readers import JOINED, LINES, SUFFIXES, format_suffix, read_rows
+from regraft.data.rows import Row
 from regraft.errors import InputError, RegraftError, TransientError, first_line
 from regraft.home import home
 from regraft.records import digest, file_digest
@@ -31,20 +34,55 @@ _BROKEN_LOGIN = re.compile(r"https?://[^/@:\[]+:(?!\d+/)[^/?#@]*[/?#].*@")
 _CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
 
 
-def find_data(data: DataConfig) -> tuple[list[DataFile], list[DataFile]]:
-    """The training files and the evaluation files. A folder or glob for training does not take in the latter."""
-    held_out = find_files(data.eval, "eval", encoding=data.encoding)
-    reserved = {file.address for file in held_out}
-    found = find_files(data.train, "train", encoding=data.encoding)
-    train = [file for file in found if file.is_named or file.address not in reserved] or found
-    for file in train:
-        if not file.is_named and _TEST_NAME.match(PurePosixPath(file.label).name):
-            log.warning("%s looks like test data but is trained on. If it is, name it in data.eval.", file.label)
-    return train, held_out or [file.test_split for file in train if file.test_split and not data.split_by_date]
+class DataFiles:
+    """The files that a config names. Each source is fetched or queried when it is first needed, and only once."""
 
+    def __init__(self, data: DataConfig, sets: Mapping[str, SetConfig] | None = None) -> None:
+        self._data, self._sets = data, sets or {}
 
-def find_corpus(data: DataConfig) -> list[DataFile]:
-    return find_files(data.corpus, "corpus", encoding=data.encoding)
+    @cached_property
+    def train(self) -> list[DataFile]:
+        """A folder or glob does not take in the files of `data.eval`."""
+        reserved = {file.address for file in self._named_in_eval}
+        found = find_files(self._data.train, "train", encoding=self._data.encoding)
+        train = [file for file in found if file.is_named or file.address not in reserved] or found
+        for file in train:
+            if not file.is_named and _TEST_NAME.match(PurePosixPath(file.label).name):
+                log.warning("%s looks like test data but is trained on. If it is, name it in data.eval.", file.label)
+        return train
+
+    @cached_property
+    def held_out(self) -> list[DataFile]:
+        """Empty if rows are to be split off."""
+        if self._named_in_eval or self._data.split_by_date:
+            return self._named_in_eval
+        return [file.test_split for file in self.train if file.test_split]
+
+    @cached_property
+    def corpus(self) -> list[DataFile]:
+        return find_files(self._data.corpus, "corpus", encoding=self._data.encoding)
+
+    @cached_property
+    def sets(self) -> dict[str, list[DataFile]]:
+        """By their config key."""
+        paths = {f"evaluate.sets.{name}": settings.path for name, settings in self._sets.items()}
+        return {key: find_files(path, "eval", key, self._data.encoding) for key, path in paths.items()}
+
+    @property
+    def all_corpora(self) -> list[DataFile]:
+        return corpus_files(self.corpus, self.train + self.held_out)
+
+    def first_row(self) -> Row:
+        return next(rows_of(self.train[0]))
+
+    def with_split(self, train: list[DataFile], held_out: list[DataFile]) -> "DataFiles":
+        files = DataFiles(self._data)
+        files.train, files.held_out, files.corpus = train, held_out, self.corpus
+        return files
+
+    @cached_property
+    def _named_in_eval(self) -> list[DataFile]:
+        return find_files(self._data.eval, "eval", encoding=self._data.encoding)
 
 
 def find_files(
@@ -173,3 +211,9 @@ def _download(filesystem: Any, name: str, label: str) -> Path:
         partial = Path(scratch, "download")
         filesystem.get_file(name, str(partial))
         return partial.replace(tagged if tag else folder / file_digest(partial))
+
+
+def corpus_files(own: list[DataFile], data: Iterable[DataFile]) -> list[DataFile]:
+    """The user's own, or else those of the BEIR folders among the data."""
+    files = own or [file.corpus for file in data if file.corpus]
+    return list({file.digest: file for file in files}.values())

@@ -8,14 +8,11 @@ from pathlib import Path
 
 import regraft
 from regraft import folders
-from regraft.config import Config
 from regraft.config.schema import DataConfig
-from regraft.data.embedding.layouts import PairLayout
 from regraft.data.files import DataFile, rows_of, unchanged
-from regraft.data.formatting import choose_format
-from regraft.data.layouts import Layout
 from regraft.data.readers import JOINED
 from regraft.data.rows import Row, short_hash
+from regraft.data.sources import DataFiles
 from regraft.data.split import Grouper, holdout_bound, newest_groups, sided_files, time_of
 from regraft.errors import InputError
 from regraft.records import digest, file_digest
@@ -23,25 +20,17 @@ from regraft.records import digest, file_digest
 _SIDES = ("fit", "validation")
 
 
-def grouper_for(config: Config, train: list[DataFile], embeds: bool) -> Grouper:
-    data, first = config.data, next(rows_of(train[0]))
-    layout = PairLayout(data.prompt, data.completion) if embeds else Layout(choose_format(config, first))
-    return Grouper(layout, data.group_by)
-
-
-def split_alike(configs: list[Config], train: list[DataFile], embeds: bool) -> bool:
+def split_alike(groupers: list[Grouper], train: list[DataFile]) -> bool:
     """Whether all of them put each row into the same group, and so hold out the same rows."""
-    groupers = [grouper_for(config, train, embeds) for config in configs]
     rows = (row for file in train for row in rows_of(file))
     return len(groupers) < 2 or all(len({grouper.group(row) for grouper in groupers}) == 1 for row in rows)
 
 
 def split_for_validation(
-    config: Config, train: list[DataFile], embeds: bool, has_evaluation_files: bool
+    data: DataConfig, files: DataFiles, grouper: Grouper, fraction: float, task: object
 ) -> tuple[list[DataFile], list[DataFile]]:
     """The files to fit and those to validate on. Each keeps the name, weight and corpus of the one it came from."""
-    data = config.data.model_copy(update={"eval_fraction": 0.0}) if has_evaluation_files else config.data
-    fraction, grouper = config.sweep.validation_fraction, grouper_for(config, train, embeds)
+    train, data = files.train, data.model_copy(update={"eval_fraction": 0.0}) if files.held_out else data
 
     def trainable() -> Iterator[tuple[DataFile, Row]]:
         return ((file, row) for file, row, is_held_out in sided_files(data, grouper, train, []) if not is_held_out)
@@ -54,8 +43,8 @@ def split_for_validation(
                 file, (row for _, row in pairs), validates, [out / f"{side}-{train.index(file)}" for side in _SIDES]
             )
 
-    key = digest(regraft.__version__, [(file.digest, file.suffix) for file in train], data.settings(), config.task)
-    folder = folders.cached("validation", digest(key, fraction, embeds), build)
+    key = digest(regraft.__version__, [file.content for file in train], data.settings(), task, fraction)
+    folder = folders.cached("validation", key, build)
     fit, validation = (_files_of(side, train, folder) for side in _SIDES)
     if not validation:
         raise InputError("data.train has too few rows to set some aside for a sweep's validation. Add rows.")

@@ -21,10 +21,12 @@ from regraft.models.jobs import MERGE_REPORT, MergeReport, ensure_initial_adapte
 from regraft.processes.jobs import run_job
 from regraft.promotion.locating import Loading, of_folder
 from regraft.records import Record
-from regraft.runs.merging import ensure_merged
+from regraft.runs.folder import checkpoint_path
 from regraft.runs.provenance import listening
-from regraft.runs.run import Run, rehearse
-from regraft.training.checkpoints import STATE, TrainingState, checkpoint_path, ensure_final_adapter
+from regraft.runs.run import Run
+from regraft.runs.steps import ensure_merged
+from regraft.runs.validation import validate
+from regraft.training.checkpoints import STATE, TrainingState, ensure_final_adapter
 from regraft.training.history import read_history
 from regraft.training.launch import ensure_trained, run_on_ranks
 
@@ -126,7 +128,7 @@ class Trial:
         return machine.resolve_precision(self._run.plan.precision)
 
     def _planned(self, name: str, settings: dict[str, object]) -> Run:
-        return rehearse(load_config(overrides={"name": name} | self._experiment | settings))
+        return validate(load_config(overrides={"name": name} | self._experiment | settings))
 
     @cached_property
     def _experiment(self) -> dict[str, object]:

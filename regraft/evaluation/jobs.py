@@ -93,7 +93,7 @@ def ensure_sat(sittings: Sequence[Sitting]) -> None:
                 if _keep_if_whole(job, sitting):
                     del missing[key]
 
-        run_job("Evaluation", "regraft.evaluation.scoring:sit_all", job, on_event, environments)
+        run_job("Evaluation", "regraft.evaluation.worker:sit_all", job, on_event, environments)
 
 
 def _keep_if_whole(job: ScoringJob, sitting: Sitting) -> bool:

@@ -11,7 +11,8 @@ from regraft.data.encoding import Encoder
 from regraft.evaluation.contestant import Contestant
 from regraft.evaluation.placement import SHARE, fits_one_gpu
 from regraft.home import home
-from regraft.lora.files import read_settings
+from regraft.lora.files import adapter_head, read_settings
+from regraft.models.base import LM_HEAD, NO_HEAD, Head
 from regraft.models.card import PromptFormat
 from regraft.models.loading import (
     TORCH_DTYPES,
@@ -38,11 +39,11 @@ def take_share() -> int:
 
 
 class LoadedModel:
-    def __init__(self, contestant: Contestant, headless: bool = False) -> None:
+    def __init__(self, contestant: Contestant, head: Head = LM_HEAD) -> None:
         self.contestant = contestant
-        # A language model's adapter has its place only under the head, also when the model is to embed.
-        has_head = contestant.adapter and read_settings(contestant.adapter).get("task_type") == "CAUSAL_LM"
-        self._headless = headless and not has_head
+        # An adapter that was made under a head has its place only there, whatever the model is now to do.
+        own = adapter_head(read_settings(contestant.adapter)) if contestant.adapter else None
+        self._head = own if own and own != NO_HEAD else head
         self.dtype: Dtype = resolve_precision(contestant.dtype)
         self.tokenizer = load_tokenizer(contestant.tokenizer_folder, contestant.trust_remote_code)
 
@@ -55,15 +56,13 @@ class LoadedModel:
     def _load(self) -> Model:
         contestant, device = self.contestant, best_device()
         if contestant.adapter and contestant.card and contestant.card.quantization:
-            mapped = MappedModel(
-                contestant.folder, self.dtype, contestant.trust_remote_code, home("cache"), self._headless
-            )
+            mapped = MappedModel(contestant.folder, self.dtype, contestant.trust_remote_code, home("cache"), self._head)
             model = self._with_adapter(mapped.model)
             quantize_onto(device, mapped, TORCH_DTYPES[self.dtype])
             return model
         placement: torch.device | Literal["auto"] = device if fits_one_gpu(contestant) else "auto"
         return self._with_adapter(
-            load_model(contestant.folder, self.dtype, contestant.trust_remote_code, placement, self._headless)
+            load_model(contestant.folder, self.dtype, contestant.trust_remote_code, placement, self._head)
         )
 
     def _with_adapter(self, model: Model) -> Model:

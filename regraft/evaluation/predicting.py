@@ -1,8 +1,10 @@
 """The command's side of `regraft predict`: reads the questions, and has a child process answer them."""
 
+import json
 import logging
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from regraft.data.files import rows_of
 from regraft.data.readers import LINES, read_rows
@@ -11,6 +13,7 @@ from regraft.data.sources import find_files
 from regraft.errors import InputError
 from regraft.evaluation.contestant import Contestant
 from regraft.evaluation.jobs import run_with_progress
+from regraft.objectives.interface import PredictRequest
 from regraft.records import Record, StoredRecord
 
 log = logging.getLogger(__name__)
@@ -38,6 +41,15 @@ class Predictions(StoredRecord):
     predictions: list[Prediction]
 
 
+def predict(model: Contestant, request: PredictRequest) -> tuple[dict[str, Any], list[str]]:
+    if request.out or request.role or request.dimensions is not None:
+        raise InputError(f"--out, --as and --dimensions are for embedders, and {model.title} is none. Remove them.")
+    asked = read_questions(request.file) if request.file else [Asked(given=request.text or "")]
+    rows = [found.model_dump() for found in answer_questions(model, asked, request.max_new_tokens)]
+    lines = [json.dumps(row, ensure_ascii=False) if request.file else row["prediction"] for row in rows]
+    return {"predictions": rows}, lines
+
+
 def read_questions(source: str) -> list[Asked]:
     """The rows of any data file. In a plain text file, each line is one."""
     questions = []
@@ -52,7 +64,7 @@ def read_questions(source: str) -> list[Asked]:
     return questions
 
 
-def predict(contestant: Contestant, questions: list[Asked], max_new_tokens: int) -> list[Prediction]:
+def answer_questions(contestant: Contestant, questions: list[Asked], max_new_tokens: int) -> list[Prediction]:
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
         out = Path(scratch, "predictions.json")
         job = PredictionJob(contestant=contestant, questions=questions, max_new_tokens=max_new_tokens, out=out)

@@ -8,11 +8,8 @@ from typing import Annotated
 import regraft
 from regraft import folders
 from regraft.config.judging import DATA_TEMPLATE, OWN_TEMPLATE, metric_name
-from regraft.data.embedding.held_out import holds_scored_pairs
-from regraft.data.eval_rows import RowSet
 from regraft.evaluation.contestant import Contestant
-from regraft.evaluation.embedding.jobs import CorpusVectors, bm25_baseline
-from regraft.evaluation.exams import Exam, with_prompt
+from regraft.evaluation.exams import Exam
 from regraft.evaluation.jobs import Sitting, ensure_sat, plan_sitting
 from regraft.evaluation.labels import LabelReport, report_labels
 from regraft.evaluation.metrics import find_metric
@@ -46,7 +43,7 @@ class Scores(StoredRecord):
     rows: dict[str, int]
     details: dict[str, Details] = {}
     bm25: Annotated[dict[str, float] | None, ABSENT_IF_NONE] = None
-    """The lexical baseline's metrics, on an embedder's queries."""
+    """The metrics of the objective's baseline, which needs no model."""
 
     def without_text(self) -> "Scores":
         return self.model_copy(update={"details": {role: item.without_text() for role, item in self.details.items()}})
@@ -84,8 +81,8 @@ def ensure_evaluated(contestants: Mapping[str, Contestant], exams: Sequence[Exam
         plans = {role: [_sittings(model, exam, role) for exam in exams] for role, model in contestants.items()}
         sittings = [sitting for by_exam in plans.values() for own in by_exam for sitting in own.values()]
         for sitting in sittings:
-            if _is_a_search(sitting.rows) and folders.find_damage(sitting.folder):
-                CorpusVectors.for_sitting(sitting).ensure()
+            if folders.find_damage(sitting.folder):
+                sitting.rows.objective.before_scoring(sitting)
         ensure_sat(sittings)
         for number, exam in enumerate(exams):
             folder = EvalFolder(root=out).of_set(exam.name)
@@ -103,12 +100,7 @@ def evaluation_key(contestants: Mapping[str, Contestant], exams: Sequence[Exam])
 
 
 def _sittings(contestant: Contestant, exam: Exam, role: str) -> dict[str, Sitting]:
-    """By template. The first is the model's own format, or else the data's."""
-    usual = contestant.format_for(exam.rows)
-    formats = {OWN_TEMPLATE if contestant.own_format(exam.rows) else DATA_TEMPLATE: usual}
-    formats |= {name: with_prompt(usual, prompt) for name, prompt in exam.templates.items()}
-    if role == "base" and (published := contestant.published_format(usual)):
-        formats["own"] = published
+    formats = exam.rows.objective.formats_for(contestant, exam, is_base=role == "base")
     return {name: plan_sitting(contestant, exam, prompt_format) for name, prompt_format in formats.items()}
 
 
@@ -127,17 +119,7 @@ def _write_exam(exam: Exam, sittings: Mapping[str, dict[str, Sitting]], folder: 
             write_outcomes(folder / (f"{role}.jsonl" if name == selected else f"{role}.{name}.jsonl"), scored)
         values[role], counts[role] = by_template[selected], len(rows[selected])
         details[role] = _details(exam, own[selected], selected, by_template)
-    Scores(metrics=values, rows=counts, details=details, bm25=_baseline(exam)).save(folder / SCORES)
-
-
-def _is_a_search(rows: RowSet) -> bool:
-    return bool(rows.prompt_format.embedding and rows.path.stat().st_size) and not holds_scored_pairs(rows.path)
-
-
-def _baseline(exam: Exam) -> dict[str, float] | None:
-    if not _is_a_search(exam.rows):
-        return None
-    return {name: value for name, value in bm25_baseline(exam.rows, exam.limit).items() if name in exam.metrics}
+    Scores(metrics=values, rows=counts, details=details, bm25=exam.rows.objective.baseline(exam)).save(folder / SCORES)
 
 
 def _with_scores(rows: list[Outcome], metrics: list[str]) -> list[Outcome]:

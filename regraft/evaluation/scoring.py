@@ -1,9 +1,7 @@
 """Runs models over evaluation rows, and keeps every row's outcome."""
 
-import gc
 import math
-from collections.abc import Generator, Iterable, Iterator
-from itertools import groupby
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
@@ -13,11 +11,10 @@ from regraft.data.examples import Example
 from regraft.errors import RegraftError
 from regraft.evaluation.answers import split_thinking
 from regraft.evaluation.choices import choose
-from regraft.evaluation.embedding.scoring import score_embedder
 from regraft.evaluation.generation import generate
-from regraft.evaluation.jobs import Advance, ScoringJob, Sitting
+from regraft.evaluation.jobs import Advance, Sitting
 from regraft.evaluation.labels import closed_set
-from regraft.evaluation.loaded import LoadedModel, take_share
+from regraft.evaluation.loaded import LoadedModel
 from regraft.evaluation.memory import FORWARD_TOKENS, within_memory
 from regraft.evaluation.outcomes import Outcome, Outcomes
 from regraft.evaluation.path_check import choose_path
@@ -30,24 +27,7 @@ _SPARE_TOKENS, _MOST_NEW_TOKENS = 8, 512
 Work = Generator[Advance, None, None]
 
 
-def sit_all(job: ScoringJob) -> Iterator[Advance]:
-    share, embeds = take_share(), bool(job.sittings[0].prompt_format.embedding)
-    for contestant, sittings in groupby(job.sittings, key=lambda sitting: sitting.contestant):
-        gc.collect()  # Spread over several GPUs, the model before is in a cycle with its hooks.
-        torch.cuda.empty_cache()
-        yield from _sit(LoadedModel(contestant, headless=embeds), sittings, share, job)
-
-
-def _sit(loaded: LoadedModel, sittings: Iterable[Sitting], share: int, job: ScoringJob) -> Work:
-    """Only this function refers to the model, so its memory is free for the next one."""
-    for sitting in sittings:
-        task = loaded, sitting, share, job.shares
-        outcomes = yield from score_embedder(*task) if sitting.prompt_format.embedding else _Scorer(*task).score()
-        outcomes.save(job.part(sitting, share))
-        yield Advance(done=1, total=1, note=f"scored {loaded.contestant.title}")
-
-
-class _Scorer:
+class Scorer:
     """Scores one share of the rows. What the outcomes depend on is taken from all of them."""
 
     def __init__(self, loaded: LoadedModel, sitting: Sitting, share: int, shares: int) -> None:

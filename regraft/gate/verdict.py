@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import computed_field
 
 from regraft.config.judging import GateConfig
 from regraft.evaluation.scores import EvalFolder
@@ -10,6 +13,13 @@ from regraft.gate.guards import GuardCheck, check_guard
 from regraft.gate.pairing import Pairs, read_pairs
 from regraft.records import Record
 
+Ending = Literal["promoted", "challenger", "rejected", "unchanged"]
+_HEADLINES = {
+    "promoted": "Promoted as version {}",
+    "challenger": "Waiting for approval as version {}",
+    "rejected": "Not promoted",
+    "unchanged": "Nothing new",
+}
 # When no gain was seen, the rows count as too few if they could not have shown one of this share of the scale.
 _GAIN_WORTH_FINDING = 0.05
 _MORE_THAN_ANYONE_HAS = 1_000_000
@@ -128,3 +138,24 @@ def _kept_out(pairs: Pairs) -> str:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class Decision(Verdict):
+    outcome: Ending
+    promoted: bool
+    """Whether this very run changed the champion."""
+    version: int | None
+    """The version that the candidate is, whenever it became one."""
+    compared_with: int | None
+    """None stands for the base."""
+    comparison: str
+    """The gate's own reason, which `reason` replaces when the registry had settled the matter."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def headline(self) -> str:
+        return _HEADLINES[self.outcome].format(self.version)
+
+    @property
+    def column_titles(self) -> dict[str, str]:
+        return {"base": "Base", "champion": f"Version {self.compared_with}", "candidate": "Candidate"}

@@ -7,6 +7,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from regraft.errors import InputError, first_line
+from regraft.models.base import HEADS, Head
 from regraft.records import digest, file_digest, read_json_object
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -30,9 +31,9 @@ def read_settings(adapter: Path) -> dict[str, Any]:
     return settings
 
 
-def is_headless(settings: dict[str, Any]) -> bool:
-    """Whether an adapter is made for a model without a head, whose modules have shorter names."""
-    return settings.get("task_type") == "FEATURE_EXTRACTION"
+def adapter_head(settings: dict[str, Any]) -> Head | None:
+    """The one that an adapter was made for, if its config says. Without a head, modules have shorter names."""
+    return HEADS.get(settings.get("task_type") or "")
 
 
 def tensor_shapes(adapter: Path) -> dict[str, tuple[int, ...]]:

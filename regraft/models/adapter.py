@@ -7,7 +7,6 @@ from regraft.lora.start import START, Start
 from regraft.models import embeddings
 from regraft.models.blank import WholeModules, add_blank_adapter
 from regraft.models.card import CARD
-from regraft.models.framing import frame
 from regraft.models.heritage import Heritage
 from regraft.models.jobs import PARAMETER_COUNTS, AdapterJob, ParameterCounts
 from regraft.models.loading import Model
@@ -20,10 +19,7 @@ from regraft.models.trained_rows import TrainedRows, save_trained_rows
 def create_adapter(job: AdapterJob) -> None:
     base, heritage = job.base, Heritage(job.parents)
     tokenizer = load_tokenizer(job.tokenizer, base.trust_remote_code, job.card.vocabulary.new_tokens)
-    if job.card.prompt_format.chat_template:
-        tokenizer.chat_template = job.card.prompt_format.chat_template
-    if embedding := job.card.prompt_format.embedding:
-        frame(tokenizer, embedding)
+    job.card.objective.prepare_tokenizer(tokenizer, job.card.prompt_format)
     model = MappedModel.of(base, None, job.out.parent).model
     embeddings.grow_tables(model, len(tokenizer))
     adapter, start = _started(job, model, heritage, _old_spellings(job, tokenizer.get_vocab()))
@@ -48,7 +44,7 @@ def _started(
     embeddings.start_rows(model, spellings)
     if any(map(whole.hold, embeddings.table_names(model))):
         trained_ids = stacked_ids = []
-    blank = add_blank_adapter(model, job.lora, whole, stacked_ids + trained_ids, job.seed)
+    blank = add_blank_adapter(model, job, whole, stacked_ids + trained_ids)
     return Starter(job, model, blank, heritage).start(stacked_ids)
 
 

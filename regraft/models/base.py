@@ -3,7 +3,7 @@
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import transformers
 
@@ -48,19 +48,46 @@ class Shape(StoredRecord):
     """Whether its architecture can write text. The files may still lack the head."""
 
 
+class Head(Record):
+    """What is put on a base's last layer. An objective names one."""
+
+    auto_class: str
+    peft_task_type: str
+    output: Literal["logits", "states"]
+    needs_decoder: bool
+    makes: str
+    """For messages."""
+
+
+LM_HEAD = Head(
+    auto_class="AutoModelForCausalLM",
+    peft_task_type="CAUSAL_LM",
+    output="logits",
+    needs_decoder=True,
+    makes="a language model",
+)
+NO_HEAD = Head(
+    auto_class="AutoModel",
+    peft_task_type="FEATURE_EXTRACTION",
+    output="states",
+    needs_decoder=False,
+    makes="an embedder",
+)
+HEADS = {head.peft_task_type: head for head in (LM_HEAD, NO_HEAD)}
+
+
 class Base(Record):
     pin: Pin
     shape: Shape
     folder: Path
     trust_remote_code: bool
-    headless: bool = False
-    """Whether it is loaded without a head, as an embedder."""
+    head: Head = LM_HEAD
 
 
-def describe_base(settings: ModelConfig, pinned: Pin | None = None, headless: bool | None = False) -> Base:
+def describe_base(settings: ModelConfig, pinned: Pin | None = None, head: Head | None = LM_HEAD) -> Base:
     """With `pinned`, a hub model is taken at that commit, although its branch may have moved on.
 
-    With `headless` as None, a model is headless if it can be nothing else.
+    A `head` of None is a language model's, if the architecture can have one.
     """
     if pinned and pinned.on_hub:
         settings = settings.model_copy(update={"revision": pinned.revision})
@@ -72,14 +99,13 @@ def describe_base(settings: ModelConfig, pinned: Pin | None = None, headless: bo
             entry, digest(trusted, _LAYOUT), lambda out: read_shape(folder, pin.source, trusted).save(out / _RECORD)
         )
     shape = Shape.load(entry / _RECORD)
-    if headless is False and not shape.is_causal_lm:
+    head = head or (LM_HEAD if shape.is_causal_lm else NO_HEAD)
+    if head.needs_decoder and not shape.is_causal_lm:
         raise InputError(
             f"model.base: {pin.source} ({shape.model_type}) is not a causal language model. "
             "Choose one, or set task: embedding."
         )
-    return Base(
-        pin=pin, shape=shape, folder=folder, trust_remote_code=trusted, headless=headless or not shape.is_causal_lm
-    )
+    return Base(pin=pin, shape=shape, folder=folder, trust_remote_code=trusted, head=head)
 
 
 def pin_base(settings: ModelConfig) -> Pin:

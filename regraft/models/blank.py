@@ -13,7 +13,9 @@ from regraft.errors import InputError, first_line
 from regraft.lora.adapter import Adapter
 from regraft.lora.files import is_in_layers, is_named
 from regraft.lora.settings import NO_TARGETS
-from regraft.models.embeddings import table_names, tables_of, task_type
+from regraft.models.base import Head
+from regraft.models.embeddings import table_names, tables_of
+from regraft.models.jobs import AdapterJob
 from regraft.models.loading import POOLER, Model, without_bitsandbytes
 
 
@@ -35,10 +37,10 @@ class WholeModules:
         return any(f"{module}.".startswith(f"{name}.") for name in self.names)
 
 
-def add_blank_adapter(model: Model, lora: LoraConfig, whole: WholeModules, token_ids: list[int], seed: int) -> Adapter:
+def add_blank_adapter(model: Model, job: AdapterJob, whole: WholeModules, token_ids: list[int]) -> Adapter:
     """PEFT's layers stay in `model`."""
-    config = _peft_config(model, lora, whole, token_ids)
-    torch.manual_seed(seed)
+    config = _peft_config(model, job.lora, job.base.head, whole, token_ids)
+    torch.manual_seed(job.seed)
     try:
         with without_bitsandbytes(model):
             wrapped = peft.get_peft_model(model, config)
@@ -47,15 +49,17 @@ def add_blank_adapter(model: Model, lora: LoraConfig, whole: WholeModules, token
     # PEFT takes a tied head off its list, and for some names then cannot tie it again when it loads the adapter.
     settings = wrapped.peft_config["default"].to_dict() | {"modules_to_save": whole.names or None}
     blank = Adapter.of(peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False), settings, "the adapter")
-    if lora.layers and blank.has_experts:
+    if job.lora.layers and blank.has_experts:
         raise InputError("lora.layers rules out LoRA on stacked experts. List other layers in lora.targets.")
     return replace(blank, settings=settings | {"inference_mode": True})
 
 
-def _peft_config(model: Model, lora: LoraConfig, whole: WholeModules, token_ids: list[int]) -> peft.LoraConfig:
+def _peft_config(
+    model: Model, lora: LoraConfig, head: Head, whole: WholeModules, token_ids: list[int]
+) -> peft.LoraConfig:
     targets, tables = _targets(model, lora, whole), table_names(model)
     settings: dict[str, Any] = {
-        "task_type": task_type(model),
+        "task_type": head.peft_task_type,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         "lora_dropout": lora.dropout,

@@ -9,6 +9,8 @@ from regraft.config.schema import Precision, Quantization
 from regraft.config.types import Task
 from regraft.models.base import Pin
 from regraft.models.embedding_format import EmbeddingFormat
+from regraft.objectives.interface import Objective
+from regraft.objectives.registry import objective_for
 from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
 
 CARD = "regraft.json"
@@ -27,6 +29,16 @@ class PromptFormat(Record):
     chat_template_args: dict[str, Any] = {}
     allow_special_tokens: bool = False
     embedding: Annotated[EmbeddingFormat | None, ABSENT_IF_NONE] = None
+
+    @property
+    def objective(self) -> Objective:
+        """The one that scores and serves a model of this format, whichever one trained it."""
+        return objective_for(self.task)
+
+    def summary(self) -> str:
+        """As JSON, without what is long or quotes the rows."""
+        left_out: Any = {"chat_template": True, "embedding": {"examples"}}
+        return self.model_dump_json(indent=2, exclude_defaults=True, exclude=left_out)
 
 
 class Vocabulary(Record):
@@ -57,7 +69,7 @@ class Card(StoredRecord):
     format_version: int = 2
     """2 added `quantization`, without which an adapter would be merged into the wrong weights."""
     newest_format: ClassVar[int] = 3
-    """An embedder's."""
+    """3 added `prompt_format.embedding`. A file without that stays at 2, which earlier releases read."""
     base: Pin
     prompt_format: PromptFormat
     vocabulary: Vocabulary
@@ -71,14 +83,13 @@ class Card(StoredRecord):
     def _format_needed(self, version: int) -> int:
         return self.newest_format if self.prompt_format.embedding else version
 
+    @property
+    def objective(self) -> Objective:
+        return self.prompt_format.objective
+
     def at_step(self, step: int, last_step: int) -> "Card":
         unfinished = {"unfinished_at_step": None if step == last_step else step}
         return self.model_copy(update={"origin": self.origin and self.origin.model_copy(update=unfinished)})
-
-
-def embedding_format_of(folder: Path) -> EmbeddingFormat | None:
-    card = read_card(folder)
-    return card.prompt_format.embedding if card else None
 
 
 def read_card(folder: Path) -> Card | None:

@@ -9,16 +9,10 @@ from torch import Tensor, nn
 
 from regraft.errors import InputError
 from regraft.lora.adapter import ROWS_SUFFIX, rows_by_id, write_peft_files
-from regraft.lora.files import (
-    ADAPTER_WEIGHTS,
-    PREFIX,
-    is_headless,
-    is_named,
-    read_settings,
-    tensor_shapes,
-)
+from regraft.lora.files import ADAPTER_WEIGHTS, PREFIX, adapter_head, is_named, read_settings, tensor_shapes
 from regraft.lora.pickles import load_pickled_weights
 from regraft.lora.settings import Settings, with_targets
+from regraft.models.base import NO_HEAD
 from regraft.models.embeddings import grow_tables, input_table_name, is_tied, table_names
 from regraft.models.fit import misfit
 from regraft.models.jobs import ConversionJob
@@ -39,7 +33,7 @@ def convert_adapter(job: ConversionJob) -> None:
     model = MappedModel.of(base, None, job.out.parent).model
     grow_tables(model, len(load_tokenizer(saved.tokenizer or base.folder, base.trust_remote_code)))
     tensors, settings = _read_tensors(saved), read_settings(saved.folder) | base.pin.peft_settings
-    if is_headless(settings) and not base.headless:
+    if adapter_head(settings) == NO_HEAD != base.head:
         tensors, settings = _under_the_head(tensors, settings, model)
     tensors, settings = _without_wrappers(tensors, settings)
     if saved.table:
@@ -70,7 +64,7 @@ def _read_table(saved: SavedAdapter) -> Tensor:
 
 
 def _under_the_head(tensors: Tensors, settings: Settings, model: Model) -> tuple[Tensors, Settings]:
-    """An embedder's adapter is made for the model without its head, whose modules have shorter names."""
+    """The adapter was made for the model without its head, whose modules have shorter names."""
     body = f"{model.base_model_prefix}."
     tensors = {body + name.removeprefix(body): tensor for name, tensor in tensors.items()}
     modules = {name.partition(".lora_")[0] for name in tensors if ".lora_" in name}

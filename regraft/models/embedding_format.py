@@ -7,10 +7,6 @@ from regraft.models.sentence_files import SentenceSettings
 
 IN_CONTEXT_TOKENS = ["<instruct>", "<query>", "<response>"]
 IN_CONTEXT_PROMPT, IN_CONTEXT_ENDING = f"<instruct>{INSTRUCTION_SLOT}\n<query>", "\n<response>"
-REBUILD_THE_INDEX = (
-    "This embedder's vectors cannot be compared with any other version's. "
-    "Rebuild the index with it before it embeds any query."
-)
 
 
 class EmbeddingFormat(SentenceSettings):

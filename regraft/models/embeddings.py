@@ -7,13 +7,8 @@ from torch import nn
 
 
 def tables_of(model: Any) -> list[Any]:
-    """An embedder has no head."""
+    """The input's, and the head's if there is one."""
     return [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
-
-
-def task_type(model: Any) -> str:
-    """PEFT's name for what the model is."""
-    return "FEATURE_EXTRACTION" if model.get_output_embeddings() is None else "CAUSAL_LM"
 
 
 def table_names(model: Any) -> list[str]:

@@ -85,7 +85,7 @@ def standard_adapter(saved: SavedAdapter, base: Base) -> Path:
         job = ConversionJob(saved=saved, base=base, out=out)
         run_job("Reading the adapter", "regraft.models.converting:convert_adapter", job)
 
-    key = digest(saved.content, base.pin, base.headless)
+    key = digest(saved.content, base.pin, base.head)
     return folders.cached("adapters", key, build)
 
 

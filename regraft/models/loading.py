@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import torch
+import transformers
 from peft import PeftModel, get_peft_model_state_dict
 from peft.tuners.lora import model as lora_model
 from safetensors import SafetensorError
-from transformers import AutoModel, AutoModelForCausalLM
 
 from regraft.config.schema import Dtype
 from regraft.errors import InputError, first_line
 from regraft.lora.files import tensor_shapes
+from regraft.models.base import LM_HEAD, Head
 from regraft.models.embeddings import grow_tables
 from regraft.models.fit import misfit, require_fit
 from regraft.models.machine import gpu_count
@@ -59,14 +60,14 @@ def load_model(
     dtype: Dtype | None,
     trust_remote_code: bool = False,
     device: torch.device | Literal["auto"] | None = None,
-    headless: bool = False,
+    head: Head = LM_HEAD,
 ) -> Model:
     """A model in evaluation mode. A `dtype` of None keeps the precision of the files.
 
     The device "auto" fills the GPUs in turn, and then main memory.
     """
     try:
-        loaded: Any = (AutoModel if headless else AutoModelForCausalLM).from_pretrained(
+        loaded: Any = getattr(transformers, head.auto_class).from_pretrained(
             folder,
             dtype=TORCH_DTYPES[dtype] if dtype else "auto",
             device_map=device,
@@ -77,10 +78,9 @@ def load_model(
         raise InputError(f"Cannot load the weights in {folder}: {first_line(error)}. Fetch them again.") from None
     model, report = loaded
     # transformers fills what is missing with random values. Many encoders lack only a layer that no pooling reads.
-    unread = {name for name in report["missing_keys"] if headless and name.startswith(f"{POOLER}.")}
+    unread = {name for name in report["missing_keys"] if name.startswith(f"{POOLER}.")}
     if missing := set(report["missing_keys"]) - unread:
-        kind = "model" if headless else "causal language model"
-        raise InputError(f"{folder} has no weights for {min(missing)}. Use a complete {kind}.")
+        raise InputError(f"{folder} has no weights for {min(missing)}. Use the complete weights of {head.makes}.")
     for name in unread:
         model.get_parameter(name).data.zero_()
     return model.eval()

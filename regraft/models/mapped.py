@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from regraft.config.schema import Dtype
-from regraft.models.base import Base
+from regraft.models.base import LM_HEAD, Base, Head
 from regraft.models.blocks import Forward, find_blocks, replaced_forwards
 from regraft.models.loading import TORCH_DTYPES, Model, kept_in_fp32, load_model
 from regraft.models.weight_files import stored_dtype
@@ -26,13 +26,13 @@ from regraft.processes.collector import overridden
 
 class MappedModel:
     def __init__(
-        self, folder: Path, dtype: Dtype | None, trust_remote_code: bool, scratch: Path, headless: bool = False
+        self, folder: Path, dtype: Dtype | None, trust_remote_code: bool, scratch: Path, head: Head = LM_HEAD
     ) -> None:
         """A `dtype` of None is the one that the model's config names."""
         self._scratch, stored = scratch, dtype and (stored_dtype(folder) or "fp32")
         one_at_a_time = overridden(os.environ, {"HF_DEACTIVATE_ASYNC_LOAD": "1"})
         with one_at_a_time, register_module_parameter_registration_hook(self._spill_if_copied):
-            self.model: Model = load_model(folder, stored, trust_remote_code, headless=headless)
+            self.model: Model = load_model(folder, stored, trust_remote_code, head=head)
         self._dtype = TORCH_DTYPES[dtype] if dtype else self.model.dtype
         # An architecture may also create a weight in fp32, and transformers then leaves it so.
         made_in_fp32 = {
@@ -44,7 +44,7 @@ class MappedModel:
 
     @classmethod
     def of(cls, base: Base, dtype: Dtype | None, scratch: Path) -> Self:
-        return cls(base.folder, dtype, base.trust_remote_code, scratch, base.headless)
+        return cls(base.folder, dtype, base.trust_remote_code, scratch, base.head)
 
     def fetch(self, parameters: Iterable[nn.Parameter], device: torch.device | None = None) -> None:
         """Brings parameters into memory, in the precision that was asked for."""

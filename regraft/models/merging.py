@@ -17,17 +17,16 @@ from regraft.config.schema import Dtype
 from regraft.lora.files import read_settings
 from regraft.models import embeddings
 from regraft.models.blocks import find_blocks
-from regraft.models.card import CARD, Card, embedding_format_of, read_card
+from regraft.models.card import CARD, read_card
 from regraft.models.drift import Pass, compare, run_probe
 from regraft.models.fit import warn_of_tokens_without_rows
-from regraft.models.framing import save_format
 from regraft.models.jobs import MERGE_REPORT, MergeJob
 from regraft.models.loading import TORCH_DTYPES, Model, attach_whole_adapter, best_device, kept_in_fp32
 from regraft.models.mapped import MappedModel
 from regraft.models.quantized import round_block
-from regraft.models.sentence_files import read_sentence_files, write_sentence_files
-from regraft.models.tokenizer import declared_stop_ids, has_tokenizer, load_tokenizer, tokenizer_folder
+from regraft.models.tokenizer import load_tokenizer, tokenizer_folder
 from regraft.models.trained_rows import TRAINED_ROWS
+from regraft.objectives.registry import all_objectives
 
 if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
@@ -46,11 +45,11 @@ def merge_and_verify(job: MergeJob) -> None:
     tokenizer = load_tokenizer(tokenizer_folder(job.adapter, job.base.folder), trusted)
     rows = _probe_rows(job, tokenizer)
     base, expected = _merge(job, tokenizer, rows)
-    actual = _streamed(job, MappedModel(job.out, job.dtype, trusted, job.out.parent, job.base.headless), rows, expected)
+    actual = _streamed(job, MappedModel(job.out, job.dtype, trusted, job.out.parent, job.base.head), rows, expected)
     is_exact = job.dtype == "fp32"
     rounded_base = base if is_exact else _streamed(job, _open_base(job, job.dtype, len(tokenizer)), rows, base)
     report = compare(expected, actual, base, rounded_base, job.dtype)
-    report.model_copy(update={"compared": "states" if job.base.headless else "logits"}).save(job.out / MERGE_REPORT)
+    report.model_copy(update={"compared": job.base.head.output}).save(job.out / MERGE_REPORT)
 
 
 def _merge(job: MergeJob, tokenizer: Tokenizer, rows: list[list[int]]) -> tuple[Pass, Pass]:
@@ -116,35 +115,11 @@ def _save(model: Model, tokenizer: Tokenizer, job: MergeJob) -> None:
     for name in (CARD, TRAINED_ROWS):
         if (job.adapter / name).is_file():
             shutil.copyfile(job.adapter / name, job.out / name)
-    (_save_embedder if job.base.headless else _save_language_model)(model, tokenizer, job)
+    card, fitting = read_card(job.adapter), (one for one in all_objectives() if one.head == job.base.head)
+    (card.objective if card else next(fitting)).save_merged(model, tokenizer, job)
 
 
-def _save_embedder(model: Model, tokenizer: Tokenizer, job: MergeJob) -> None:
-    _save_weights(model, job.out)
-    width = model.config.get_text_config().hidden_size
-    if embedding := embedding_format_of(job.adapter):
-        save_format(embedding, tokenizer, width, job.out, job.base.trust_remote_code)
-        return
-    tokenizer.save_pretrained(job.out)
-    if bases_own := read_sentence_files(job.base.folder):
-        write_sentence_files(bases_own, width, uses_template=False, out=job.out)
-
-
-def _save_language_model(model: Model, tokenizer: Tokenizer, job: MergeJob) -> None:
-    generation = model.generation_config
-    if (job.adapter / CARD).is_file():
-        generation.eos_token_id = Card.load(job.adapter / CARD).vocabulary.stop_ids
-    elif has_tokenizer(job.adapter):  # A trainer that brings a chat template changes the token that ends an answer.
-        generation.eos_token_id = list(dict.fromkeys([tokenizer.eos_token_id, *declared_stop_ids(job.base.folder)]))
-    # Many published models set sampling values without do_sample. transformers loads that, but refuses to save it.
-    model.generation_config = type(generation)()
-    _save_weights(model, job.out)
-    generation._from_model_config = False
-    generation.to_json_file(job.out / "generation_config.json")
-    tokenizer.save_pretrained(job.out)
-
-
-def _save_weights(model: Model, out: Path) -> None:
+def save_weights(model: Model, out: Path) -> None:
     # Told that the weights are on disk, transformers splits stacked experts for one shard at a time.
     model.hf_device_map = {"": "disk"}
     with warnings.catch_warnings(action="ignore"):

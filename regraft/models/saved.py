@@ -8,8 +8,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from regraft.errors import InputError
-from regraft.lora.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_headless, read_settings, tensor_shapes
-from regraft.models.base import M4_MODEL, linked_with_tokenizer
+from regraft.lora.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_head, read_settings, tensor_shapes
+from regraft.models.base import M4_MODEL, NO_HEAD, linked_with_tokenizer
 from regraft.models.card import CARD
 from regraft.models.tokenizer import has_tokenizer, tokenizer_files
 from regraft.records import Record, digest, file_digest, read_json_object
@@ -46,9 +46,9 @@ class SavedAdapter(Record):
 
     @property
     def is_plain_peft(self) -> bool:
-        """Whether its folder alone makes an adapter for a language model, or for an embedder that regraft trained."""
+        """Whether its folder alone makes an adapter. Another tool's may have to be moved under the base's head."""
         is_scattered = self.base or self.table or self.tokenizer not in (None, self.folder)
-        lacks_a_head = is_headless(read_settings(self.folder)) and not (self.folder / CARD).is_file()
+        lacks_a_head = adapter_head(read_settings(self.folder)) == NO_HEAD and not (self.folder / CARD).is_file()
         return self.weights.name == ADAPTER_WEIGHTS and not (is_scattered or lacks_a_head)
 
     @property

@@ -8,7 +8,7 @@ import transformers
 
 from regraft.config.schema import LoraConfig
 from regraft.errors import InputError, suggest
-from regraft.lora.files import is_headless, is_in_layers, is_named, layer_of, read_settings
+from regraft.lora.files import adapter_head, is_in_layers, is_named, layer_of, read_settings
 from regraft.lora.start import read_start
 from regraft.models.base import Base
 from regraft.models.card import read_card
@@ -43,7 +43,7 @@ def check_targets(lora: LoraConfig, base: Base, trains_token_rows: bool) -> None
 
 def check_parents(parents: Parents, lora: LoraConfig, base: Base, is_quantized: bool) -> None:
     for parent in parents.all:
-        _require_same_kind(parent, base)
+        _require_same_head(parent, base)
         was_quantized = bool((card := read_card(parent.folder)) and card.quantization)
         if was_quantized and parent in parents.stack:
             raise InputError(
@@ -64,11 +64,12 @@ def check_parents(parents: Parents, lora: LoraConfig, base: Base, is_quantized: 
             require_fit(model, parent.folder, len(tokenizer), base.pin.source)
 
 
-def _require_same_kind(parent: Parent, base: Base) -> None:
-    settings = read_settings(parent.folder)
-    if settings.get("task_type") == "CAUSAL_LM" if base.headless else is_headless(settings):
-        theirs, ours = ("a language model", "an embedder") if base.headless else ("an embedder", "a language model")
-        raise InputError(f"{parent.title} is {theirs}, and this run trains {ours}. Name a merged model as model.base.")
+def _require_same_head(parent: Parent, base: Base) -> None:
+    if (head := adapter_head(read_settings(parent.folder))) not in (None, base.head):
+        assert head
+        raise InputError(
+            f"{parent.title} is {head.makes}, and this run trains {base.head.makes}. Name a merged model as model.base."
+        )
 
 
 def _require_room_for_frozen_part(parents: Parents, lora: LoraConfig, is_quantized: bool) -> None:
@@ -87,8 +88,7 @@ def skeleton(base: Base) -> Any:
     trust = {"trust_remote_code": base.trust_remote_code}
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(base.folder, **trust)
-        kind: Any = transformers.AutoModel if base.headless else transformers.AutoModelForCausalLM
-        return kind.from_config(config, **trust)
+        return getattr(transformers, base.head.auto_class).from_config(config, **trust)
 
 
 def _require_known(key: str, wanted: Iterable[str], modules: list[str], owner: str) -> None:

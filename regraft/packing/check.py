@@ -1,12 +1,12 @@
 """The start-up check's exact tests, which hold in any precision, and the rows that it compares the paths on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from regraft.data.embedding.texts import Tokens
 from regraft.data.examples import EMPTY, Example
 from regraft.errors import first_line, is_out_of_memory
 from regraft.models.loading import Model, without_peft
@@ -18,6 +18,11 @@ from regraft.packing.tree import Row, grow_tree
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15, torch.float16: 0.03}
 _LARGE_LOGIT = 64.0
 _SHORT = 32
+
+
+class TokenRow(Sized, Protocol):
+    @property
+    def input_ids(self) -> list[int]: ...
 
 
 def rows_to_compare(longest: Row, other: Row) -> list[Example]:
@@ -48,7 +53,7 @@ def changes_logits(model: Model, example: Example) -> bool:
     return bool((logits != _LARGE_LOGIT).any())
 
 
-def objection_to_packing(model: Model, examples: Sequence[Example | Tokens], both_ways: bool = False) -> str | None:
+def objection_to_packing(model: Model, examples: Sequence[TokenRow], both_ways: bool = False) -> str | None:
     """Why this model needs the plain path for rows up to the longest of these, or None."""
     return explained(lambda: _probe(model, examples, both_ways))
 
@@ -63,7 +68,7 @@ class _Watched(Layout):
         return self.inner.attend(query, key, value, scale, window)
 
 
-def _probe(model: Model, examples: Sequence[Example | Tokens], both_ways: bool) -> str | None:
+def _probe(model: Model, examples: Sequence[TokenRow], both_ways: bool) -> str | None:
     tree = grow_tree([example.input_ids[-8:] for example in examples[-2:]], share=False)
     pack = Pack.of(tree, model, both_ways).to(model.device)
     watched = _Watched(pack.layout)
@@ -85,6 +90,6 @@ def _rows_leak(model: Model, pack: Pack, second_start: int) -> bool:
         return embedded[-1].clone()
 
     with taking_packs(model), model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-        outputs = without_peft(model)(**pack.inputs)[0][0, second_start:]  # logits, or an embedder's states
+        outputs = without_peft(model)(**pack.inputs)[0][0, second_start:]  # logits, or without a head the last states
         (gradient,) = torch.autograd.grad(outputs.float().square().sum(), embedded[0])
     return bool(gradient[0, :second_start].any())

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -17,23 +16,14 @@ from regraft.data.embedding.texts import Tokens
 from regraft.models.loading import Model, without_peft
 from regraft.packing import tree
 from regraft.packing.forward import Pack, hidden_states, taking_packs
+from regraft.packing.paths import ForwardPath
 from regraft.packing.pooling import Pooler
 
 _SHORT = 24
 
 
-class EmbeddingPath(Protocol):
-    def in_use(self) -> AbstractContextManager[None]:
-        """The model may be run only inside this."""
-
-    def deal(self, texts: Sequence[Tokens], hands: int) -> list[list[int]]:
-        """The texts' numbers, in hands of about equal cost."""
-
-    def split(self, texts: Sequence[Tokens], budget: int) -> list[list[int]]:
-        """The texts' numbers, in micro-batches of at most `budget` tokens. A longer text goes alone."""
-
-    def stage(self, texts: Sequence[Tokens]) -> Callable[[], Tensor]:
-        """Does the host's part of a micro-batch. The function that it returns gives the vectors."""
+EmbeddingPath = ForwardPath[Tokens]
+"""What it stages gives the texts' vectors."""
 
 
 @dataclass(frozen=True)

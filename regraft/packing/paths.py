@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,22 +18,30 @@ from regraft.packing import tree
 from regraft.packing.chunked_loss import CHUNK, LossWithGradient, chunked_loss, loss_with_gradient
 from regraft.packing.forward import LabelledPack, context_of, hidden_states, taking_packs
 
+Item_contra = TypeVar("Item_contra", contravariant=True)
 
-class ModelPath(Protocol):
-    @property
-    def model(self) -> Model: ...
+
+class ForwardPath(Protocol[Item_contra]):
+    """What training and the start-up check need of any objective's forward pass."""
 
     def in_use(self) -> AbstractContextManager[None]:
         """The model may be run only inside this."""
 
-    def deal(self, examples: Sequence[Example], hands: int) -> list[list[int]]:
-        """The examples' numbers, in hands of about equal cost."""
+    def deal(self, items: Sequence[Item_contra], hands: int, /) -> list[list[int]]:
+        """The items' numbers, in shards of about equal cost."""
 
-    def split(self, examples: Sequence[Example], budget: int) -> list[list[int]]:
-        """The examples' numbers, in micro-batches of at most `budget` tokens. A longer example goes alone."""
+    def split(self, items: Sequence[Item_contra], budget: int, /) -> list[list[int]]:
+        """The items' numbers, in micro-batches of at most `budget` tokens. A longer item goes alone."""
 
-    def stage(self, examples: Sequence[Example]) -> Callable[[], Tensor]:
-        """Does the host's part of a micro-batch. The function that it returns gives the summed loss."""
+    def stage(self, items: Sequence[Item_contra], /) -> Callable[[], Tensor]:
+        """Does the host's part of a micro-batch. The function that it returns runs the model."""
+
+
+class ModelPath(ForwardPath[Example], Protocol):
+    """A language model's. What it stages gives the summed loss."""
+
+    @property
+    def model(self) -> Model: ...
 
     def row_losses(self, examples: Sequence[Example]) -> Tensor:
         """Each example's summed loss."""

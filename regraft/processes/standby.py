@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from regraft.processes.tether import stop
 from regraft.processes.worker import Worker, start_child
 
-_IMPORTS = ("regraft.models.adapter", "regraft.training.rank", "regraft.models.merging", "regraft.evaluation.scoring")
+_IMPORTS = ("regraft.models.adapter", "regraft.training.rank", "regraft.models.merging", "regraft.evaluation.worker")
 
 
 class Standby:

@@ -14,29 +14,29 @@ import yaml
 from regraft import folders
 from regraft.config import Config
 from regraft.config.types import valid_name
-from regraft.data.embedding.formats import states_an_embedder
-from regraft.data.formatting import stated_format
 from regraft.errors import InputError
 from regraft.evaluation.contestant import Contestant
 from regraft.home import home
-from regraft.models.base import Pin, model_files, read_shape
+from regraft.models.base import Pin, model_files
 from regraft.models.card import CARD, Card, PromptFormat, Vocabulary, read_card
-from regraft.models.embedding_format import EmbeddingFormat
-from regraft.models.framing import save_format
 from regraft.models.sentence_files import copy_pooling
 from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
+from regraft.objectives.registry import default_objective, recognise_model, stated_objective
 from regraft.promotion.lineage import Lineage, upload_entry
 from regraft.promotion.locating import Loading, find_version, locate
 from regraft.records import Record
 from regraft.redaction import redact
+from regraft.runs.folder import RunFolder
 from regraft.runs.merging import merge_source
-from regraft.runs.run import RunFolder
 from regraft.tracking.registry import Entry, Registry
 from regraft.tracking.tracker import Tracker
 from regraft.tracking.transfer import ModelFiles
 from regraft.tracking.versions import CHALLENGER, Standings
 
 log = logging.getLogger(__name__)
+
+
+_FORMAT_KEYS = {"prompt", "text", "system", "chat_template", "chat_template_args"}
 
 
 class Change(Record):
@@ -67,7 +67,7 @@ def promote_by_hand(request: Request) -> Change:
 
 
 def _states_a_format(config: Config) -> bool:
-    return states_an_embedder(config) or bool(stated_format(config))
+    return bool(config.stated_task or config.data.model_dump(include=_FORMAT_KEYS, exclude_defaults=True))
 
 
 def roll_back(name: str) -> Change:
@@ -121,9 +121,8 @@ def _publishable(contestant: Contestant, request: Request) -> Iterator[Path]:
             for path in model_files(folder):
                 (shutil.move if contestant.adapter else shutil.copyfile)(path, out / path.name)
             copy_pooling(folder, out)
-            if stated and stated.embedding:
-                _save_embedding_format(stated.embedding, out, loading)
             if stated:
+                stated.objective.save_format(stated, out, loading.trust_remote_code)
                 pin = contestant.pin or Pin(source=redact(request.model), revision=contestant.content, on_hub=False)
                 vocabulary = Vocabulary(new_tokens=[], trained_ids=[], stop_ids=declared_stop_ids(out))
                 Card(base=pin, prompt_format=stated, vocabulary=vocabulary).save(out / CARD)
@@ -131,15 +130,8 @@ def _publishable(contestant: Contestant, request: Request) -> Iterator[Path]:
 
 
 def _format_to_record(contestant: Contestant, config: Config) -> PromptFormat | None:
-    if contestant.is_embedder or states_an_embedder(config):
-        return PromptFormat(task="embedding", embedding=contestant.own_embedding_format(config))
-    return stated_format(config)
-
-
-def _save_embedding_format(embedding: EmbeddingFormat, model: Path, loading: Loading) -> None:
-    trusted = loading.trust_remote_code
-    width = read_shape(model, str(model), trusted).hidden_size or 0
-    save_format(embedding, load_tokenizer(model, trusted), width, model, trusted)
+    recognised = recognise_model(contestant.folder, contestant.writes_text)
+    return (recognised or stated_objective(config) or default_objective()).stated_format(config, contestant)
 
 
 def _upload(folder: Path, contestant: Contestant, request: Request, name: str) -> Entry:

@@ -4,10 +4,10 @@ import logging
 
 from regraft.errors import InputError, RegraftError
 from regraft.evaluation.contestant import Contestant
-from regraft.evaluation.exams import check_references
+from regraft.evaluation.exams import Exam
+from regraft.promotion.candidate import Candidate
 from regraft.promotion.locating import Loading, of_published, of_version
 from regraft.records import Record
-from regraft.runs.run import Run
 from regraft.tracking.registry import Registry
 from regraft.tracking.versions import Version
 
@@ -26,19 +26,19 @@ class Contest(Record):
         return {role: contestant.title for role, contestant in self.contestants.items()}
 
 
-def open_contest(run: Run) -> Contest:
+def open_contest(run: Candidate) -> Contest:
     loading = Loading(trust_remote_code=run.base.trust_remote_code)
     candidate = of_published(run.folder.merged, "the candidate", loading)
     untrained = {"title": "the base", "folder": run.base.folder, "content": run.base.pin.revision, "card": None}
     contestants = {"candidate": candidate, "base": candidate.model_copy(update=untrained)}
-    standings = Registry(run.config.name).read()
+    standings = Registry(run.origin.name).read()
     rival = champion = standings.champion
-    if champion and champion == standings.settled_version(run.name, candidate.content):
+    if champion and champion == standings.settled_version(run.origin.run, candidate.content):
         # A repeated run keeps the comparison that made it champion, rather than overwrite it with one against itself.
         rival = standings.versions.get(champion.first_rival or 0)
     if rival:
         try:
-            contestants["champion"] = _entered(rival, run, loading)
+            contestants["champion"] = _entered(rival, run.exams, loading)
         except RegraftError as error:
             if rival == champion:
                 raise
@@ -47,12 +47,13 @@ def open_contest(run: Run) -> Contest:
     return Contest(champion=champion, rival=rival, contestants=contestants)
 
 
-def _entered(version: Version, run: Run, loading: Loading) -> Contestant:
+def _entered(version: Version, exams: list[Exam], loading: Loading) -> Contestant:
     contestant = of_version(version, loading).model_copy(update={"is_in_service": True})
-    for exam in run.exams:
-        rows = exam.rows.model_copy(update={"prompt_format": contestant.format_for(exam.rows)})
+    for exam in exams:
+        usual, *_ = exam.rows.objective.formats_for(contestant, exam).values()
+        rows = exam.rows.model_copy(update={"prompt_format": usual})
         try:
-            check_references(
+            rows.objective.check_references(
                 exam.model_copy(update={"rows": rows}), contestant.tokenizer_folder, loading.trust_remote_code
             )
         except InputError as error:

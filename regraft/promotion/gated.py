@@ -1,35 +1,34 @@
 """Carries out the gate's verdict."""
 
 from regraft.evaluation.scores import EvalFolder
-from regraft.gate.verdict import Verdict, judge
+from regraft.gate.verdict import Decision, Ending, Verdict, judge
+from regraft.promotion.candidate import Candidate
 from regraft.promotion.contest import Contest
 from regraft.promotion.lineage import Lineage, upload_entry
-from regraft.runs.result import Decision, Ending
-from regraft.runs.run import Run
 from regraft.tracking.registry import Registry
 from regraft.tracking.transfer import ModelFiles
 from regraft.tracking.versions import CHALLENGER, CHAMPION, Action, Standings, Version
 
 
-def promote_if_better(run: Run, contest: Contest, mlflow_run_id: str) -> Decision | None:
+def promote_if_better(run: Candidate, contest: Contest, mlflow_run_id: str) -> Decision | None:
     """None when the champion has changed since the contest began, so that the candidate must be compared again."""
     return _Promotion(run, contest, mlflow_run_id).carry_out()
 
 
 class _Promotion:
-    def __init__(self, run: Run, contest: Contest, mlflow_run_id: str) -> None:
+    def __init__(self, run: Candidate, contest: Contest, mlflow_run_id: str) -> None:
         self._run, self._contest, self._mlflow_run_id = run, contest, mlflow_run_id
         self._content = contest.contestants["candidate"].content
-        self._registry = Registry(run.config.name)
-        self._verdict: Verdict = judge(run.config.gate, EvalFolder(root=run.folder.eval), contest.titles)
+        self._registry = Registry(run.origin.name)
+        self._verdict: Verdict = judge(run.gate, EvalFolder(root=run.folder.eval), contest.titles)
 
     def carry_out(self) -> Decision | None:
         standings = self._registry.read()
         if self._champion_moved(standings):
             return None
-        if version := standings.settled_version(self._run.name, self._content):
+        if version := standings.settled_version(self._run.origin.run, self._content):
             return self._already_registered(version, standings)
-        if standings.was_rolled_back(self._run.name):
+        if standings.was_rolled_back(self._run.origin.run):
             return self._decision("rejected", None, "This model was rolled back, and only a person may put it back.")
         if not self._verdict.passed:
             return self._decision("rejected", None, self._verdict.reason)
@@ -39,12 +38,12 @@ class _Promotion:
         # The upload can take minutes, so it comes before the lock.
         files = ModelFiles(self._run.folder.merged, self._run.folder.adapter, self._run.base.trust_remote_code)
         entry = upload_entry(files, self._mlflow_run_id, self._lineage())
-        action: Action = "challenger" if self._run.config.gate.approval == "manual" else "promoted"
+        action: Action = "challenger" if self._run.gate.approval == "manual" else "promoted"
         with self._registry.locked() as editor:
             standings = editor.standings
-            if self._champion_moved(standings) or standings.settled_version(self._run.name, self._content):
+            if self._champion_moved(standings) or standings.settled_version(self._run.origin.run, self._content):
                 return None
-            if standings.was_rolled_back(self._run.name):
+            if standings.was_rolled_back(self._run.origin.run):
                 return None
             number = editor.register(entry)
             editor.appoint(number, action, self._verdict.reason)
@@ -70,10 +69,10 @@ class _Promotion:
 
     def _lineage(self) -> Lineage:
         return Lineage(
-            name=self._run.config.name,
+            name=self._run.origin.name,
             base=self._run.base.pin,
             origin=self._run.origin,
-            config=self._run.config.shareable(),
+            config=self._run.config,
             beat_version=self._compared_with,
             verdict=self._verdict,
             metrics=EvalFolder(root=self._run.folder.eval).scores().metrics,

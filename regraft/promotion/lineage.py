@@ -10,7 +10,7 @@ from regraft.gate.verdict import Verdict
 from regraft.lora.start import Ancestor, Start, read_start
 from regraft.models.base import Pin
 from regraft.models.card import Origin, read_card
-from regraft.models.embedding_format import REBUILD_THE_INDEX
+from regraft.objectives.registry import default_objective
 from regraft.records import StoredRecord
 from regraft.tracking.registry import Entry
 from regraft.tracking.transfer import ModelFiles, upload_model
@@ -58,8 +58,6 @@ def _model_card(model: Path, lineage: Lineage) -> str:
     environment.filters |= {"plain": markdown.plain, "code": markdown.code}
     template = environment.get_template("model_card.jinja")
     card = read_card(model)
+    wording = (card.objective if card else default_objective()).wording
     # Indented JSON is one code block in Markdown, whatever the user's templates hold.
-    left_out: Any = {"chat_template": True, "embedding": {"examples"}}
-    shown = card.prompt_format.model_dump_json(indent=2, exclude_defaults=True, exclude=left_out) if card else ""
-    notice = REBUILD_THE_INDEX if card and card.prompt_format.embedding else None
-    return str(template.render(dict(lineage), prompt_format=shown, embedders_notice=notice))
+    return str(template.render(dict(lineage), prompt_format=card and card.prompt_format.summary(), wording=wording))

@@ -18,7 +18,7 @@ from regraft.models.saved import SavedAdapter, adapter_in, latest_save, model_wi
 from regraft.models.trained_rows import TRAINED_ROWS
 from regraft.records import digest, file_digest
 from regraft.runs.adapters import find_adapter, find_base, find_saved_adapter
-from regraft.runs.run import RunFolder
+from regraft.runs.folder import RunFolder
 from regraft.tracking.versions import Version
 
 _REGISTERED = re.compile(r"models:/+(?P<name>[^/@']+)(@(?P<alias>[\w-]+)|/(?P<number>\d+|latest))")
@@ -118,7 +118,7 @@ def of_published(folder: Path, title: str, loading: Loading) -> Contestant:
 
 def _of_other_model(source: str, title: str, loading: Loading) -> Contestant:
     try:
-        base = describe_base(ModelConfig(base=source, trust_remote_code=loading.trust_remote_code), headless=None)
+        base = describe_base(ModelConfig(base=source, trust_remote_code=loading.trust_remote_code), head=None)
         fetch_weights(base)
     except RemoteCodeError:
         raise InputError(f"{source} runs code of its own. Read it, then pass --trust-remote-code.") from None

@@ -7,7 +7,7 @@ the next night's reason to train.
 
 import logging
 
-from regraft.config import Config
+from regraft.config.schema import LoraConfig
 from regraft.errors import InputError
 from regraft.models.base import Base
 from regraft.models.jobs import standard_adapter
@@ -21,40 +21,40 @@ from regraft.tracking.versions import CHAMPION, Version
 log = logging.getLogger(__name__)
 
 
-def parents_in_a_request(config: Config) -> list[object]:
+def parents_in_a_request(own_name: str, lora: LoraConfig) -> list[object]:
     """For digests, and empty without parents. Paths differ between machines, so contents stand in."""
 
     def portable(name: str) -> object:
-        if registered_name(name) == config.name:
+        if registered_name(name) == own_name:
             return name
         if not name.startswith("models:"):
             return _saved(name, None).content
-        version = _current(name, config)
+        version = _current(name, own_name, lora)
         return version and (version.content or [version.name, version.number, version.created])
 
-    lora = config.lora
     continued = lora.continue_from and portable(lora.continue_from)
     return [continued, list(map(portable, lora.stack_on))] if lora.parents else []
 
 
-def find_parents(config: Config, training: str, base: Base) -> Parents:
+def find_parents(own_name: str, lora: LoraConfig, training: str, base: Base) -> Parents:
     """`training` is the request's digest of that name."""
-    lora = config.lora
-    versions = _versions(config, training)
+    versions = _versions(own_name, lora, training)
     found = {name: _parent(name, versions, base) for name in lora.parents}
     stack = [parent for name in lora.stack_on if (parent := found[name])]
     parents = gather_parents(found[lora.continue_from] if lora.continue_from else None, stack, base)
-    own = {name: version for name, version in versions.items() if registered_name(name) == config.name}
+    own = {name: version for name, version in versions.items() if registered_name(name) == own_name}
     return parents.model_copy(
         update={"resolved": {name: one and (one.number, one.created) for name, one in own.items()}}
     )
 
 
-def _versions(config: Config, training: str) -> dict[str, Version | None]:
-    addresses = [name for name in config.lora.parents if name.startswith("models:")]
-    has_own = any(registered_name(address) == config.name for address in addresses)
-    earlier = _still_fit(config.name, remembered_parents(config.name, training)) if has_own else {}
-    return {address: earlier[address] if address in earlier else _current(address, config) for address in addresses}
+def _versions(own_name: str, lora: LoraConfig, training: str) -> dict[str, Version | None]:
+    addresses = [name for name in lora.parents if name.startswith("models:")]
+    has_own = any(registered_name(address) == own_name for address in addresses)
+    earlier = _still_fit(own_name, remembered_parents(own_name, training)) if has_own else {}
+    return {
+        address: earlier[address] if address in earlier else _current(address, own_name, lora) for address in addresses
+    }
 
 
 def _still_fit(name: str, resolved: Resolved) -> dict[str, Version | None]:
@@ -71,10 +71,10 @@ def _still_fit(name: str, resolved: Resolved) -> dict[str, Version | None]:
     return fit
 
 
-def _current(address: str, config: Config) -> Version | None:
+def _current(address: str, own_name: str, lora: LoraConfig) -> Version | None:
     """None for a champion that does not exist yet."""
     name = registered_name(address)
-    may_be_missing = address.endswith(f"@{CHAMPION}") and (name == config.name or address not in config.lora.stack_on)
+    may_be_missing = address.endswith(f"@{CHAMPION}") and (name == own_name or address not in lora.stack_on)
     return Registry(name).read().champion if name and may_be_missing else find_version(address)
 
 

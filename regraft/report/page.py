@@ -18,7 +18,8 @@ def render_report(run: Run, result: Result, with_text: bool = True) -> str:
     decision, folder = result.gate, EvalFolder(root=run.folder.eval)
     assert decision
     scores = {exam.name: folder.scores(exam.name) for exam in run.exams}
-    losses = {role: values["loss"] for role, values in scores[None].metrics.items() if values and not run.base.headless}
+    losses = {role: values["loss"] for role, values in scores[None].metrics.items() if "loss" in values}
+    losses = losses if run.objective.has_token_loss else {}
     rival = "champion" if decision.compared_with else "base"
     metrics = [metric for exam in run.exams for metric in [*exam.metrics, "loss_per_byte"]]
     return load_template("report.jinja").render(
@@ -33,7 +34,7 @@ def render_report(run: Run, result: Result, with_text: bool = True) -> str:
         loss_chart=charts.loss_chart(read_history(run.folder.history), losses, decision.column_titles),
         changes=find_changes(folder, rival, [run.config.gate.metric, *run.exams[0].metrics]),
         with_text=with_text,
-        embeds=run.base.headless,
+        wording=run.objective.wording,
     )
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from regraft import folders
 from regraft.evaluation.scores import EvalFolder, Scores
 from regraft.report.page import render_report
+from regraft.runs.folder import RunFolder
 from regraft.runs.result import ROLES, Evaluation, Result
-from regraft.runs.run import Run, RunFolder
+from regraft.runs.run import Run
 from regraft.tracking.tracker import Tracker
 from regraft.training.history import read_history
 

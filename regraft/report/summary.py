@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from regraft.gate.verdict import Decision
 from regraft.markdown import plain
-from regraft.runs.result import Decision, Result
+from regraft.runs.result import Result
 
 
 def render_summary(name: str, result: Result, decision: Decision, link: str | None) -> str:

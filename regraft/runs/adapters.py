@@ -7,12 +7,11 @@ from regraft import folders
 from regraft.config.schema import ModelConfig
 from regraft.errors import InputError
 from regraft.lora.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_settings
-from regraft.models.base import Base, describe_base
+from regraft.models.base import LM_HEAD, Base, Head, describe_base
 from regraft.models.card import Card, read_card
 from regraft.models.jobs import standard_adapter
 from regraft.models.saved import SavedAdapter, adapter_in, latest_save, model_in
-from regraft.runs.run import RunFolder
-from regraft.training.checkpoints import list_checkpoints
+from regraft.runs.folder import RunFolder, list_checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +66,8 @@ def find_base(adapter: Path, card: Card | None, base_name: str | None, trust_rem
     name = base_name or peft_config.get("base_model_name_or_path")
     if not name:
         raise InputError(f"{adapter / ADAPTER_CONFIG} names no base model. Pass --base.")
-    headless = bool(card.prompt_format.embedding) if card else None
-    base = named_base(name, None if base_name else peft_config.get("revision"), trust_remote_code, headless)
+    head = card.objective.head if card else None
+    base = named_base(name, None if base_name else peft_config.get("revision"), trust_remote_code, head)
     if card and base.pin.revision != card.base.revision:
         if not base_name:
             raise InputError(f"{name} has changed since this adapter was trained on it. Restore it, or pass --base.")
@@ -76,7 +75,7 @@ def find_base(adapter: Path, card: Card | None, base_name: str | None, trust_rem
     return base
 
 
-def named_base(name: str, revision: str | None, trust_remote_code: bool, headless: bool | None = False) -> Base:
+def named_base(name: str, revision: str | None, trust_remote_code: bool, head: Head | None = LM_HEAD) -> Base:
     """A hub id or a folder, from a command line or an adapter's files."""
     is_folder = Path(name).is_dir()
     settings = ModelConfig(
@@ -85,6 +84,6 @@ def named_base(name: str, revision: str | None, trust_remote_code: bool, headles
         trust_remote_code=trust_remote_code,
     )
     try:
-        return describe_base(settings, headless=headless)
+        return describe_base(settings, head=head)
     except InputError as error:
         raise InputError(f"{error} (For this command, use --base and --trust-remote-code.)") from None

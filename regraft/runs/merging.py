@@ -5,41 +5,20 @@ from pathlib import Path
 from regraft import folders
 from regraft.config.schema import Dtype
 from regraft.config.types import Auto
-from regraft.data.store import TokenStore
 from regraft.errors import InputError
 from regraft.models.base import Base, fetch_weights
 from regraft.models.card import CARD, Card, read_card
 from regraft.models.jobs import MERGE_REPORT, MergeReport, merge_into
 from regraft.models.machine import best_precision
-from regraft.records import StoredRecord, digest
+from regraft.records import StoredRecord
 from regraft.runs.adapters import find_adapter, find_base
-from regraft.runs.run import Run, RunFolder
-from regraft.runs.samples import first_rows
-
-# The comparison holds four fp32 logit matrices of this many positions.
-_PROBE_ROWS, _PROBE_LENGTH = 6, 192
+from regraft.runs.folder import RunFolder
 
 
 class ProbeRows(StoredRecord):
     """A few training rows, kept in the run folder so that a later merge is verified on real data too."""
 
     input_ids: list[list[int]]
-
-
-def ensure_merged(run: Run) -> bool:
-    """Returns whether the merged files were there already."""
-    folder, rows = run.folder, [row[-_PROBE_LENGTH:] for row in _some_rows(run)]
-    ProbeRows(input_ids=rows).save(folder.probe_rows)
-    dtype = _resolve_dtype(run.config.merge.dtype, Card.load(folder.adapter / CARD))
-    key = digest(folders.content_digest(folder.adapter), run.base.pin.revision, dtype)
-    return folders.ensure(folder.merged, key, lambda out: merge_into(out, run.base, folder.adapter, dtype, rows))
-
-
-def _some_rows(run: Run) -> list[list[int]]:
-    if run.base.headless:
-        return [text.input_ids for row in first_rows(run, _PROBE_ROWS // 2) for text in (row.query, row.passages[0])]
-    store = TokenStore(run.data.folder)
-    return [store[position].input_ids for position in store.canonical_order()[:_PROBE_ROWS]]
 
 
 def merge_source(
@@ -52,11 +31,11 @@ def merge_source(
     _require_replaceable(out, base)
     fetch_weights(base)
     with folders.publish(out) as staging:
-        merge_into(staging, base, adapter, _resolve_dtype(dtype, card), _probe_rows_near(adapter))
+        merge_into(staging, base, adapter, resolve_merge_dtype(dtype, card), _probe_rows_near(adapter))
     return MergeReport.load(out / MERGE_REPORT)
 
 
-def _resolve_dtype(dtype: Dtype | Auto, card: Card | None) -> Dtype:
+def resolve_merge_dtype(dtype: Dtype | Auto, card: Card | None) -> Dtype:
     if dtype != "auto":
         return dtype
     return card.precision if card and card.precision else best_precision()

@@ -1,50 +1,18 @@
 """`result.json`: what a finished run reports."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
-
-from pydantic import computed_field
+from typing import Annotated, Any, Self
 
 from regraft.data.summary import DataCounts
 from regraft.evaluation.scores import Details, EvalFolder, Scores
-from regraft.gate.verdict import Verdict
+from regraft.gate.verdict import Decision
 from regraft.lora.start import read_start
-from regraft.models.embedding_format import REBUILD_THE_INDEX
 from regraft.models.jobs import MERGE_REPORT, PARAMETER_COUNTS, MergeReport, ParameterCounts
 from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
 from regraft.runs.run import Run
 from regraft.training.checkpoints import STATE, TrainingState
 
-Ending = Literal["promoted", "challenger", "rejected", "unchanged"]
 ROLES = ("candidate", "base", "champion")
-
-_HEADLINES = {
-    "promoted": "Promoted as version {}",
-    "challenger": "Waiting for approval as version {}",
-    "rejected": "Not promoted",
-    "unchanged": "Nothing new",
-}
-
-
-class Decision(Verdict):
-    outcome: Ending
-    promoted: bool
-    """Whether this very run changed the champion."""
-    version: int | None
-    """The version that the candidate is, whenever it became one."""
-    compared_with: int | None
-    """None stands for the base."""
-    comparison: str
-    """The gate's own reason, which `reason` replaces when the registry had settled the matter."""
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def headline(self) -> str:
-        return _HEADLINES[self.outcome].format(self.version)
-
-    @property
-    def column_titles(self) -> dict[str, str]:
-        return {"base": "Base", "champion": f"Version {self.compared_with}", "candidate": "Candidate"}
 
 
 class Evaluation(Record):
@@ -118,5 +86,5 @@ def collect_result(run: Run, decision: Decision, mlflow_run_id: str, cached: lis
         metrics=evaluation.metrics,
         details=evaluation.details,
         gate=decision,
-        notice=REBUILD_THE_INDEX if run.base.headless and decision.version else None,
+        notice=run.objective.wording.notice if decision.version else None,
     )

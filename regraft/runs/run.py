@@ -1,92 +1,33 @@
-"""Names a run by what its weights depend on, and lays out its folder."""
+"""A run, with all that is decided before any weights load, and the jobs that it gives to child processes."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from regraft.config import Config
-from regraft.config.spaces import tune_space, without_lists
-from regraft.data.embedding.checks import check_trainable
-from regraft.data.embedding.formats import wants_an_embedder
-from regraft.data.embedding.groups import GroupStore
-from regraft.data.embedding.passages import TRAINED
-from regraft.data.files import DataFile
-from regraft.data.preparing import prepare_data
-from regraft.data.sources import find_data
-from regraft.data.store import TokenStore
+from regraft.config.spaces import without_lists
 from regraft.data.summary import PreparedData
-from regraft.evaluation.contestant import Contestant
-from regraft.evaluation.embedding.jobs import CorpusVectors, MiningJob
-from regraft.evaluation.exams import Exam, check_references, plan_exams, with_gate_for
+from regraft.evaluation.exams import Exam, plan_exams, resolve_gate
 from regraft.home import home
-from regraft.models.base import Base, describe_base
+from regraft.models.base import Base
 from regraft.models.card import Card, Origin
-from regraft.models.embedding_format import EmbeddingFormat
 from regraft.models.jobs import AdapterJob
-from regraft.models.machine import resolve_precision
 from regraft.models.parents import NO_PARENTS, Parents
 from regraft.models.targets import check_parents, check_targets
-from regraft.processes.jobs import run_job
-from regraft.records import Record, digest
-from regraft.storage.remote import Remote
+from regraft.objectives.interface import Objective, RowSizes
+from regraft.promotion.candidate import Candidate
+from regraft.records import Record
+from regraft.runs.folder import RunFolder
+from regraft.runs.identity import run_id
 from regraft.training.checkpoints import is_final
 from regraft.training.launch import TrainJob
 from regraft.training.plan import Plan, make_plan
 from regraft.training.setup import Setup, make_setup
 
 
-class RunFolder(Record):
-    root: Path
-
-    @property
-    def config(self) -> Path:
-        return self.root / "config.yaml"
-
-    @property
-    def initial_adapter(self) -> Path:
-        return self.root / "initial"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.root / "checkpoints"
-
-    @property
-    def history(self) -> Path:
-        return self.root / "steps.jsonl"
-
-    @property
-    def adapter(self) -> Path:
-        return self.root / "adapter"
-
-    @property
-    def probe_rows(self) -> Path:
-        return self.root / "probe_rows.json"
-
-    @property
-    def merged(self) -> Path:
-        return self.root / "merged"
-
-    @property
-    def eval(self) -> Path:
-        return self.root / "eval"
-
-    @property
-    def result(self) -> Path:
-        return self.root / "result.json"
-
-    @property
-    def trimmed(self) -> Path:
-        """Exists while the large files are missing on purpose."""
-        return self.root / "trimmed"
-
-    @property
-    def report(self) -> Path:
-        return self.root / "report.html"
-
-
 class Run(Record):
     """Everything that is decided before any weights load."""
 
     config: Config
+    objective: Objective
     base: Base
     data: PreparedData
     plan: Plan
@@ -98,16 +39,7 @@ class Run(Record):
 
     @property
     def id(self) -> str:
-        summary = self.data.summary
-        trained_on = summary.counts.digest, summary.tokens_digest, summary.prompt_format, summary.vocabulary
-        experiment = self.config.lora.identity(), self.plan, *self.config.model.rounding, *self.parents.identity
-        return digest(self.base.pin.revision, trained_on, *experiment, *self._contrast)[:12]
-
-    @property
-    def _contrast(self) -> tuple[object, ...]:
-        """The `embedding` keys that are not in the prompt format. It is empty for a language model."""
-        in_format = set(EmbeddingFormat.model_fields)
-        return (self.config.embedding.model_dump(exclude=in_format),) if self.base.headless else ()
+        return run_id(self.config, self.objective, self.base.pin, self.data.summary, self.plan, self.parents)
 
     @property
     def name(self) -> str:
@@ -122,10 +54,8 @@ class Run(Record):
         return is_final(self.folder.adapter, self.plan.steps)
 
     @property
-    def longest_row(self) -> int:
-        """In tokens. For an embedder, the most that a text may have."""
-        folder = self.data.folder
-        return self.data.summary.max_length if self.base.headless else int(TokenStore(folder).index["length"].max())
+    def row_sizes(self) -> RowSizes:
+        return self.objective.row_sizes(self.train_job)
 
     @property
     def origin(self) -> Origin:
@@ -144,6 +74,10 @@ class Run(Record):
         return card.at_step(0, self.plan.steps)
 
     @property
+    def candidate(self) -> Candidate:
+        return Candidate(self.origin, self.folder, self.base, self.exams, self.config.gate, self.config.shareable())
+
+    @property
     def adapter_job(self) -> AdapterJob:
         return AdapterJob(
             base=self.base,
@@ -156,26 +90,9 @@ class Run(Record):
         )
 
     @property
-    def mining_job(self) -> MiningJob | None:
-        settings, summary, base = self.config.embedding, self.data.summary, self.base
-        if not (settings.mine_negatives and (embedding := summary.prompt_format.embedding)):
-            return None
-        miner = Contestant(
-            title="the base",
-            folder=base.folder,
-            content=base.pin.revision,
-            card=None,
-            # The precision in which evaluation will load it, so that the two share the corpus's vectors.
-            dtype=resolve_precision(self.plan.precision),
-            trust_remote_code=base.trust_remote_code,
-        )
-        vectors = CorpusVectors(contestant=miner, embedding=embedding, folder=self.data.folder, name=TRAINED)
-        count, margin = settings.mine_negatives, settings.mining_margin
-        return MiningJob(vectors=vectors, count=count, margin=margin, rows_digest=summary.tokens_digest)
-
-    @property
     def train_job(self) -> TrainJob:
         return TrainJob(
+            objective=self.objective,
             base=self.base,
             initial_adapter=self.folder.initial_adapter,
             data=self.data.folder,
@@ -184,41 +101,21 @@ class Run(Record):
             checkpoints=self.folder.checkpoints,
             history=self.folder.history,
             lr_ratio=self.config.lora.lr_ratio,
-            embedding=self.config.embedding,
-            negatives=mining.file if (mining := self.mining_job) else None,
+            settings=self.objective.training_settings(self),
         )
 
 
-def plan_run(config: Config, base: Base, data: PreparedData, parents: Parents = NO_PARENTS) -> Run:
+def plan_run(config: Config, objective: Objective, base: Base, data: PreparedData, parents: Parents) -> Run:
+    is_quantized, store = bool(config.model.quantization), objective.open_store(data.folder)
     check_targets(config.lora, base, trains_token_rows=bool(data.summary.vocabulary.trained_ids))
-    check_parents(parents, config.lora, base, is_quantized=bool(config.model.quantization))
-    config = with_gate_for(config, data.held_out)
-    store = GroupStore(data.folder) if base.headless else TokenStore(data.folder)
-    if isinstance(store, GroupStore):
-        check_trainable(config, store)
-    plan = make_plan(config, store, base.shape)
-    exams = plan_exams(config, data.held_out, data.sets)
+    check_parents(parents, config.lora, base, is_quantized)
+    objective.check_trainable(config, data.folder)
+    plan = make_plan(config.train, config.lora, config.seed, store, objective.defaults(data.folder), base.shape)
+    config = config.model_copy(update={"gate": resolve_gate(config.gate, data.held_out)})
+    exams = plan_exams(config.evaluate, config.gate, config.data.max_length, data.held_out, data.sets)
     for exam in exams:
-        check_references(exam, parents.tokenizer or base.folder, base.trust_remote_code)
-    setup = make_setup(without_lists(config) if config.train.tune else config, plan)
-    return Run(config=config, base=base, data=data, plan=plan, setup=setup, exams=exams, parents=parents)
-
-
-def rehearse(
-    config: Config,
-    files: tuple[list[DataFile], list[DataFile]] | None = None,
-    find_parents: Callable[[Base], Parents] | None = None,
-) -> Run:
-    """Finds bad input without Prefect or the base's weights. What it prepares is cached for the flow."""
-    assert find_parents or not config.lora.parents
-    if config.train.tune:
-        tune_space(config)
-    if config.storage:
-        Remote.open(config.storage, "storage")
-    train, held_out = files or find_data(config.data)
-    base = describe_base(config.model, headless=wants_an_embedder(config, lambda: train))
-    parents = find_parents(base) if find_parents else NO_PARENTS
-    run = plan_run(config, base, prepare_data(config, base, train, held_out, parents), parents)
-    if config.train.deepspeed:
-        run_job("Checking train.deepspeed", "regraft.training.startup:check_config", run.setup)
-    return run
+        objective.check_references(exam, parents.tokenizer or base.folder, base.trust_remote_code)
+    setup = make_setup((without_lists(config) if config.train.tune else config).train, plan, is_quantized)
+    return Run(
+        config=config, objective=objective, base=base, data=data, plan=plan, setup=setup, exams=exams, parents=parents
+    )

@@ -13,10 +13,11 @@ from typing import TypeVar
 
 from regraft import folders
 from regraft.errors import RegraftError, TransientError
+from regraft.runs.folder import list_checkpoints, step_of
 from regraft.runs.run import Run
 from regraft.storage.lease import leased
 from regraft.storage.remote import Remote, discard_folder, get_folder, put_folder
-from regraft.training.checkpoints import latest_checkpoint, list_checkpoints, step_of
+from regraft.training.checkpoints import latest_checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from regraft import folders
-from regraft.config import Config
+from regraft.config.schema import RetrainConfig
 from regraft.data.census import distinct_rows
+from regraft.data.files import DataFile
+from regraft.gate.verdict import Decision
 from regraft.home import home
-from regraft.runs.result import Decision, Result
-from regraft.runs.run import RunFolder
-from regraft.scheduling.intake import Intake
+from regraft.runs.folder import RunFolder
+from regraft.runs.result import Result
 from regraft.scheduling.shrinkage import require_whole_export
-from regraft.tracking.memory import Answered, latest_answer
+from regraft.tracking.memory import Answered, Request, latest_answer
 from regraft.tracking.registry import Registry
 from regraft.tracking.tracker import Tracker
 from regraft.tracking.versions import Standings
@@ -26,15 +27,15 @@ log = logging.getLogger(__name__)
 _ROW_IDS = "row_ids.npy"
 
 
-def find_reason_to_skip(config: Config, intake: Intake) -> Result | None:
+def find_reason_to_skip(name: str, retrain: RetrainConfig, request: Request, train: list[DataFile]) -> Result | None:
     """An earlier run's result, saying why it still stands. None when there is work to do."""
-    if config.retrain.force:
+    if retrain.force:
         return None
-    same = latest_answer(config.name, intake.request, "key")
-    if same and same.is_finished and (result := _unchanged(config.name, same)):
+    same = latest_answer(name, request, "key")
+    if same and same.is_finished and (result := _unchanged(name, same)):
         return result
-    require_whole_export(config, intake.request)
-    return None if same else _too_few_new_rows(config, intake)
+    require_whole_export(name, request, retrain.max_shrink)
+    return None if same else _too_few_new_rows(name, request, train, retrain.min_new_rows)
 
 
 def keep_skip(earlier: Result, cached: list[str]) -> Result:
@@ -47,9 +48,9 @@ def keep_skip(earlier: Result, cached: list[str]) -> Result:
     return result
 
 
-def remember_rows(tracker: Tracker, intake: Intake) -> None:
+def remember_rows(tracker: Tracker, train: list[DataFile]) -> None:
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
-        np.save(Path(scratch, _ROW_IDS), distinct_rows(intake.train))
+        np.save(Path(scratch, _ROW_IDS), distinct_rows(train))
         tracker.log_file(Path(scratch, _ROW_IDS))
 
 
@@ -71,16 +72,15 @@ def _fate(past: Answered, decision: Decision, standings: Standings) -> str | Non
     return "That model was not promoted." if decision.compared_with == (champion and champion.number) else None
 
 
-def _too_few_new_rows(config: Config, intake: Intake) -> Result | None:
-    wanted = config.retrain.min_new_rows
-    past = latest_answer(config.name, intake.request, "settings") if wanted else None
-    if not past or past.request.sources != intake.request.sources:
+def _too_few_new_rows(name: str, request: Request, train: list[DataFile], wanted: int) -> Result | None:
+    past = latest_answer(name, request, "settings") if wanted else None
+    if not past or past.request.sources != request.sources:
         return None
     known, result = past.read_artifact(_ROW_IDS), _result_of(past)
     if not (known and result):
         log.warning("MLflow has lost files of %s, so new rows cannot be counted and the run goes ahead.", past.run)
         return None
-    new = len(np.setdiff1d(distinct_rows(intake.train), np.load(io.BytesIO(known)), assume_unique=True))
+    new = len(np.setdiff1d(distinct_rows(train), np.load(io.BytesIO(known)), assume_unique=True))
     reason = f"New rows since {past.run}: {new:,}. retrain.min_new_rows asks for {wanted:,}."
     return _skipped(result, reason) if new < wanted else None
 

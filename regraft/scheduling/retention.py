@@ -16,7 +16,7 @@ from regraft.config import Config
 from regraft.errors import InputError, RegraftError
 from regraft.home import home
 from regraft.models.card import read_card
-from regraft.runs.run import RunFolder
+from regraft.runs.folder import RunFolder
 from regraft.scheduling.mirror import MirroredRun
 from regraft.storage.lease import may_be_held
 from regraft.storage.remote import Remote

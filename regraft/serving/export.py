@@ -5,13 +5,11 @@ import tempfile
 from pathlib import Path
 from typing import Literal
 
-from regraft.data.serving_template import serving_template
 from regraft.errors import InputError
 from regraft.home import home, user_path
 from regraft.models.base import model_files
-from regraft.models.card import CARD, read_card
+from regraft.models.card import read_card
 from regraft.models.sentence_files import copy_pooling
-from regraft.models.tokenizer import load_tokenizer
 from regraft.promotion.locating import (
     Loading,
     find_folder,
@@ -103,11 +101,5 @@ def _write(source: Path, out: Path, trust_remote_code: bool) -> None:
         if path.name not in _NOT_FOR_SERVERS:
             shutil.copyfile(path, out / path.name)
     copy_pooling(source, out)
-    if not (card := read_card(source)) or card.prompt_format.embedding:
-        return
-    tokenizer = load_tokenizer(source, trust_remote_code)
-    if template := serving_template(card.prompt_format, tokenizer):
-        (out / "chat_template.jinja").write_text(template, encoding="utf-8")
-    if card.prompt_format.task == "chat":  # regraft applies the format itself, and must not get it twice.
-        own = {"chat_template": card.prompt_format.chat_template or tokenizer.get_chat_template()}
-        card.model_copy(update={"prompt_format": card.prompt_format.model_copy(update=own)}).save(out / CARD)
+    if card := read_card(source):
+        card.objective.prepare_export(card, source, out, trust_remote_code)

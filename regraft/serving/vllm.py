@@ -11,7 +11,7 @@ from regraft.lora.files import ADAPTER_CONFIG, read_settings, tensor_shapes
 from regraft.lora.settings import unusual_traits
 from regraft.models.base import model_files
 from regraft.models.card import read_card
-from regraft.models.sentence_files import has_sentence_files
+from regraft.objectives.registry import default_objective, recognise_model
 
 _RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
 _PLAIN_TENSORS = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
@@ -45,7 +45,7 @@ def with_one_rank_and_scale(adapter: Path, scratch: Path) -> Path:
 def serve_command(files: Path, place: str, name: str) -> str:
     """For the export in `files`, once that is at `place`."""
     if not (files / ADAPTER_CONFIG).is_file():
-        runner = ["--runner", "pooling"] if has_sentence_files(files) else []
+        runner = (recognise_model(files) or default_objective()).vllm_arguments
         return shlex.join(["vllm", "serve", place, *runner, "--served-model-name", name, "--host", "127.0.0.1"])
     config = read_settings(files)
     words = ["vllm", "serve", config.get("base_model_name_or_path") or "BASE", "--host", "127.0.0.1"]
@@ -60,8 +60,8 @@ def serve_command(files: Path, place: str, name: str) -> str:
 def _objections(adapter: Path, config: dict[str, Any]) -> Iterator[str]:
     if (card := read_card(adapter)) and card.quantization:
         yield "it was trained and scored on a base rounded to 4 bits, which the server would not have"
-    if card and card.prompt_format.embedding:
-        yield "it is an embedder's, whose pooling and stop token come with the whole model"
+    if card and card.objective.adapter_serving_obstacle:
+        yield card.objective.adapter_serving_obstacle
     yield from unusual_traits(config)
     yield from (reason for setting, reason in _REFUSED_SETTINGS.items() if config.get(setting))
     if _highest_rank(config) > _RANK_LIMITS[-1]:

@@ -1,9 +1,11 @@
 """What MLflow remembers of each run's request, so that a worker with an empty disk knows as much as any other."""
 
 from datetime import UTC, datetime
+from pathlib import Path
 
 from mlflow.entities import Run
 
+from regraft.home import home
 from regraft.models.base import Pin
 from regraft.models.parents import Resolved
 from regraft.records import Record, StoredRecord, digest
@@ -45,6 +47,10 @@ class Beginning(StoredRecord):
     run: str
     data: str
     """The name of the prepared data's folder."""
+
+    @property
+    def data_folder(self) -> Path:
+        return home("cache", "data") / Path(self.data).name
 
 
 class _Parents(StoredRecord):

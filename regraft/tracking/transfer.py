@@ -13,8 +13,10 @@ from regraft import folders
 from regraft.errors import InputError, TransientError
 from regraft.lora.files import ADAPTER_CONFIG
 from regraft.models.base import model_files
+from regraft.models.card import read_card
+from regraft.objectives.registry import default_objective
 from regraft.records import digest
-from regraft.tracking.flavor import MLMODEL, TOKENIZER, WEIGHTS, write_flavor
+from regraft.tracking.flavor import MLMODEL, TOKENIZER, WEIGHTS
 from regraft.tracking.store import explained, open_client, tracking_uri
 from regraft.tracking.versions import Version
 from regraft.training.checkpoints import OPTIMIZER
@@ -41,7 +43,8 @@ def upload_model(files: ModelFiles, mlflow_run_id: str, documents: Mapping[str, 
     client, model, place = open_client(), files.folder, f"models/{folders.content_digest(files.folder)[:12]}"
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, explained():
         wrapper = Path(scratch, "wrapper")
-        write_flavor(model, wrapper, files.trust_remote_code)
+        card = read_card(model)
+        (card.objective if card else default_objective()).write_mlflow_flavor(model, wrapper, files.trust_remote_code)
         if files.adapter:
             with folders.publish(wrapper / _ADAPTER) as out:
                 for path in (path for path in model_files(files.adapter) if path.name != OPTIMIZER):

@@ -5,21 +5,19 @@ it depends on the number of ranks or the ZeRO stage.
 """
 
 import logging
-import re
 import shutil
 from pathlib import Path
 
 from regraft import folders
 from regraft.errors import RegraftError
 from regraft.records import StoredRecord
+from regraft.runs.folder import checkpoint_path, list_checkpoints
 from regraft.training.setup import Settled
 
 log = logging.getLogger(__name__)
 
 OPTIMIZER = "optimizer.safetensors"
 STATE = "training.json"
-
-_NAME = re.compile(r"checkpoint-(\d+)")
 
 
 class TrainingState(Settled, StoredRecord):
@@ -29,21 +27,6 @@ class TrainingState(Settled, StoredRecord):
     tokens: int = 0
     seconds: float = 0.0
     ranks: int = 1
-
-
-def checkpoint_path(folder: Path, step: int) -> Path:
-    return folder / f"checkpoint-{step}"
-
-
-def step_of(name: str) -> int | None:
-    match = _NAME.fullmatch(name)
-    return int(match[1]) if match else None
-
-
-def list_checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, the highest first."""
-    found = ((step_of(path.name), path) for path in folder.glob("checkpoint-*"))
-    return dict(sorted(((step, path) for step, path in found if step is not None), reverse=True))
 
 
 def latest_checkpoint(folder: Path) -> Path | None:

@@ -4,9 +4,6 @@ import math
 from dataclasses import dataclass
 
 from regraft.config.schema import LoraConfig
-from regraft.data.embedding.groups import GroupStore
-from regraft.data.profile import has_labels
-from regraft.data.store import TokenStore
 
 # The usual LoRA rates, 1e-3 for a width of 576 and 2e-4 for 4,096, joined by a power law.
 _NARROW_WIDTH, _NARROW_LR, _LR_EXPONENT = 576, 1e-3, 0.82
@@ -25,15 +22,3 @@ class Defaults:
     def lr(self, width: int | None, lora: LoraConfig) -> float:
         share = self.lr_share * (_LR_SHARE_WITHOUT_LORA if lora.whole_modules == "all" else 1)
         return float(f"{share * _NARROW_LR * min(1, _NARROW_WIDTH / (width or 1)) ** _LR_EXPONENT:.2g}")
-
-
-_FOR_TEXT = Defaults(wanted_steps=300, most_epochs=3, lr_share=1)
-# Prose that is learnt by heart makes a model worse. Labels have to be.
-_FOR_LABELS = Defaults(wanted_steps=700, most_epochs=5, lr_share=2)
-_FOR_AN_EMBEDDER = Defaults(wanted_steps=300, most_epochs=3, lr_share=0.3)
-
-
-def defaults_for(store: TokenStore | GroupStore) -> Defaults:
-    if isinstance(store, GroupStore):
-        return _FOR_AN_EMBEDDER
-    return _FOR_LABELS if has_labels(store) else _FOR_TEXT

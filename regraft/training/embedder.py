@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from regraft.data.embedding.drawing import Drawer, Drawn
+from regraft.data.embedding.drawing import Drawer, Drawn, TrainingSettings
+from regraft.data.embedding.formats import embedding_format_of
 from regraft.data.embedding.groups import GroupStore
 from regraft.data.embedding.texts import TextEncoder, Tokens
 from regraft.models.embedding_format import EmbeddingFormat
@@ -24,24 +27,33 @@ from regraft.training.world import World
 
 
 class EmbedderTask(TrainingTask):
-    def __init__(self, trainee: Trainee, job: TrainJob, embedding: EmbeddingFormat, world: World) -> None:
-        store = GroupStore(job.data)
+    def __init__(self, trainee: Trainee, job: TrainJob, world: World) -> None:
+        store, settings = GroupStore(job.data), TrainingSettings(**job.settings)
+        embedding = embedding_format_of(job.initial_adapter)
+        assert embedding
         encoder = TextEncoder(load_tokenizer(job.initial_adapter, job.base.trust_remote_code), embedding)
-        self._drawer = Drawer(store, encoder, job.embedding, np.load(job.negatives) if job.negatives else None)
+        self._drawer = Drawer(
+            store, encoder, settings.config, np.load(settings.negatives) if settings.negatives else None
+        )
         self._order, self._plan = BatchOrder(store, job.plan.seed, job.plan.batch_size), job.plan
-        self._loss, self._pooling = ContrastiveLoss.of(job.embedding, embedding), embedding.pooling
+        self._loss, self._pooling = ContrastiveLoss.of(settings.config, embedding), embedding.pooling
         examples = texts_to_compare(self.batch(1)[0].query, _longest_text(store, embedding))
         super().__init__(trainee, PaddedTexts(trainee.model, embedding.pooling), examples, world)
 
     def batch(self, step: int) -> Sequence[Drawn]:
         return self._drawer.draw(self._order.positions(step), self._plan.seed, step)
 
-    def objective(self, path: Any, settled: Settled) -> Contrastive:
+    def loss(self, path: Any, settled: Settled) -> Contrastive:
         assert settled.micro_batch_tokens
         is_auto = self._trainee.setup.micro_batch_tokens == "auto"
         # A size that the user has set, or that followed a lack of memory, is all that may be held at once.
         kept = fitting_tokens(self._appetite, self._free_memory, settled.activation_checkpointing) if is_auto else 0
         return Contrastive(path, self._loss, self._world, settled.micro_batch_tokens, kept, self._trainee.is_sharded)
+
+    def _as_loss(self, output: Tensor) -> Tensor:
+        """The vectors' distance from a fixed point."""
+        point = torch.randn(output.shape[1], generator=torch.Generator().manual_seed(0))
+        return (output - point.to(output.device)).square().sum()
 
     def _row(self, input_ids: list[int]) -> Tokens:
         return Tokens(input_ids)

@@ -1,32 +1,78 @@
 """What a rank does for a language model: its paths through the model, its batches and its objective."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
 
 from regraft.data.examples import EMPTY, Example
 from regraft.data.store import TokenStore
 from regraft.packing.check import changes_logits, objection_to_packing, rows_to_compare
 from regraft.packing.paths import FastPath, ModelPath, PlainPath
 from regraft.packing.tree import grow_tree
-from regraft.training.objective import LanguageModelling
+from regraft.training.objective import Term
 from regraft.training.plan import BatchOrder, Plan
 from regraft.training.setup import Settled
 from regraft.training.task import TrainingTask
 from regraft.training.trainee import Trainee
 from regraft.training.world import World
 
+_FILLER = EMPTY.followed_by([0], [0])
+
+MicroBatchLoss = Callable[[ModelPath, Sequence[Example], Sequence[Example]], Term]
+
+
+@dataclass(frozen=True)
+class ExampleLoss:
+    """A sum over a step's examples, however they fall among processes and micro-batches."""
+
+    of_micro_batch: MicroBatchLoss
+    path: ModelPath
+    micro_batch_tokens: int
+    rank: int = 0
+    ranks: int = 1
+    in_lockstep: bool = False
+    """Under ZeRO-3 a pass needs every process's shards, so one with fewer micro-batches runs weightless ones."""
+
+    def terms(self, batch: Sequence[Example]) -> list[Term]:
+        hands = [[batch[number] for number in hand] for hand in self.path.deal(batch, self.ranks)]
+        own = [self.of_micro_batch(self.path, examples, batch) for examples in self._micro_batches(hands[self.rank])]
+        passes = max(len(self._micro_batches(hand)) for hand in hands) if self.in_lockstep else len(own)
+        fillers = (self.of_micro_batch(self.path, [_FILLER], batch) for _ in range(passes - len(own)))
+        return own + [partial(_weightless, filler) for filler in fillers]
+
+    def _micro_batches(self, hand: list[Example]) -> list[list[Example]]:
+        return [[hand[number] for number in group] for group in self.path.split(hand, self.micro_batch_tokens)]
+
+
+def _weightless(term: Term) -> Tensor:
+    return term() * 0.0
+
 
 class LanguageModelTask(TrainingTask):
-    def __init__(self, trainee: Trainee, store: TokenStore, plan: Plan, world: World) -> None:
+    def __init__(self, trainee: Trainee, store: TokenStore, plan: Plan, world: World, loss: MicroBatchLoss) -> None:
+        self._of_micro_batch = loss
         self._store, self._plan, self._order = store, plan, BatchOrder(store, plan.seed, plan.batch_size)
         super().__init__(trainee, PlainPath(trainee.model), _examples_to_check(store), world)
 
     def batch(self, step: int) -> list[Example]:
         return [self._store[position] for position in self._order.positions(step)]
 
-    def objective(self, path: ModelPath, settled: Settled) -> LanguageModelling:
+    def loss(self, path: ModelPath, settled: Settled) -> ExampleLoss:
         assert settled.micro_batch_tokens
-        world = self._world
-        return LanguageModelling(path, settled.micro_batch_tokens, world.rank, world.size, self._trainee.is_sharded)
+        place = self._world.rank, self._world.size, self._trainee.is_sharded
+        return ExampleLoss(self._of_micro_batch, path, settled.micro_batch_tokens, *place)
+
+    def label_count(self, batch: Sequence[Example]) -> int:
+        return sum(example.label_count for example in batch)
+
+    def chunks_logits(self, path: ModelPath) -> bool:
+        return isinstance(path, FastPath) and path.in_chunks
+
+    def _with_compiled_loss(self, path: FastPath) -> FastPath:
+        return replace(path, loss_kernel=torch.compile(path.loss_kernel, dynamic=True))
 
     def _row(self, input_ids: list[int]) -> Example:
         return EMPTY.followed_by(input_ids[:-1], input_ids[-1:])

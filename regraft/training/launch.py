@@ -8,18 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from regraft.config.embedding import EmbeddingConfig
-from regraft.data.store import TokenStore
-from regraft.data.summary import SUMMARY, DataSummary
 from regraft.errors import OutOfMemoryError
 from regraft.home import home
 from regraft.models.base import Base
+from regraft.objectives.interface import Objective
 from regraft.processes.allocation import current_allocation
 from regraft.processes.hostfile import processes_on_hosts
 from regraft.processes.jobs import OnEvent, request_for, run_job, run_on, share_of_cores
 from regraft.progress import progress
 from regraft.records import Record
-from regraft.training.checkpoints import checkpoint_path, latest_checkpoint
+from regraft.runs.folder import checkpoint_path
+from regraft.training.checkpoints import latest_checkpoint
 from regraft.training.history import Step
 from regraft.training.plan import Plan
 from regraft.training.setup import Settled, Setup
@@ -32,6 +31,7 @@ _TITLE, _TARGET = "Training", "regraft.training.rank:train_rank"
 
 
 class TrainJob(Record):
+    objective: Objective
     base: Base
     initial_adapter: Path
     data: Path
@@ -42,9 +42,8 @@ class TrainJob(Record):
     lr_ratio: float = 1.0
     """LoRA+: B's learning rate, as a multiple of all else's."""
     resume_from: Path | None = None
-    embedding: EmbeddingConfig = EmbeddingConfig()
-    negatives: Path | None = None
-    """The file of those that were mined."""
+    settings: dict[str, Any] = {}
+    """The objective's own."""
     pause_at: int | None = None
     """A step before the plan's last, at which to save and stop."""
 
@@ -69,14 +68,8 @@ def ensure_trained(job: TrainJob, on_step: Callable[[Step], None] = lambda step:
 
 
 def _leaner_job(job: TrainJob, used: Settled | None) -> TrainJob:
-    if job.base.headless:
-        longest, rows = (
-            DataSummary.load(job.data / SUMMARY).max_length,
-            job.plan.batch_size * (job.embedding.group_size + 1),
-        )
-    else:
-        longest, rows = int(TokenStore(job.data).index["length"].max()), job.plan.batch_size
-    if (remedy := leaner(job.setup, used, longest, rows)) is None:
+    longest, sequences, *_ = job.objective.row_sizes(job)
+    if (remedy := leaner(job.setup, used, longest, sequences * job.plan.batch_size)) is None:
         raise OutOfMemoryError(
             f"Training ran out of memory even with activation checkpointing, on rows of up to {longest:,} tokens. "
             "Lower data.max_length, set model.quantization: nf4, or use train.zero: 3 with more GPUs or offload_param."

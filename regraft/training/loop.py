@@ -12,7 +12,7 @@ import torch
 from regraft.errors import RegraftError
 from regraft.training.engine import Engine
 from regraft.training.history import Step
-from regraft.training.objective import Objective, Term
+from regraft.training.objective import StepLoss, Term
 from regraft.training.plan import Plan
 from regraft.training.world import World
 
@@ -21,7 +21,7 @@ Prepared = TypeVar("Prepared")
 
 def train_steps(
     engine: Engine,
-    objective: Objective[Any],
+    loss: StepLoss[Any],
     batch_of: Callable[[int], Sequence[Sized]],
     plan: Plan,
     world: World,
@@ -31,7 +31,7 @@ def train_steps(
 
     def prepare(step: int) -> tuple[int, int, list[Term]]:
         batch = batch_of(step)
-        return step, sum(map(len, batch)), objective.terms(batch)
+        return step, sum(map(len, batch)), loss.terms(batch)
 
     started = time.perf_counter()
     for step, tokens, terms in _one_ahead(prepare, range(steps_done + 1, plan.steps + 1), world):

@@ -9,7 +9,7 @@ from regraft.training.launch import TrainJob
 from regraft.training.loop import train_steps
 from regraft.training.measures import Survey, Timing, TimingJob
 from regraft.training.rank import enable_lora_dropout, started_rank
-from regraft.training.task import TrainingTask, chunks_logits
+from regraft.training.task import TrainingTask
 
 # The heaviest step is looked for among so many.
 _STEPS_SEEN = 100
@@ -31,12 +31,12 @@ def survey_rank(job: TrainJob) -> Iterator[Survey]:
             trained=trainee.adapter.size,
             table=trainee.model.config.get_text_config().vocab_size * (job.base.shape.hidden_size or 0),
             appetite=appetite,
-            chunked_logits=chunks_logits(path),
+            chunked_logits=task.chunks_logits(path),
             chunk=CHUNK,
             longest_row=task.longest_row,
             heaviest_step=heaviest,
             step_tokens=task.computed_tokens_of(task.batch(heaviest), path),
-            step_labels=sum(getattr(row, "label_count", 0) for row in task.batch(heaviest)),
+            step_labels=task.label_count(task.batch(heaviest)),
         )
         if world.is_first:
             yield survey
@@ -50,9 +50,9 @@ def time_rank(job: TimingJob) -> Iterator[Timing]:
         path, settled = rank.task.choose_path()
         keep_freed_memory()
         enable_lora_dropout(rank.trainee.model)
-        plan, objective = job.training.plan.model_copy(update={"steps": len(order)}), rank.task.objective(path, settled)
+        plan, loss = job.training.plan.model_copy(update={"steps": len(order)}), rank.task.loss(path, settled)
         steps = train_steps(
-            rank.engine, objective, lambda step: rank.task.batch(order[(step - 1) % len(order)]), plan, rank.world, 0
+            rank.engine, loss, lambda step: rank.task.batch(order[(step - 1) % len(order)]), plan, rank.world, 0
         )
         timed = list(steps)[len(job.warm_up) :]
         timing = Timing(

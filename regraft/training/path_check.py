@@ -1,24 +1,26 @@
 """Tests a way of computing against the model's own forward pass, on the run's own rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from regraft.packing.check import TOLERANCES
-from regraft.packing.embedding_paths import EmbeddingPath
-from regraft.packing.paths import ModelPath
+from regraft.packing.paths import ForwardPath
 from regraft.training.trainee import Trainee
 
-AnyPath = ModelPath | EmbeddingPath
+AnyPath = ForwardPath[Any]
 
 
 class Reference:
     """The loss and the gradient of some rows, computed one by one on the plain path."""
 
-    def __init__(self, trainee: Trainee, plain: AnyPath, examples: Sequence[Any]) -> None:
-        self._trainee, self._examples = trainee, examples
+    def __init__(
+        self, trainee: Trainee, plain: AnyPath, examples: Sequence[Any], as_loss: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._trainee, self._examples, self._as_loss = trainee, examples, as_loss
         self._loss, self._gradient = self._compute(plain, [[example] for example in examples])
 
     def objection_to(self, path: AnyPath) -> str | None:
@@ -34,19 +36,11 @@ class Reference:
         adapter, total = self._trainee.adapter, 0.0
         with _active_lora(self._trainee), path.in_use():
             for examples in micro_batches:
-                loss = _as_loss(path.stage(examples)())
+                loss = self._as_loss(path.stage(examples)())
                 adapter.accumulate(loss)
                 self._trainee.release()
                 total += loss.item()
         return total, adapter.take_gradient()
-
-
-def _as_loss(output: torch.Tensor) -> torch.Tensor:
-    """An embedder's path gives vectors. Their distance from a fixed point stands in for a loss."""
-    if output.ndim == 0:
-        return output
-    point = torch.randn(output.shape[1], generator=torch.Generator().manual_seed(0))
-    return (output - point.to(output.device)).square().sum()
 
 
 @contextmanager

@@ -2,20 +2,27 @@
 
 import math
 from functools import lru_cache
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.config import Config
-from regraft.config.schema import Precision, Schedule, TrainConfig
+from regraft.config.schema import LoraConfig, Precision, Schedule, TrainConfig
 from regraft.config.types import Auto
-from regraft.data.embedding.groups import GroupStore
-from regraft.data.store import TokenStore
 from regraft.models.base import Shape
 from regraft.records import Record
-from regraft.training.defaults import defaults_for
+from regraft.training.defaults import Defaults
 
-Store = TokenStore | GroupStore
+
+class Store(Protocol):
+    """An objective's training items on disk."""
+
+    @property
+    def index(self) -> NDArray[Any]:
+        """A record for each item, with its "weight"."""
+
+    def pools(self) -> list[NDArray[np.intp]]:
+        """Positions, in an order that does not depend on the files'. A batch is drawn from one pool."""
 
 
 class Plan(Record):
@@ -77,15 +84,14 @@ def _shuffle(by_weight: dict[float, NDArray[np.intp]], random: np.random.RandomS
     return random.permutation(np.concatenate(drawn))
 
 
-def make_plan(config: Config, store: Store, shape: Shape) -> Plan:
-    train, defaults = config.train, defaults_for(store)
-    per_epoch = BatchOrder(store, config.seed, train.batch_size).steps_per_epoch
+def make_plan(train: TrainConfig, lora: LoraConfig, seed: int, store: Store, defaults: Defaults, shape: Shape) -> Plan:
+    per_epoch = BatchOrder(store, seed, train.batch_size).steps_per_epoch
     epochs = defaults.epochs(per_epoch) if train.epochs == "auto" else train.epochs
     resolved = {
-        "seed": config.seed,
+        "seed": seed,
         "precision": stated_precision(train),
         "steps": train.max_steps or max(1, math.ceil(round(epochs * per_epoch, 6))),
-        "lr": defaults.lr(shape.hidden_size, config.lora) if train.lr == "auto" else train.lr,
+        "lr": defaults.lr(shape.hidden_size, lora) if train.lr == "auto" else train.lr,
     }
     return Plan(**train.model_dump(include=set(Plan.model_fields)) | resolved)
 

@@ -12,17 +12,14 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from torch import nn
 
-from regraft.data.store import TokenStore
 from regraft.errors import StoppedError
 from regraft.lora.files import ADAPTER_WEIGHTS
 from regraft.models.card import CARD, Card
 from regraft.models.loading import Model
 from regraft.models.machine import keep_freed_memory, resolve_precision
 from regraft.training.checkpoints import OPTIMIZER, STATE, TrainingState
-from regraft.training.embedder import EmbedderTask
 from regraft.training.engine import Engine
 from regraft.training.history import Step, append_step, rewind_history
-from regraft.training.language_model import LanguageModelTask
 from regraft.training.launch import TrainJob
 from regraft.training.loop import train_steps
 from regraft.training.saving import Saver
@@ -54,7 +51,7 @@ def train_rank(job: TrainJob) -> Iterator[Settled | Step]:
             yield settled
         keep_freed_memory()
         enable_lora_dropout(rank.trainee.model)
-        steps = train_steps(rank.engine, task.objective(path, settled), task.batch, job.plan, world, state.steps)
+        steps = train_steps(rank.engine, task.loss(path, settled), task.batch, job.plan, world, state.steps)
         saver = Saver(job, rank.card, rank.engine, world)
         due = islice(steps, job.last_step - state.steps)
         yield from _record(due, job, state.model_copy(update=settled.model_dump()), saver, world)
@@ -67,14 +64,8 @@ def started_rank(job: TrainJob) -> Iterator[Rank]:
     trainee = load_trainee(job, precision, world)
     engine, state = _start_engine(job, trainee, world)
     card = Card.load(job.initial_adapter / CARD).model_copy(update={"precision": precision})
-    with _task_of(job, card, trainee, world) as task:
+    with job.objective.training_task(trainee, job, world) as task:
         yield Rank(world, trainee, engine, task, state, card)
-
-
-def _task_of(job: TrainJob, card: Card, trainee: Trainee, world: World) -> TrainingTask:
-    if embedding := card.prompt_format.embedding:
-        return EmbedderTask(trainee, job, embedding, world)
-    return LanguageModelTask(trainee, TokenStore(job.data), job.plan, world)
 
 
 def _record(steps: Iterator[Step], job: TrainJob, state: TrainingState, saver: Saver, world: World) -> Iterator[Step]:

@@ -8,6 +8,7 @@ from regraft import folders
 from regraft.lora.files import ADAPTER_WEIGHTS
 from regraft.lora.folding import trained_part
 from regraft.models.card import CARD, Card
+from regraft.runs.folder import checkpoint_path
 from regraft.training import checkpoints
 from regraft.training.checkpoints import OPTIMIZER, STATE, TrainingState
 from regraft.training.engine import Engine
@@ -32,7 +33,7 @@ class Saver:
     def save(self, state: TrainingState) -> None:
         job, trained, moments = self._job, self._engine.weights(), self._engine.moments()
         if self._world.is_first:
-            with folders.publish(checkpoints.checkpoint_path(job.checkpoints, state.steps)) as out:
+            with folders.publish(checkpoint_path(job.checkpoints, state.steps)) as out:
                 checkpoints.copy_adapter(job.initial_adapter, out, leave_out=(ADAPTER_WEIGHTS,))
                 save_file(
                     _folded(load_file(job.initial_adapter / ADAPTER_WEIGHTS), trained),

@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from regraft.config import Config
 from regraft.config.schema import TrainConfig
 from regraft.config.types import Auto
 from regraft.errors import InputError
@@ -66,8 +65,7 @@ class Settled(Record):
         return ", ".join(["the fast path" if self.fast_path else "the plain path", *sizes, *filter(extras.get, extras)])
 
 
-def make_setup(config: Config, plan: Plan) -> Setup:
-    train = config.train
+def make_setup(train: TrainConfig, plan: Plan, is_quantized: bool) -> Setup:
     hosts = read_hostfile(train.hostfile) if train.hostfile else {}
     ranks = _count_ranks(train, hosts)
     setup = Setup(
@@ -76,11 +74,11 @@ def make_setup(config: Config, plan: Plan) -> Setup:
         hosts=hosts,
         compile_cache=home("cache", "compiled") / "inductor",
         deepspeed=deepspeed_config(train, plan, ranks),
-        may_shard=is_stage_open(train) and not config.model.quantization,
+        may_shard=is_stage_open(train) and not is_quantized,
     )
-    if config.model.quantization:
+    if is_quantized:
         require_bitsandbytes()
-    _refuse_under_stage_3(setup, is_quantized=bool(config.model.quantization))
+    _refuse_under_stage_3(setup, is_quantized)
     return setup
 
 

@@ -4,22 +4,20 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from regraft.models.blocks import find_blocks, replaced_forwards
 from regraft.models.products import use_quick_products
 from regraft.packing.check import explained
-from regraft.packing.paths import FastPath
 from regraft.training.appetite import measure_appetite
 from regraft.training.compiling import compiled_blocks, objection_to_compiled, repays_compiling
 from regraft.training.fused_lora import fused_lora, fuses_every_matrix
 from regraft.training.fused_norm import fused_norms
-from regraft.training.objective import Objective
+from regraft.training.objective import StepLoss
 from regraft.training.path_check import AnyPath, Reference
 from regraft.training.setup import Settled
 from regraft.training.sizing import Appetite, choose_sizes
@@ -32,7 +30,7 @@ log = logging.getLogger(__name__)
 class TrainingTask(ExitStack, ABC):
     """What it does to the model holds until it is closed. Every rank must use one.
 
-    A subclass brings what depends on the task: the two paths, the batches and the objective.
+    Each objective has a subclass, which brings the two paths, the batches and the loss.
     """
 
     def __init__(self, trainee: Trainee, plain: AnyPath, examples: Sequence[Any], world: World) -> None:
@@ -49,7 +47,7 @@ class TrainingTask(ExitStack, ABC):
     def batch(self, step: int) -> Sequence[Sized]: ...
 
     @abstractmethod
-    def objective(self, path: Any, settled: Settled) -> Objective[Any]: ...
+    def loss(self, path: Any, settled: Settled) -> StepLoss[Any]: ...
 
     @abstractmethod
     def _row(self, input_ids: list[int]) -> Any: ...
@@ -69,7 +67,7 @@ class TrainingTask(ExitStack, ABC):
         if objection is None:
             fast, reference = self._fast_path(), self._reference()
             if self._wants_compiling(fast):
-                compiled = _with_compiled_loss(fast)
+                compiled = self._with_compiled_loss(fast)
                 if (problem := self._try(compiled, reference, compiling=True)) is None:
                     return self._settle(compiled, compiled=True)
                 log.warning("Training goes on without compiling. With it, %s.", problem)
@@ -91,6 +89,20 @@ class TrainingTask(ExitStack, ABC):
     def computed_tokens_of(self, batch: Sequence[Any], path: Any) -> int:
         return sum(map(len, batch))
 
+    def label_count(self, batch: Sequence[Any]) -> int:
+        """The tokens that need logits."""
+        return 0
+
+    def chunks_logits(self, path: Any) -> bool:
+        return False
+
+    def _with_compiled_loss(self, path: Any) -> Any:
+        return path
+
+    def _as_loss(self, output: Tensor) -> Tensor:
+        """Makes a number of what a path gives, by which the paths are compared."""
+        return output
+
     def _appetite_on(self, path: AnyPath) -> Appetite:
         def run(rows: list[list[int]]) -> object:
             return path.stage(list(map(self._row, rows)))()
@@ -105,7 +117,7 @@ class TrainingTask(ExitStack, ABC):
 
     def _reference(self) -> Reference:
         with self._checkpointing(self._plain):
-            return Reference(self._trainee, self._plain, self._examples)
+            return Reference(self._trainee, self._plain, self._examples, self._as_loss)
 
     def _wants_compiling(self, path: AnyPath) -> bool:
         wanted = self._trainee.setup.compile
@@ -138,7 +150,7 @@ class TrainingTask(ExitStack, ABC):
         return (objection or "another rank's check failed") if self._world.any(objection is not None) else None
 
     def _sizes(self, path: AnyPath) -> tuple[int, bool]:
-        appetite = self._appetite._replace(logits=0) if chunks_logits(path) else self._appetite
+        appetite = self._appetite._replace(logits=0) if self.chunks_logits(path) else self._appetite
         setup, holds_weights = self._trainee.setup, not (self._is_all_fused and path is not self._plain)
         if self._trainee.is_sharded and holds_weights and setup.activation_checkpointing == "auto":
             setup = setup.model_copy(update={"activation_checkpointing": True})
@@ -162,13 +174,3 @@ class TrainingTask(ExitStack, ABC):
             micro_batch_tokens=tokens,
             activation_checkpointing=checkpointing,
         )
-
-
-def chunks_logits(path: AnyPath) -> bool:
-    return isinstance(path, FastPath) and path.in_chunks
-
-
-def _with_compiled_loss(path: AnyPath) -> AnyPath:
-    return (
-        replace(path, loss_kernel=torch.compile(path.loss_kernel, dynamic=True)) if isinstance(path, FastPath) else path
-    )

@@ -52,7 +52,7 @@ def load_trainee(job: TrainJob, precision: Precision, world: World) -> Trainee:
     weights = ParameterCounts.load(job.initial_adapter / PARAMETER_COUNTS).total
     setup = settle_stage(job.setup, weights * BYTES[precision], world.device_memory(), world.device.type)
     if setup.zero < 3 and not Card.load(job.initial_adapter / CARD).quantization:
-        model = load_model(base.folder, precision, base.trust_remote_code, world.device, base.headless)
+        model = load_model(base.folder, precision, base.trust_remote_code, world.device, base.head)
         model = _with_adapter(model, job, keep=lambda weight: weight.to(dtype))
         return Trainee(model, FlatAdapter(model, dtype), setup, weights)
     mapped = MappedModel.of(base, precision, scratch=job.history.parent)

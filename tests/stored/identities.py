@@ -1,7 +1,7 @@
 """Configs whose run names and digests must never change: skipped nights, resuming and rollbacks are keyed by them."""
 
 from regraft import load_config
-from regraft.scheduling.intake import rehearse_intake, take_in
+from regraft.runs.validation import RunInputs
 
 LABELS = {"data.train": "all.jsonl", "data.prompt": "{text}\n", "data.completion": "{label}"}
 PAIRS = {"model.base": "org/encoder", "data.train": "pairs.jsonl"}
@@ -34,8 +34,8 @@ CONFIGS = {
 
 def identity_of(overrides):
     config = load_config(overrides={"name": "golden", "model.base": "org/tiny"} | overrides)
-    intake = take_in(config)
-    run, request = rehearse_intake(config, intake), intake.request
+    inputs = RunInputs(config)
+    run, request = inputs.validate(), inputs.request
     return {
         "run": run.name,
         "rows": run.data.summary.counts.digest,

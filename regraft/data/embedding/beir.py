@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from regraft.data.embedding.layouts import GRADES, passage_of
 from regraft.data.readers import format_suffix
-from regraft.data.rows import Fields, Row
+from regraft.data.rows import Fields, Row, with_plain_names
 from regraft.data.templates import as_text
 from regraft.errors import InputError
 
+GRADES = "pos_grades"
+_PASSAGES = ("text", "passage", "document", "content", "contents")
 QRELS = "qrels"
 SPLITS = {"train": ["train"], "eval": ["test", "dev"]}
 
@@ -107,3 +108,12 @@ def _cell(row: Row, names: tuple[str, ...]) -> str:
         if name in row.fields:
             return as_text(row.fields[name])
     raise InputError(f"{row.origin}: BEIR's layout needs the column '{names[0]}'. Add it, or correct the header.")
+
+
+def passage_of(row: Row) -> str:
+    """Of a corpus, with its title before it."""
+    fields = with_plain_names(row.fields)
+    if not (column := next((name for name in _PASSAGES if name in fields), None)):
+        raise row.error(f"a passage needs one of the columns {', '.join(_PASSAGES)}. Rename the one that holds it")
+    title, text = as_text(fields.get("title")), as_text(fields[column])
+    return f"{title} {text}".strip() if title else text

@@ -7,11 +7,12 @@ from pathlib import Path
 from regraft.config import Config
 from regraft.data.embedding import formats
 from regraft.data.embedding.groups import GroupStore, GroupWriter
-from regraft.data.embedding.held_out import HeldOutWriter, corpus_files, held_out_digest, read_corpus
-from regraft.data.embedding.layouts import Judged, PairLayout, ScoredPair, is_flag_embedding
+from regraft.data.embedding.held_out import HeldOutWriter, held_out_digest, read_corpus
+from regraft.data.embedding.layouts import Judged, PairLayout, ScoredPair, is_flag_embedding, shares_negatives
 from regraft.data.embedding.texts import TextEncoder
 from regraft.data.files import DataFile
 from regraft.data.rows import Row
+from regraft.data.sources import DataFiles, corpus_files
 from regraft.data.split import Grouper, sided_files
 from regraft.data.summary import SUMMARY, DataCounts, DataSummary
 from regraft.data.tally import NOTHING_HELD_OUT, OVERLAP, Tally
@@ -25,10 +26,9 @@ _ROWS_AT_ONCE = 512
 
 
 class EmbeddingBuilder:
-    def __init__(
-        self, config: Config, base: Base, files: tuple[list[DataFile], list[DataFile], list[DataFile]], parents: Parents
-    ) -> None:
-        self._config, self._base, (self._train, self._held_out, self._corpus) = config, base, files
+    def __init__(self, config: Config, base: Base, files: DataFiles, parents: Parents) -> None:
+        self._config, self._base = config, base
+        self._train, self._held_out, self._corpus = files.train, files.held_out, files.corpus
         self._new_tokens = list(dict.fromkeys([*parents.tokens, *formats.new_tokens_of(config)]))
         self._tokenizer = load_tokenizer(parents.tokenizer or base.folder, base.trust_remote_code, self._new_tokens)
         bases_own = load_tokenizer(base.folder, base.trust_remote_code) if parents.tokenizer else self._tokenizer
@@ -82,8 +82,8 @@ class EmbeddingBuilder:
                 "evaluate.sets. To train on its good pairs, keep only those, without the score"
             )
         # FlagEmbedding's files are tasks of their own. Plain pairs may be one export in many files.
-        pool = int(file.address[:15], 16) if is_flag_embedding(row.fields) else file.shares_negatives
-        groups.add(sample, row.id, file.weight, pool, file.shares_negatives)
+        pool = int(file.address[:15], 16) if is_flag_embedding(row.fields) else shares_negatives(file)
+        groups.add(sample, row.id, file.weight, pool, shares_negatives(file))
         self._trained_queries.extend(sample.hashes)
 
     def _count(self, store: GroupStore, encoder: TextEncoder, out: Path) -> DataCounts:

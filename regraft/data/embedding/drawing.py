@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from regraft.config.embedding import EmbeddingConfig
 from regraft.data.embedding.groups import Group, GroupStore
 from regraft.data.embedding.solved import count_fitting, example_from
 from regraft.data.embedding.texts import TextEncoder, Tokens
+from regraft.records import Record
 
 
 @dataclass(frozen=True)
@@ -95,3 +97,9 @@ class Drawer:
     def _some(self, solved: list[str], group: Group, random: RandomState) -> list[str]:
         fitting = count_fitting(solved, group.query.instruction, self._encoder)
         return solved[: random.randint(fitting + 1)]
+
+
+class TrainingSettings(Record):
+    config: EmbeddingConfig
+    negatives: Path | None
+    """The file of those that were mined."""

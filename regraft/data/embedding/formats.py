@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from regraft.config import Config
 from regraft.config.embedding import INSTRUCTION_SLOT, EmbeddingConfig
 from regraft.data.embedding.groups import GroupStore
-from regraft.data.embedding.layouts import is_for_an_embedder
 from regraft.data.embedding.solved import fixed_examples
 from regraft.data.embedding.texts import TextEncoder
-from regraft.data.files import DataFile, rows_of
-from regraft.data.layouts import infer_task
-from regraft.data.rows import RowError
 from regraft.errors import InputError
 from regraft.models.base import Shape, read_shape
-from regraft.models.card import embedding_format_of
+from regraft.models.card import read_card
 from regraft.models.embedding_format import IN_CONTEXT_PROMPT, IN_CONTEXT_TOKENS, EmbeddingFormat
 from regraft.models.sentence_files import SentenceSettings, read_sentence_files
 from regraft.models.tokenizer import load_tokenizer
@@ -28,22 +23,6 @@ if TYPE_CHECKING:
 _USUAL_INSTRUCTION = "Given a query, find the passages that answer it."
 _RESERVED_POSITIONS = 2  # RoBERTa and its kin count from 2.
 _FOR_LANGUAGE_MODELS = ("text", "system", "chat_template", "chat_template_args", "allow_special_tokens")
-
-
-def states_an_embedder(config: Config) -> bool:
-    return config.task == "embedding" or bool(config.embedding_keys)
-
-
-def wants_an_embedder(config: Config, find_files: Callable[[], list[DataFile]]) -> bool:
-    """The data is looked at only if the config leaves it open."""
-    if config.task or config.embedding_keys or config.data.prompt or config.data.text:
-        return states_an_embedder(config)
-    fields = next(rows_of(find_files()[0])).fields
-    try:
-        infer_task(fields, config.data)
-    except RowError:
-        return is_for_an_embedder(fields)
-    return False
 
 
 def new_tokens_of(config: Config) -> list[str]:
@@ -112,3 +91,8 @@ def _refuse_misfits(config: Config, own: EmbeddingFormat, shape: Shape) -> None:
         raise InputError("embedding.query_prompt: this model takes in-context queries. Use embedding.instruction.")
     if shape.hidden_size and max(settings.dimensions, default=0) > shape.hidden_size:
         raise InputError(f"embedding.dimensions: the model's vectors have only {shape.hidden_size}. List lower ones.")
+
+
+def embedding_format_of(folder: Path) -> EmbeddingFormat | None:
+    card = read_card(folder)
+    return card.prompt_format.embedding if card else None

@@ -1,12 +1,13 @@
 """Writes the rows that an embedder is scored on, and beside them the corpus that it must search."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from regraft.data.embedding.layouts import Judged, PairLayout, ScoredPair, Text, passage_of
+from regraft.data.embedding.beir import passage_of
+from regraft.data.embedding.layouts import Judged, PairLayout, ScoredPair, Text
 from regraft.data.embedding.passages import CORPUS, Passages, PassageWriter
 from regraft.data.eval_rows import EVAL_ROWS, EvalRow, digest_of, read_eval_rows, sample
 from regraft.data.files import DataFile, rows_of
@@ -41,12 +42,6 @@ class HeldOutWriter(ExitStack):
         if not isinstance(sample, self._kind):
             raise row.error("scored pairs and queries are mixed here. Move one kind to a set in evaluate.sets")
         self._lines.write(replace(self._grouper.for_evaluation(row), fields=sample.for_evaluation()).to_line())
-
-
-def corpus_files(own: list[DataFile], data: Iterable[DataFile]) -> list[DataFile]:
-    """The user's own, or else those of the BEIR folders among the data."""
-    files = own or [file.corpus for file in data if file.corpus]
-    return list({file.digest: file for file in files}.values())
 
 
 def read_corpus(files: list[DataFile]) -> Iterator[Text]:

@@ -8,18 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from regraft.data.embedding.beir import GRADES, passage_of
+from regraft.data.files import DataFile
 from regraft.data.rows import Fields, Row, RowError, short_hash, with_plain_names
 from regraft.data.templates import Template, as_text
 
-GRADES = "pos_grades"
-
+_NO_SHARED_NEGATIVES = re.compile(r"no_in_batch_neg(/[^/]*|(\.\w+)+)$")
 _QUERIES = ("query", "anchor", "question", "sentence1", "text1")
 _POSITIVES = ("pos", "positive", "positives", "answer", "passage", "document", "sentence2", "text2")
 _NEGATIVE = re.compile(r"neg|(hard_)?negatives?(_?\d+)?")
 _LIST_COLUMN = re.compile(r"pos|neg|.*s")
 _QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'|\"(?:[^\"\\]|\\.)*\"")
 _SCORES = ("score", "label", "similarity")
-_PASSAGES = ("text", "passage", "document", "content", "contents")
 _SYMMETRIC_TYPES = ("symmetric_sts", "symmetric_clustering")
 
 
@@ -137,6 +137,11 @@ def is_for_an_embedder(fields: Fields) -> bool:
     return bool(_first(fields, _QUERIES[:2]) and has_passages) or {"sentence1", "sentence2", "score"} <= set(fields)
 
 
+def shares_negatives(file: DataFile) -> bool:
+    """By FlagEmbedding's rule, which reads the name of the file and of its folder."""
+    return not _NO_SHARED_NEGATIVES.search(file.label)
+
+
 def is_flag_embedding(fields: Fields) -> bool:
     return "pos" in fields
 
@@ -147,15 +152,6 @@ def words_hash(text: str) -> int:
 
 def _pair_hash(one: str, other: str) -> int:
     return short_hash(sorted([one.split(), other.split()]))
-
-
-def passage_of(row: Row) -> str:
-    """Of a corpus, with its title before it."""
-    fields = with_plain_names(row.fields)
-    if not (column := _first(fields, _PASSAGES)):
-        raise row.error(f"a passage needs one of the columns {', '.join(_PASSAGES)}. Rename the one that holds it")
-    title, text = as_text(fields.get("title")), as_text(fields[column])
-    return f"{title} {text}".strip() if title else text
 
 
 def query_of(row: Row) -> Text:

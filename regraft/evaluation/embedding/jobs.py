@@ -7,16 +7,16 @@ from numpy.typing import NDArray
 
 import regraft
 from regraft import folders
-from regraft.data.embedding.passages import CORPUS, Passages
+from regraft.data.embedding.passages import CORPUS, TRAINED, Passages
 from regraft.data.eval_rows import RowSet
 from regraft.evaluation.contestant import Contestant
 from regraft.evaluation.jobs import Sitting, run_with_progress, shares_for
 from regraft.models.embedding_format import EmbeddingFormat
+from regraft.models.machine import resolve_precision
 from regraft.records import Record, StoredRecord, digest
+from regraft.runs.run import Run
 
 VECTORS, NEGATIVES, BASELINE = "vectors.f32", "negatives.npy", "bm25.json"
-
-_MODULE = "regraft.evaluation.embedding"
 
 
 class CorpusVectors(Record):
@@ -48,7 +48,7 @@ class CorpusVectors(Record):
         def build(out: Path) -> None:
             shares = shares_for([self.contestant])
             job = VectorJob(vectors=self, shares=len(shares), out=out / VECTORS)
-            run_with_progress("Embedding", f"{_MODULE}.scoring:embed_corpus", job, shares)
+            run_with_progress("Embedding", "regraft.evaluation.embedding.scoring:embed_corpus", job, shares)
 
         folders.cached("vectors", self.key, build)
 
@@ -95,7 +95,9 @@ def ensure_mined(job: MiningJob) -> bool:
 
     def build(out: Path) -> None:
         job.vectors.ensure()
-        run_with_progress("Mining", f"{_MODULE}.mining:mine", job.model_copy(update={"out": out / NEGATIVES}))
+        run_with_progress(
+            "Mining", "regraft.evaluation.embedding.mining:mine", job.model_copy(update={"out": out / NEGATIVES})
+        )
 
     with folders.locked(job.file.parent):
         return folders.ensure(job.file.parent, job.key, build)
@@ -104,8 +106,26 @@ def ensure_mined(job: MiningJob) -> bool:
 def bm25_baseline(rows: RowSet, limit: int | None) -> dict[str, float]:
     def build(out: Path) -> None:
         job = BaselineJob(rows=rows.path, limit=limit, out=out / BASELINE)
-        run_with_progress("BM25", f"{_MODULE}.bm25:score_baseline", job)
+        run_with_progress("BM25", "regraft.evaluation.embedding.bm25:score_baseline", job)
 
     return Baseline.load(
         folders.cached("bm25", digest(regraft.__version__, rows.digest, limit), build) / BASELINE
     ).metrics
+
+
+def mining_job(run: Run) -> MiningJob | None:
+    settings, summary, base = run.config.embedding, run.data.summary, run.base
+    if not (settings.mine_negatives and (embedding := summary.prompt_format.embedding)):
+        return None
+    miner = Contestant(
+        title="the base",
+        folder=base.folder,
+        content=base.pin.revision,
+        card=None,
+        # The precision in which evaluation will load it, so that the two share the corpus's vectors.
+        dtype=resolve_precision(run.plan.precision),
+        trust_remote_code=base.trust_remote_code,
+    )
+    vectors = CorpusVectors(contestant=miner, embedding=embedding, folder=run.data.folder, name=TRAINED)
+    count, margin = settings.mine_negatives, settings.mining_margin
+    return MiningJob(vectors=vectors, count=count, margin=margin, rows_digest=summary.tokens_digest)

@@ -12,6 +12,7 @@ from regraft.evaluation.embedding.jobs import MiningJob
 from regraft.evaluation.embedding.search import QUERIES_AT_ONCE, Best, dot_products
 from regraft.evaluation.jobs import Advance
 from regraft.evaluation.loaded import LoadedModel
+from regraft.models.base import NO_HEAD
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ _SPARE = 32
 
 def mine(job: MiningJob) -> Iterator[Advance]:
     store = GroupStore(job.vectors.folder)
-    embedder = Embedder(LoadedModel(job.vectors.contestant, headless=True), job.vectors.embedding)
+    embedder = Embedder(LoadedModel(job.vectors.contestant, NO_HEAD), job.vectors.embedding)
     order, mined = store.canonical_order(), np.zeros((len(store), job.count), "<u8")
     for start in range(0, len(order), QUERIES_AT_ONCE):
         groups = [store[position] for position in order[start : start + QUERIES_AT_ONCE]]

@@ -1,5 +1,6 @@
 """The command's side of `regraft predict` for an embedder: a text or a whole file, written to Parquet."""
 
+import json
 import logging
 import tempfile
 from pathlib import Path
@@ -14,6 +15,8 @@ from regraft.evaluation.contestant import Contestant
 from regraft.evaluation.jobs import run_with_progress
 from regraft.home import home, user_path
 from regraft.models.embedding_format import EmbeddingFormat
+from regraft.objectives.embedding.evaluation import own_embedding_format
+from regraft.objectives.interface import PredictRequest
 from regraft.records import Record
 
 log = logging.getLogger(__name__)
@@ -46,34 +49,36 @@ class EmbeddingJob(Record):
     out: Path = Path()
 
 
-def plan_embedding(
-    contestant: Contestant,
-    registered: tuple[str, int] | None,
-    given: tuple[str | None, str | None],
-    role: Role | None,
-    dimensions: int | None,
-) -> EmbeddingJob:
-    """`given` is a text or else a file. Unless `role` says otherwise, a text is a query and a file holds passages."""
-    (text, file), embedding, origin = (
-        given,
-        contestant.own_embedding_format(),
-        contestant.card and contestant.card.origin,
-    )
-    if dimensions and dimensions not in embedding.dimensions:
+def predict(model: Contestant, request: PredictRequest) -> tuple[dict[str, Any], list[str]]:
+    if request.dimensions == 0:
+        raise InputError("--dimensions is 0, which leaves no vector. Raise it.")
+    job = _plan_embedding(model, request)
+    if request.out:
+        written = embed_to_file(job, request.out)
+        return written, ["Wrote {rows:,} {role} vectors of {model_version} to {out}.".format(**written)]
+    rows = embed_to_rows(job)
+    lines = [json.dumps(row if request.file else row["embedding"], ensure_ascii=False) for row in rows]
+    return {"predictions": rows, **job.stamp.model_dump()}, lines
+
+
+def _plan_embedding(model: Contestant, request: PredictRequest) -> EmbeddingJob:
+    """Unless the request says otherwise, a text is a query and a file holds passages."""
+    embedding, origin, registered = own_embedding_format(model), model.card and model.card.origin, request.registered_as
+    if (dimensions := request.dimensions) and dimensions not in embedding.dimensions:
         log.warning("The model was not trained for vectors of %d dimensions. See embedding.dimensions.", dimensions)
-    unregistered = origin.model_id if origin else contestant.content[:12]
+    unregistered = origin.model_id if origin else model.content[:12]
     stamp = Stamp(
         model_version="{}/{}".format(*registered) if registered else unregistered,
         name=registered[0] if registered else origin and origin.name,
         version=registered and registered[1],
         run=origin and origin.model_id,
-        content=contestant.content,
-        role=role or ("passage" if file else "query"),
+        content=model.content,
+        role=request.role or ("passage" if request.file else "query"),
         similarity=embedding.similarity,
     )
-    files = find_files(file, "corpus", "--file") if file else []
+    files = find_files(request.file, "corpus", "--file") if request.file else []
     return EmbeddingJob(
-        contestant=contestant, embedding=embedding, stamp=stamp, dimensions=dimensions, text=text, files=files
+        contestant=model, embedding=embedding, stamp=stamp, dimensions=dimensions, text=request.text, files=files
     )
 
 

@@ -13,6 +13,7 @@ from regraft.evaluation.embedding.search import QUERIES_AT_ONCE, dot_products, s
 from regraft.evaluation.jobs import Advance, Sitting
 from regraft.evaluation.loaded import LoadedModel, take_share
 from regraft.evaluation.outcomes import Outcome, Outcomes
+from regraft.models.base import NO_HEAD
 from regraft.models.trained_rows import TrainedRows
 
 TEXTS_AT_ONCE = 256
@@ -23,7 +24,7 @@ _COSINE_TEMPERATURE = 0.05
 
 def embed_corpus(job: VectorJob) -> Iterator[Advance]:
     share, passages, contestant = take_share(), job.vectors.passages, job.vectors.contestant
-    embedder = Embedder(LoadedModel(contestant, headless=True), job.vectors.embedding)
+    embedder = Embedder(LoadedModel(contestant, NO_HEAD), job.vectors.embedding)
     with os.fdopen(os.open(job.out, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as out:  # Every share writes its own part.
         for start in range(share * TEXTS_AT_ONCE, len(passages), job.shares * TEXTS_AT_ONCE):
             end = min(start + TEXTS_AT_ONCE, len(passages))

@@ -7,7 +7,8 @@ from itertools import count, islice
 import pyarrow
 import pyarrow.parquet
 
-from regraft.data.embedding.layouts import Text, passage_of, query_of
+from regraft.data.embedding.beir import passage_of
+from regraft.data.embedding.layouts import Text, query_of
 from regraft.data.files import rows_of, unchanged
 from regraft.data.rows import Row
 from regraft.data.templates import as_text
@@ -16,6 +17,7 @@ from regraft.evaluation.embedding.embedder import Embedder
 from regraft.evaluation.embedding.predicting import STAMP, EmbeddingJob
 from regraft.evaluation.jobs import Advance
 from regraft.evaluation.loaded import LoadedModel
+from regraft.models.base import NO_HEAD
 
 _ROWS_AT_ONCE = 1024
 
@@ -24,7 +26,7 @@ def write_vectors(job: EmbeddingJob) -> Iterator[Advance]:
     total = sum(1 for _ in _texts(job))  # Also finds a bad row before any work is done.
     if not total:
         raise InputError("--file has no rows. Give one text on each line.")
-    embedder, texts, writer = Embedder(LoadedModel(job.contestant, headless=True), job.embedding), _texts(job), None
+    embedder, texts, writer = Embedder(LoadedModel(job.contestant, NO_HEAD), job.embedding), _texts(job), None
     with unchanged(job.files), ExitStack() as closing:
         for done in range(0, total, _ROWS_AT_ONCE):
             table = _table(list(islice(texts, _ROWS_AT_ONCE)), embedder, job)

@@ -39,11 +39,15 @@ def configured(config: Config, choices: Choices) -> Config:
     return with_choices(without_lists(config), choices | both, "tune.space")
 
 
+def setup_with(run: Run, choices: Choices) -> Setup:
+    return make_setup(configured(run.config, choices).train, run.plan, bool(run.config.model.quantization))
+
+
 def setup_to_survey(run: Run) -> Setup:
     """What the space chooses is left to regraft, which shards a base that would not fit otherwise."""
     space = tune_space(run.config)
     left_open = {key: None if key.startswith(DEEPSPEED) else "auto" for key in space.axes if key != "train.fast_path"}
-    return make_setup(configured(run.config, space.fixed | left_open), run.plan)
+    return setup_with(run, space.fixed | left_open)
 
 
 def default_space(run: Run, survey: Survey) -> Space:
@@ -53,8 +57,7 @@ def default_space(run: Run, survey: Survey) -> Space:
     if is_stage_open(train) and (on_gpu or not is_alone):
         axes[ZERO] = [0, 2, 3] if is_alone else [0, 1, 2, 3]
     if train.micro_batch_tokens == "auto":
-        # With "auto", an embedder keeps the activations of several micro-batches.
-        axes[TOKENS] = ["auto"] * run.base.headless + _sizes(survey, run.setup.ranks)
+        axes[TOKENS] = ["auto"] * run.objective.caches_gradients + _sizes(survey, run.setup.ranks)
     if train.activation_checkpointing == "auto":
         axes[CHECKPOINTING] = [False, True]
     if train.compile == "auto" and on_gpu:
@@ -95,10 +98,9 @@ def expand(run: Run, space: Space, survey: Survey) -> tuple[list[Candidate], dic
 
 
 def _valid_setup(run: Run, choices: Choices) -> Setup:
-    config = configured(run.config, choices)
-    if problem := idle_offload(config.train):
+    if problem := idle_offload(configured(run.config, choices).train):
         raise InputError(problem)
-    return make_setup(config, run.plan)
+    return setup_with(run, choices)
 
 
 def _effect(estimate: Estimate) -> str:

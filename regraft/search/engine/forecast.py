@@ -46,7 +46,7 @@ def forecast_memory(run: Run) -> Forecast:
 
 
 def _survey_on_paper(run: Run) -> Survey:
-    model, counts, gpus = skeleton(run.base), run.data.summary.counts, machine.gpu_count()
+    model, rows, gpus = skeleton(run.base), run.row_sizes, machine.gpu_count()
     size = BYTES[machine.resolve_precision(run.plan.precision)]
     blocks, table = find_blocks(model), model.get_input_embeddings().weight
     in_blocks = {id(weight) for block in blocks for weight in block.parameters()}
@@ -56,12 +56,9 @@ def _survey_on_paper(run: Run) -> Survey:
     trained = _trained_weights(run.config.lora, model, matrices)
     frozen = round(weights - rounded * (1 - _BYTES_OF_NF4 / size))
     in_use = _PROCESS + frozen * size + trained * _BYTES_OF_A_TRAINED_WEIGHT
-    texts = (
-        run.plan.batch_size * (1 + run.config.embedding.group_size) / 2 if run.base.headless else run.plan.batch_size
-    )
     chosen_widths, adapted_experts = _experts(run.config.lora, model)
     activations = _KEPT_SHARE * size * (sum(sum(one.shape) for one in matrices.values()) + chosen_widths)
-    logits = BYTES_PER_LOGIT * len(table) * (not run.base.headless)
+    logits = BYTES_PER_LOGIT * len(table) * (run.base.head.output == "logits")
     return Survey(
         device_type="cuda" if gpus else "cpu",
         setup=run.setup.model_copy(update={"deepspeed": {"zero_optimization": {"stage": 0}}}),
@@ -74,10 +71,10 @@ def _survey_on_paper(run: Run) -> Survey:
         appetite=Appetite(max(activations, 1), logits, len(blocks), constant=size * adapted_experts),
         chunked_logits=True,
         chunk=CHUNK,
-        longest_row=run.longest_row,
+        longest_row=rows.longest,
         heaviest_step=1,
-        step_tokens=round(texts * counts.train_tokens / counts.train_sequences),
-        step_labels=round(texts * counts.label_tokens / counts.train_sequences),
+        step_tokens=round(run.plan.batch_size * rows.mean_tokens),
+        step_labels=round(run.plan.batch_size * rows.mean_labels),
     )
 
 

@@ -10,10 +10,10 @@ from regraft.processes.enclosure import Enclosure
 from regraft.processes.standby import without_standby
 from regraft.records import digest
 from regraft.runs.run import Run
+from regraft.runs.steps import ready_for_training
 from regraft.search.engine.candidates import Candidate, default_space, expand, setup_to_survey
 from regraft.search.engine.climb import Climb, speed_of
 from regraft.search.ledger import Ledger
-from regraft.search.readying import ready_for_training
 from regraft.search.trials import Trial, all_failed, best_of, failure_of
 from regraft.training.measures import Survey, Timing, TimingJob, survey, time_steps
 

@@ -15,14 +15,13 @@ from regraft.models import machine
 from regraft.models.memory_limits import main_memory, process_limits
 from regraft.records import StoredRecord, digest, write_atomically
 from regraft.runs.run import Run
-from regraft.search.engine.candidates import STAGE, ZERO, configured
+from regraft.search.engine.candidates import STAGE, ZERO, configured, setup_with
 from regraft.search.engine.climb import speed_of
 from regraft.search.engine.searching import find_fastest
 from regraft.search.layer_file import as_sections, write_layer
 from regraft.search.ledger import Search
 from regraft.search.recording import recorded
 from regraft.search.trials import Trial
-from regraft.training.setup import make_setup
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +51,13 @@ def tune_of(run: Run) -> Search:
 
 def _data_shape(run: Run) -> list[object]:
     """To the nearest power of two, so that a night's new rows seldom call for a new search."""
-    counts, longest = run.data.summary.counts, run.longest_row
+    counts, longest = run.data.summary.counts, run.row_sizes.longest
     lengths = counts.train_tokens / counts.train_sequences, counts.label_tokens / counts.train_sequences, longest
-    group = run.config.embedding.stated() if run.base.headless else None
-    return [run.plan.batch_size, [round(math.log2(length)) for length in lengths], group]
+    return [
+        run.plan.batch_size,
+        [round(math.log2(length)) for length in lengths],
+        run.objective.stated_settings(run.config),
+    ]
 
 
 def _hardware() -> list[object]:
@@ -88,7 +90,7 @@ def tune(run: Run, again: bool = False) -> TuneResult:
 
 
 def with_settings(run: Run, choices: Choices) -> Run:
-    return run.model_copy(update={"setup": make_setup(configured(run.config, choices), run.plan)})
+    return run.model_copy(update={"setup": setup_with(run, choices)})
 
 
 def _write_winner(search: Search, run: Run, best: Trial) -> None:

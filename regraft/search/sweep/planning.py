@@ -1,26 +1,27 @@
 """All that a sweep's trials share. None of it comes from the evaluation rows or from `evaluate.sets`."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 from regraft.config import Config
 from regraft.config.choosing import Choices, with_choices
+from regraft.config.schema import TASK_SECTIONS
 from regraft.config.spaces import Space, sweep_space
 from regraft.data.census import rows_digest
 from regraft.data.chat_template import read_chat_template
-from regraft.data.embedding.formats import wants_an_embedder
-from regraft.data.files import DataFile
-from regraft.data.preparing import prepare_data
-from regraft.data.sources import find_corpus, find_data
+from regraft.data.sources import DataFiles
+from regraft.data.split import Grouper
 from regraft.data.validation import split_alike, split_for_validation
 from regraft.errors import InputError
 from regraft.evaluation.exams import Exam
-from regraft.models.base import Base, describe_base, pin_base
-from regraft.models.parents import NO_PARENTS, Parents
-from regraft.promotion.parents import find_parents
+from regraft.models.base import pin_base
+from regraft.objectives.interface import Objective
+from regraft.objectives.registry import resolve_objective
+from regraft.promotion.parents import find_parents, parents_in_a_request
 from regraft.records import digest
-from regraft.runs.run import Run, plan_run, rehearse
-from regraft.scheduling.intake import settings_digest
+from regraft.runs.identity import exam_digest, settings_digest
+from regraft.runs.run import Run
+from regraft.runs.validation import RunInputs
 from regraft.search.ledger import Search
 from regraft.search.sweep.sampling import method_and_count
 
@@ -41,10 +42,8 @@ class Sweep:
     config: Config
     """With the sweep's metric as its only one."""
     space: Space
-    fit: list[DataFile]
-    validation: list[DataFile]
-    corpus: list[DataFile]
-    embeds: bool
+    files: DataFiles
+    """With the validation rows as the held-out ones."""
     request: str
     """A digest under which MLflow remembers the parents, so that a sweep's own winner does not start another."""
 
@@ -70,43 +69,41 @@ class Sweep:
         # A choice may name a model or a file whose content changes.
         bases = {pin_base(model).revision for model in {digest(one.model): one.model for one in varied}.values()}
         templates = {read_chat_template(one.data.chat_template) or "" for one in varied}
-        trials = self.reference.id, rows_digest(self.fit), stated, settings, sorted(bases), sorted(templates)
-        return Search(model=config.name, kind="sweep", key=digest(trials, self.exam.identity(), self.metric))
+        trials = self.reference.id, rows_digest(self.files.train), stated, settings, sorted(bases), sorted(templates)
+        return Search(model=config.name, kind="sweep", key=digest(trials, exam_digest(self.exam), self.metric))
 
     def run_with(self, choices: Choices) -> Run:
-        config = with_choices(self.config, choices, "sweep.space")
-        base = describe_base(config.model, headless=self.embeds)
-        parents = self.parents_of(config, base)
-        return plan_run(
-            config, base, prepare_data(config, base, self.fit, self.validation, parents, self.corpus), parents
-        )
+        return self.inputs_for(with_choices(self.config, choices, "sweep.space"), self.files).run
 
-    def parents_of(self, config: Config, base: Base) -> Parents:
-        return find_parents(config, self.request, base) if config.lora.parents else NO_PARENTS
+    def inputs_for(self, config: Config, files: DataFiles) -> RunInputs:
+        inputs = RunInputs(config, files)
+        if config.lora.parents:
+            inputs.parents = find_parents(config.name, config.lora, self.request, inputs.base)
+        return inputs
 
 
 def plan_sweep(config: Config) -> Sweep:
-    """Finds bad input without Prefect or any weights."""
+    """Finds bad input before any trial, also what would stop the winner's run, such as a broken evaluation file."""
     space = sweep_space(config)
     method_and_count(config.sweep, space)
     metric = {"gate.metric": config.sweep.metric} if config.sweep.metric else {}
     own = with_choices(config, _shared_choices(space) | _WITHOUT_JUDGING | metric, "sweep.space")
-    train, held_out = find_data(config.data)
-    embeds = wants_an_embedder(own, lambda: train)
-    _require_one_task(own, space, train, embeds)
-    if not held_out:
-        _require_one_split(own, space, train, embeds)
-    fit, validation = split_for_validation(own, train, embeds, bool(held_out))
-    request = digest(rows_digest(fit + validation), settings_digest(own, pin_base(own.model)), own.sweep.space)
-    sweep = Sweep(own, space, fit, validation, find_corpus(config.data), embeds, request)
+    files = DataFiles(config.data, config.evaluate.sets)
+    objective = _require_one_objective(own, space, files)
+    if not files.held_out:
+        _require_one_split(space.within(*_OF_READING).configs(own), objective, files)
+    fraction, task = own.sweep.validation_fraction, [own.task, type(objective).__name__]
+    fit, validation = split_for_validation(own.data, files, _grouper(own, objective, files), fraction, task)
+    settings = settings_digest(own, pin_base(own.model), parents_in_a_request(own.name, own.lora))
+    request = digest(rows_digest(fit + validation), settings, own.sweep.space)
+    sweep = Sweep(own, space, files.with_split(fit, validation), request)
     _require_one_measure(sweep)
+    sweep.inputs_for(with_choices(config, _shared_choices(space)), files).validate()
     return sweep
 
 
-def rehearse_winner(config: Config, sweep: Sweep) -> None:
-    """Finds what would stop the winner's run, such as a broken evaluation file, before the trials and not after."""
-    winner = with_choices(config, _shared_choices(sweep.space))
-    rehearse(winner, find_parents=partial(sweep.parents_of, winner))
+def _grouper(config: Config, objective: Objective, files: DataFiles) -> Grouper:
+    return Grouper(objective.row_layout(config, files.first_row()), config.data.group_by)
 
 
 def _shared_choices(space: Space) -> Choices:
@@ -115,16 +112,17 @@ def _shared_choices(space: Space) -> Choices:
     return space.within(*_OF_READING).first | ({_LENGTH: max(lengths)} if lengths else {})
 
 
-def _require_one_task(config: Config, space: Space, train: list[DataFile], embeds: bool) -> None:
-    if any(
-        wants_an_embedder(one, lambda: train) != embeds for one in space.within("task", "embedding").configs(config)
-    ):
-        raise InputError("sweep.space: only some of its choices make an embedder. Set task in the config.")
+def _require_one_objective(config: Config, space: Space, files: DataFiles) -> Objective:
+    configs = [config, *space.within("task", *TASK_SECTIONS).configs(config)]
+    objective, *others = {resolve_objective(one, lambda: files.first_row().fields) for one in configs}
+    if others:
+        raise InputError("sweep.space: its choices lead to different objectives. Set task in the config.")
+    return objective
 
 
-def _require_one_split(config: Config, space: Space, train: list[DataFile], embeds: bool) -> None:
+def _require_one_split(configs: list[Config], objective: Objective, files: DataFiles) -> None:
     """Otherwise the winner could be evaluated on rows that chose it."""
-    if not split_alike(space.within(*_OF_READING).configs(config), train, embeds):
+    if not split_alike([_grouper(config, objective, files) for config in configs], files.train):
         raise InputError(
             "sweep.space: its templates would hold out different rows. "
             "Set data.eval, or data.group_by to a column that tells the rows apart."
@@ -132,7 +130,7 @@ def _require_one_split(config: Config, space: Space, train: list[DataFile], embe
 
 
 def _require_one_measure(sweep: Sweep) -> None:
-    is_by_token = sweep.metric in ("loss", "perplexity") and not sweep.embeds
+    is_by_token = sweep.metric in ("loss", "perplexity") and sweep.reference.objective.has_token_loss
     for key in sweep.space.within(*_OF_THE_TOKENS).axes if is_by_token else ():
         raise InputError(
             f"sweep.space: with another {key}, the {sweep.metric} is over other tokens. "

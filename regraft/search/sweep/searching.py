@@ -15,14 +15,14 @@ from regraft.models.base import fetch_weights
 from regraft.processes.enclosure import current_enclosure
 from regraft.progress import labelled
 from regraft.promotion.locating import Loading, of_adapter
+from regraft.runs.folder import checkpoint_path
 from regraft.runs.run import Run
+from regraft.runs.steps import ready_for_training
 from regraft.search.ledger import Ledger
-from regraft.search.readying import ready_for_training
 from regraft.search.sweep.lanes import in_lanes, lanes_for
 from regraft.search.sweep.planning import Sweep
 from regraft.search.sweep.sampling import Sampler
 from regraft.search.trials import Trial, all_failed, best_of, failure_of
-from regraft.training.checkpoints import checkpoint_path
 from regraft.training.launch import ensure_trained
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,277 @@
+"""All that regraft asks of an objective. docs/architecture.md shows how to add one.
+
+The flow's process loads every objective, so an objective imports torch only inside the methods that a child calls.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+
+from pydantic_core import core_schema
+
+from regraft.objectives.registry import load_objective
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from regraft.config import Config
+    from regraft.config.judging import SetConfig
+    from regraft.config.schema import DataConfig
+    from regraft.data.eval_rows import RowSet
+    from regraft.data.files import DataFile
+    from regraft.data.rows import Fields, Row
+    from regraft.data.sources import DataFiles
+    from regraft.data.split import Reading
+    from regraft.evaluation.contestant import Contestant
+    from regraft.evaluation.exams import Exam
+    from regraft.evaluation.jobs import Advance, Sitting
+    from regraft.evaluation.loaded import LoadedModel
+    from regraft.evaluation.outcomes import Outcomes
+    from regraft.models.base import Base, Head
+    from regraft.models.card import Card, PromptFormat
+    from regraft.models.jobs import MergeJob
+    from regraft.models.loading import Model
+    from regraft.models.parents import Parents
+    from regraft.models.tokenizer import Tokenizer
+    from regraft.runs.run import Run
+    from regraft.training.defaults import Defaults
+    from regraft.training.launch import TrainJob
+    from regraft.training.plan import Store
+    from regraft.training.task import TrainingTask
+    from regraft.training.trainee import Trainee
+    from regraft.training.world import World
+
+
+@dataclass(frozen=True)
+class FirstConfig:
+    """What `regraft init` writes."""
+
+    task: str
+    base: str
+    states_task: bool = False
+    templates: dict[str, str] = field(default_factory=dict)
+    """By their key in `data`. A well-known layout needs none."""
+    unused_columns: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
+    """More keys of `data`, as comments."""
+    has_labels: bool = False
+    gate_metric: str | None = None
+
+
+class RowSizes(NamedTuple):
+    """Of one of the `train.batch_size` items in a step. Memory is estimated from these."""
+
+    longest: int
+    """The tokens of the longest sequence."""
+    sequences: int
+    mean_tokens: float
+    mean_labels: float
+
+
+class Preview(NamedTuple):
+    """What `regraft check` shows of the training rows."""
+
+    examples: list[dict[str, Any]]
+    lines: list[Text]
+    profile: dict[str, Any]
+    about_tokens: str
+
+
+class DefaultMetrics(NamedTuple):
+    always: list[str]
+    usual: list[str]
+    """Unless `evaluate.metrics` lists others."""
+    gate: str | None = None
+    """In place of the default of `gate.metric`."""
+
+
+class Wording(NamedTuple):
+    """For the report and the model card."""
+
+    changed_rows: str = "Rows that changed"
+    prompt: str = "Prompt"
+    reference: str = "Reference"
+    answer_of: str = "{}"
+    library: str = "transformers"
+    notice: str | None = None
+    """What a person must do when a new version goes into service."""
+
+
+@dataclass(frozen=True)
+class PredictRequest:
+    """The arguments of `regraft predict`."""
+
+    text: str | None
+    file: str | None
+    max_new_tokens: int
+    out: Path | None
+    role: Literal["query", "passage"] | None
+    dimensions: int | None
+    registered_as: tuple[str, int] | None
+
+
+class Objective(ABC):
+    """It holds no state, so a job for a child process carries only its name."""
+
+    head: ClassVar[Head]
+    wording: ClassVar[Wording] = Wording()
+    has_token_loss: ClassVar[bool] = True
+    """Whether `loss` is a mean over label tokens, in training and in evaluation."""
+    caches_gradients: ClassVar[bool] = False
+    """Then `train.micro_batch_tokens: auto` differs from any number, and `regraft tune` tries it too."""
+    sets_share_settings: ClassVar[bool] = True
+    """Whether `evaluate.sets` take their metrics from `evaluate`."""
+    vllm_arguments: ClassVar[tuple[str, ...]] = ()
+    adapter_serving_obstacle: ClassVar[str | None] = None
+    """Why a server needs the merged model, and cannot take the adapter."""
+
+    # Recognising
+
+    @abstractmethod
+    def recognises_row(self, fields: Fields, data: DataConfig) -> bool:
+        """Whether a config without `task` means this objective."""
+
+    def recognises_model(self, folder: Path, writes_text: bool) -> bool:
+        """Whether a model without regraft's metadata is of this kind."""
+        return False
+
+    @abstractmethod
+    def first_config(self, file: DataFile) -> FirstConfig: ...
+
+    # Identity
+
+    def stated_settings(self, config: Config) -> dict[str, Any] | None:
+        """The keys of its own config section that are set."""
+        return None
+
+    def run_identity(self, config: Config) -> list[object]:
+        """What else the weights depend on, beside the data, the prompt format, `lora` and `train`."""
+        return []
+
+    def training_rows(self, config: Config, files: DataFiles, digests: Mapping[str, str]) -> list[str | None]:
+        """Digests of the rows that the weights depend on, those of `data.train` first. `digests` are by config key."""
+        return [digests["data.train"]]
+
+    # Data
+
+    @abstractmethod
+    def row_layout(self, config: Config, first_row: Row) -> Reading:
+        """It tells the split what a row's inputs are."""
+
+    def data_key(self, config: Config, base: Base, files: DataFiles) -> list[object]:
+        """What else the prepared data depends on, beside the files, `data` and the tokenizer."""
+        return []
+
+    @abstractmethod
+    def write_data(self, config: Config, base: Base, files: DataFiles, parents: Parents, out: Path) -> None:
+        """The training store, the held-out rows and the summary."""
+
+    @abstractmethod
+    def prepare_set(self, section: str, settings: SetConfig, files: list[DataFile], held_out: RowSet) -> RowSet:
+        """One of `evaluate.sets`."""
+
+    @abstractmethod
+    def prepare_held_out(self, config: Config, files: DataFiles, model: Contestant) -> RowSet:
+        """For `regraft evaluate`, which trains nothing."""
+
+    @abstractmethod
+    def open_store(self, data: Path) -> Store: ...
+
+    @abstractmethod
+    def preview(self, run: Run, tokenizer: Tokenizer, count: int) -> Preview: ...
+
+    # Training
+
+    def check_trainable(self, config: Config, data: Path) -> None:  # noqa: B027
+        """Refuses a run that could learn nothing."""
+
+    @abstractmethod
+    def defaults(self, data: Path) -> Defaults:
+        """For the epochs and the learning rate."""
+
+    def extra_steps(self, run: Run) -> dict[str, Callable[[], bool]]:
+        """Cached work before training, by the name of its Prefect task. Each returns whether it was reused."""
+        return {}
+
+    def training_settings(self, run: Run) -> dict[str, Any]:
+        """They reach `training_task` as the job's `settings`."""
+        return {}
+
+    @abstractmethod
+    def row_sizes(self, job: TrainJob) -> RowSizes: ...
+
+    @abstractmethod
+    def training_task(self, trainee: Trainee, job: TrainJob, world: World) -> TrainingTask:
+        """The batches, the forward passes and the loss. It is called in each training process."""
+
+    # Merging
+
+    def prepare_tokenizer(self, tokenizer: Tokenizer, prompt_format: PromptFormat) -> None:  # noqa: B027
+        """Before it is saved with the adapter."""
+
+    @abstractmethod
+    def probe_rows(self, run: Run, count: int) -> list[list[int]]:
+        """Token ids on which the merge is verified."""
+
+    @abstractmethod
+    def save_merged(self, model: Model, tokenizer: Tokenizer, job: MergeJob) -> None: ...
+
+    # Evaluation
+
+    @abstractmethod
+    def default_metrics(self, rows: RowSet) -> DefaultMetrics: ...
+
+    @abstractmethod
+    def check_exam(self, exam: Exam) -> None:
+        """Refuses metrics and keys that do not fit the rows."""
+
+    def check_references(self, exam: Exam, tokenizer_folder: Path, trust_remote_code: bool) -> None:  # noqa: B027
+        """Refuses, before any training, the references that a metric could never be right about."""
+
+    @abstractmethod
+    def formats_for(self, model: Contestant, exam: Exam, is_base: bool = False) -> dict[str, PromptFormat]:
+        """The formats to score a model in, by name. The first is its own, or else the data's."""
+
+    def before_scoring(self, sitting: Sitting) -> None:  # noqa: B027
+        """Cached work that `score` needs."""
+
+    @abstractmethod
+    def score(
+        self, loaded: LoadedModel, sitting: Sitting, share: int, shares: int
+    ) -> Generator[Advance, None, Outcomes]:
+        """Runs a model over one process's share of the rows."""
+
+    def baseline(self, exam: Exam) -> dict[str, float] | None:
+        """The scores of a method that needs no model."""
+        return None
+
+    # Serving
+
+    @abstractmethod
+    def stated_format(self, config: Config, model: Contestant) -> PromptFormat | None:
+        """To record with a model that regraft did not train, when it is promoted by hand."""
+
+    def save_format(self, prompt_format: PromptFormat, model: Path, trust_remote_code: bool) -> None:  # noqa: B027
+        """Writes that format into such a model's own files."""
+
+    @abstractmethod
+    def predict(self, model: Contestant, request: PredictRequest) -> tuple[dict[str, Any], list[str]]:
+        """The document for `--json`, and the lines for a terminal."""
+
+    @abstractmethod
+    def write_mlflow_flavor(self, model: Path, out: Path, trust_remote_code: bool) -> None:
+        """The small files with which MLflow serves the weights."""
+
+    def prepare_export(self, card: Card, source: Path, out: Path, trust_remote_code: bool) -> None:  # noqa: B027
+        """Changes the copied files for an inference server."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
+        by_name = core_schema.plain_serializer_function_ser_schema(lambda one: f"{one.__module__}:{type(one).__name__}")
+        return core_schema.no_info_plain_validator_function(
+            lambda value: value if isinstance(value, cls) else load_objective(value), serialization=by_name
+        )

@@ -1,0 +1,54 @@
+"""What `regraft check` shows of a language model's rows."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import partial
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from regraft.data.examples import UNTRAINED, Example
+from regraft.data.profile import count_duplicates, label_balance, length_histogram
+from regraft.data.store import TokenStore
+from regraft.data.summary import PreparedData
+from regraft.markdown import visible
+from regraft.objectives.interface import Preview
+
+if TYPE_CHECKING:
+    from regraft.models.tokenizer import Tokenizer
+
+# Brackets as well as colour, so that the marks survive a pipe.
+_OPEN, _CLOSE = "⟦", "⟧"
+
+
+def preview(data: PreparedData, tokenizer: Tokenizer, count: int) -> Preview:
+    store, decode = TokenStore(data.folder), partial(tokenizer.decode, skip_special_tokens=True)
+    examples = [store[position] for position in range(min(count, len(store)))]
+    return Preview(
+        examples=list(map(asdict, examples)),
+        lines=[line for number, one in enumerate(examples, 1) for line in _trained_example(number, one, tokenizer)],
+        profile={
+            "duplicate_rows": count_duplicates(store.row_ids()),
+            "lengths": [one.model_dump() for one in length_histogram(store)],
+            "labels": label_balance(store, lambda ids: str(decode(ids)).strip()),
+        },
+        about_tokens=f"of which {data.summary.counts.label_tokens:,} are trained",
+    )
+
+
+def _trained_example(number: int, example: Example, tokenizer: Tokenizer) -> list[Text]:
+    heading = f"Example {number}: {len(example)} tokens, {example.label_count} {_OPEN}trained{_CLOSE}"
+    return [Text(heading, style="bold"), _marked(example, tokenizer), Text()]
+
+
+def _marked(example: Example, tokenizer: Tokenizer) -> Text:
+    marked, end, shown = Text(), 0, ""
+    for is_trained, labels in groupby(example.labels, key=lambda label: label != UNTRAINED):
+        end += len(list(labels))
+        # Decoding from the start keeps the spaces that a tokenizer drops at the start of a text.
+        so_far = str(tokenizer.decode(example.input_ids[:end], clean_up_tokenization_spaces=False))
+        span, shown = visible(so_far[len(shown) :]), so_far
+        marked.append(f"{_OPEN}{span}{_CLOSE}" if is_trained else span, style="bold green" if is_trained else "dim")
+    return marked

@@ -1,0 +1,100 @@
+"""A language model's files: the merged folder, its MLflow flavor, and an export for an inference server."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from regraft.data.serving_template import serving_template, text_around_column
+from regraft.models.card import CARD, Card, PromptFormat, read_card
+from regraft.models.jobs import MergeJob
+from regraft.models.tokenizer import declared_stop_ids, has_chat_template, has_tokenizer, load_tokenizer
+from regraft.records import read_json_object
+from regraft.tracking.flavor import MLMODEL, TOKENIZER, WEIGHTS, installed_version, write_environment
+
+if TYPE_CHECKING:
+    from regraft.models.tokenizer import Tokenizer
+
+_TOKENIZER_FILES = ["config.json", "*token*", "vocab*", "merges.txt", "*.model", "*.jinja", "*.py"]
+# As `regraft predict` answers, whatever the base's generation config says.
+_GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": 256}
+
+
+def save_merged(model: Any, tokenizer: Tokenizer, job: MergeJob) -> None:
+    from regraft.models.merging import save_weights
+
+    generation = model.generation_config
+    if (job.adapter / CARD).is_file():
+        generation.eos_token_id = Card.load(job.adapter / CARD).vocabulary.stop_ids
+    elif has_tokenizer(job.adapter):  # A trainer that brings a chat template changes the token that ends an answer.
+        generation.eos_token_id = list(dict.fromkeys([tokenizer.eos_token_id, *declared_stop_ids(job.base.folder)]))
+    # Many published models set sampling values without do_sample. transformers loads that, but refuses to save it.
+    model.generation_config = type(generation)()
+    save_weights(model, job.out)
+    generation._from_model_config = False
+    generation.to_json_file(job.out / "generation_config.json")
+    tokenizer.save_pretrained(job.out)
+
+
+def prepare_export(card: Card, source: Path, out: Path, trust_remote_code: bool) -> None:
+    tokenizer = load_tokenizer(source, trust_remote_code)
+    if template := serving_template(card.prompt_format, tokenizer):
+        (out / "chat_template.jinja").write_text(template, encoding="utf-8")
+    if card.prompt_format.task == "chat":  # regraft applies the format itself, and must not get it twice.
+        own = {"chat_template": card.prompt_format.chat_template or tokenizer.get_chat_template()}
+        card.model_copy(update={"prompt_format": card.prompt_format.model_copy(update=own)}).save(out / CARD)
+
+
+def write_mlflow_flavor(model: Path, out: Path, trust_remote_code: bool) -> None:
+    card = read_card(model)
+    write_environment(out)
+    _copy_tokenizer(model, card, out / TOKENIZER, trust_remote_code)
+    _describe(model, card).save(str(out / MLMODEL))
+
+
+def _copy_tokenizer(model: Path, card: Card | None, out: Path, trust_remote_code: bool) -> None:
+    out.mkdir(parents=True)
+    for path in {path for pattern in _TOKENIZER_FILES for path in model.glob(pattern) if path.is_file()}:
+        shutil.copyfile(path, out / path.name)
+    if card and card.prompt_format.task == "chat":
+        template = serving_template(card.prompt_format, load_tokenizer(model, trust_remote_code))
+        (out / "chat_template.jinja").write_text(str(template), encoding="utf-8")
+
+
+def _describe(model: Path, card: Card | None) -> Any:
+    from mlflow import pyfunc
+    from mlflow.models import Model, ModelSignature
+    from mlflow.types import llm
+
+    config, prompt_format = read_json_object(model / "config.json"), card.prompt_format if card else None
+    is_chat = prompt_format.task == "chat" if prompt_format else has_chat_template(model)
+    task = "llm/v1/chat" if is_chat else "llm/v1/completions"
+    signature = (
+        ModelSignature(llm.CHAT_MODEL_INPUT_SCHEMA, llm.CHAT_MODEL_OUTPUT_SCHEMA)
+        if is_chat
+        else ModelSignature(llm.COMPLETIONS_MODEL_INPUT_SCHEMA, llm.COMPLETIONS_MODEL_OUTPUT_SCHEMA)
+    )
+    described = Model(signature=signature, metadata={"task": task, **_prompt_template(prompt_format)})
+    described.add_flavor(
+        "transformers",
+        transformers_version=installed_version("transformers"),
+        task="text-generation",
+        inference_task=task,
+        instance_type="TextGenerationPipeline",
+        pipeline_model_type=(config.get("architectures") or ["AutoModelForCausalLM"])[0],
+        source_model_name=card.base.source if card else WEIGHTS,  # whose tokenizer reads a request's `stop`
+        model_binary=WEIGHTS,
+        components=["tokenizer"],
+        tokenizer_type="AutoTokenizer",
+    )
+    settings = _GREEDY | {"add_special_tokens": not is_chat}  # A chat template writes its own BOS.
+    pyfunc.add_to_model(described, "mlflow.transformers", python_env="python_env.yaml", model_config=settings)
+    return described
+
+
+def _prompt_template(prompt_format: PromptFormat | None) -> dict[str, str]:
+    """MLflow can fill one column into a completion's prompt."""
+    parts = text_around_column(prompt_format) if prompt_format and prompt_format.task == "completion" else None
+    escaped = (part.replace("{", "{{").replace("}", "}}") for part in parts or ())
+    return {"prompt_template": "{prompt}".join(escaped)} if parts else {}

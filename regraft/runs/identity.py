@@ -1,0 +1,125 @@
+"""What names a run, and what tells whether a night has anything new. Stored runs and rollbacks are keyed by these.
+
+A digest covers field names as well as values. So that a new config key renames nothing, only the fields that are
+listed here always count. Any other counts when it differs from its default. Never add to these lists.
+"""
+
+from collections.abc import Container
+from typing import Any
+
+from pydantic import BaseModel
+
+from regraft.config.embedding import EmbeddingConfig, SolvedExample
+from regraft.config.judging import BUILT_IN_METRICS, EvaluateConfig, GateConfig, Guard, SetConfig, metric_name
+from regraft.config.schema import TASK_SECTIONS, Config, DataConfig, MergeConfig, TrainConfig
+from regraft.data.chat_template import read_chat_template
+from regraft.data.eval_rows import RowSet
+from regraft.data.summary import DataSummary
+from regraft.evaluation.custom import source_digest
+from regraft.evaluation.exams import Exam
+from regraft.models.base import Pin
+from regraft.models.card import PromptFormat, Vocabulary
+from regraft.models.embedding_format import EmbeddingFormat
+from regraft.models.parents import Parents
+from regraft.objectives.interface import Objective
+from regraft.objectives.registry import stated_objective
+from regraft.records import digest
+from regraft.training.plan import Plan, stated_precision
+
+_SCHEDULE = "batch_size lr schedule warmup_steps min_lr_ratio betas eps weight_decay max_grad_norm precision"
+_ALWAYS_HASHED: dict[type[BaseModel], str] = {
+    Config: "name seed task data lora merge evaluate gate",
+    DataConfig: "eval_fraction group_by split_by_date system prompt completion text chat_template_args "
+    "allow_special_tokens max_length",
+    TrainConfig: f"epochs max_steps {_SCHEDULE}",
+    MergeConfig: "dtype",
+    EvaluateConfig: "metrics labels max_new_tokens limit sets templates template log_text",
+    SetConfig: "task prompt completion text system group_by metrics labels max_new_tokens limit",
+    GateConfig: "metric min_gain confidence guards approval",
+    Guard: "metric set floor ceiling max_drop against",
+    EmbeddingConfig: "most_examples example_length group_size in_batch_negatives temperature distillation "
+    "mine_negatives mining_margin",
+    SolvedExample: "query response",
+    Plan: f"seed steps {_SCHEDULE}",
+    PromptFormat: "task prompt completion text system chat_template chat_template_args allow_special_tokens",
+    EmbeddingFormat: "pooling pools_prompt normalize similarity max_length lowercase query_prompt passage_prompt "
+    "appends_stop instruction in_context examples dimensions",
+    Vocabulary: "new_tokens trained_ids stop_ids",
+    Exam: "name rows metrics labels limit max_length max_new_tokens templates template",
+    RowSet: "digest prompt_format imposes_format imposes_system",
+}
+_SOURCES = ("train", "eval", "corpus", "encoding")
+"""Paths differ between machines, so the rows stand in for these."""
+_WITHOUT_EFFECT = ("storage", "keep_runs", "retrain", "tune", "sweep")
+
+
+def hashed(record: BaseModel, without: Container[str] = ()) -> dict[str, Any]:
+    always = _ALWAYS_HASHED.get(type(record), "").split()
+    return {
+        name: _hashed_value(value)
+        for name, value in record
+        if name not in without and (name in always or value != type(record).model_fields[name].default)
+    }
+
+
+def _hashed_value(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _hashed_value(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_hashed_value, value))
+    return hashed(value) if isinstance(value, BaseModel) else value
+
+
+def run_id(config: Config, objective: Objective, base: Pin, data: DataSummary, plan: Plan, parents: Parents) -> str:
+    """Of all that the weights depend on."""
+    trained_on = data.counts.digest, data.tokens_digest, hashed(data.prompt_format), hashed(data.vocabulary)
+    experiment = config.lora.identity(), hashed(plan), *config.model.rounding, *parents.identity
+    task = [] if config.task in (None, data.prompt_format.task) else [config.task]
+    return digest(base.revision, trained_on, *experiment, *objective.run_identity(config), *task)[:12]
+
+
+def settings_digest(config: Config, base: Pin, parents: list[object]) -> str:
+    """Of all but the rows that can change a run's result. `parents` stand in for the keys that name them."""
+    content = hashed(config, without=(*_WITHOUT_EFFECT, "train", "model", *TASK_SECTIONS))
+    content |= {"data": hashed(config.data, without=(*_SOURCES, "chat_template")), "lora": config.lora.stated()}
+    for settings in content["evaluate"]["sets"].values():
+        del settings["path"]
+    for section in ("evaluate", "gate"):
+        content[section] = _with_portable_metrics(content[section])
+    if config.gate.metric == "loss" and "metric" in config.gate.model_fields_set:  # An objective may prefer another.
+        content["gate"]["is_stated"] = True
+    return digest(content, *_experiment(config, base, parents))
+
+
+def training_digest(config: Config, base: Pin, parents: list[object], rows: list[str | None]) -> str:
+    """Of only the rows and settings that the weights depend on, before any of them is tokenised."""
+    data = hashed(config.data, without=(*_SOURCES, "chat_template")) | {"eval": bool(config.data.eval)}
+    return digest(*rows, config.seed, config.task, data, config.lora.identity(), *_experiment(config, base, parents))
+
+
+def exam_digest(exam: Exam) -> str:
+    """It is part of a sweep's name."""
+    return digest(hashed(exam) | {"rows": hashed(exam.rows, without=["path"])}, exam.function_digests)
+
+
+def _experiment(config: Config, base: Pin, parents: list[object]) -> list[object]:
+    of_speed = TrainConfig.model_fields.keys() - {*Plan.model_fields, "epochs", "max_steps"}
+    objective = stated_objective(config)
+    return [
+        hashed(config.train, without=of_speed) | {"precision": stated_precision(config.train)},
+        base.revision,
+        config.model.new_tokens,
+        read_chat_template(config.data.chat_template),
+        *config.model.rounding,
+        *parents,
+        *filter(None, [objective and objective.stated_settings(config)]),
+    ]
+
+
+def _with_portable_metrics(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict) and key != "templates":
+        return {name: _with_portable_metrics(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_portable_metrics(item, key) for item in value]
+    is_function = key in ("metric", "metrics") and isinstance(value, str) and value not in BUILT_IN_METRICS
+    return [metric_name(value), source_digest(value)] if is_function else value

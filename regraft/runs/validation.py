@@ -1,0 +1,165 @@
+"""Takes a config to a planned run, and finds bad input on the way, before any weights are fetched.
+
+MLflow is imported late: it takes seconds, and only a flow or a run with parents needs it.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import regraft
+from regraft import folders
+from regraft.config.schema import Config
+from regraft.config.spaces import tune_space
+from regraft.data.chat_template import read_chat_template
+from regraft.data.files import unchanged
+from regraft.data.sources import DataFiles
+from regraft.data.summary import SUMMARY, DataSummary, PreparedData
+from regraft.evaluation.exams import prepare_sets
+from regraft.models.base import Base, Pin, describe_base, pin_base
+from regraft.models.parents import NO_PARENTS, Parents
+from regraft.objectives.interface import Objective
+from regraft.objectives.registry import resolve_objective, stated_objective
+from regraft.processes.jobs import run_job
+from regraft.records import digest
+from regraft.runs.result import Result
+from regraft.runs.run import Run, plan_run
+from regraft.storage.remote import Remote
+
+if TYPE_CHECKING:
+    from regraft.tracking.memory import Beginning, Request
+
+log = logging.getLogger(__name__)
+
+_DATA_LAYOUT = 3
+"""Raised when the cached files change, so that earlier ones are built again."""
+
+
+Validated = TypeVar("Validated")
+_handed_over: ContextVar[list[tuple[object, ExitStack]] | None] = ContextVar("handed_over", default=None)
+
+
+class RunInputs:
+    """Each part is worked out once, when a command or a flow's task first asks for it."""
+
+    def __init__(self, config: Config, files: DataFiles | None = None) -> None:
+        self.config, self.files = config, files or DataFiles(config.data, config.evaluate.sets)
+        self.beginning: Beginning | None = None
+        """Of a flow run that was submitted again. Its data takes the place of today's."""
+        self._is_valid = False
+
+    @cached_property
+    def objective(self) -> Objective:
+        if self.beginning:
+            trained = DataSummary.load(self.beginning.data_folder / SUMMARY).prompt_format
+            return stated_objective(self.config) or trained.objective
+        return resolve_objective(self.config, lambda: self.files.first_row().fields)
+
+    @cached_property
+    def pin(self) -> Pin:
+        return self.beginning.base if self.beginning else pin_base(self.config.model)
+
+    @cached_property
+    def request(self) -> Request:
+        from regraft.scheduling.intake import describe_request
+
+        if self.beginning:
+            return self.beginning.request
+        pin = self.pin  # A wrong model is reported before a slow query runs.
+        return describe_request(self.config, self.objective, pin, self.files)
+
+    @cached_property
+    def standing_result(self) -> Result | None:
+        """An earlier run's, if there is nothing new to train on."""
+        from regraft.scheduling.novelty import find_reason_to_skip
+
+        if self.beginning:
+            return None
+        return find_reason_to_skip(self.config.name, self.config.retrain, self.request, self.files.train)
+
+    @cached_property
+    def base(self) -> Base:
+        return describe_base(self.config.model, self.pin, self.objective.head)
+
+    @cached_property
+    def parents(self) -> Parents:
+        if not self.config.lora.parents:
+            return NO_PARENTS
+        from regraft.promotion.parents import find_parents
+
+        return find_parents(self.config.name, self.config.lora, self.request.training, self.base)
+
+    @cached_property
+    def data(self) -> PreparedData:
+        folder = self.beginning.data_folder if self.beginning else self._prepare_data()
+        data = PreparedData(folder=folder, summary=DataSummary.load(folder / SUMMARY), sets={})
+        return data.model_copy(update={"sets": prepare_sets(self.config.evaluate.sets, self.files, data.held_out)})
+
+    @cached_property
+    def run(self) -> Run:
+        return plan_run(self.config, self.objective, self.base, self.data, self.parents)
+
+    def validate(self) -> Run:
+        if not self._is_valid:
+            if self.config.train.tune:
+                tune_space(self.config)
+            if self.config.storage:
+                Remote.open(self.config.storage, "storage")
+            if self.config.train.deepspeed:
+                run_job("Checking train.deepspeed", "regraft.training.startup:check_config", self.run.setup)
+        self._is_valid = True
+        return self.run
+
+    def _prepare_data(self) -> Path:
+        config, files = self.config, self.files
+
+        @unchanged(files.train + files.held_out + files.all_corpora)
+        def build(out: Path) -> None:
+            log.info("Reading and tokenising the data.")
+            self.objective.write_data(config, self.base, files, self.parents, out)
+
+        key = digest(
+            regraft.__version__,
+            _DATA_LAYOUT,
+            [[(file.label, file.digest, file.weight) for file in side] for side in (files.train, files.held_out)],
+            config.data.settings(),
+            read_chat_template(config.data.chat_template),
+            config.task,
+            self.base.pin.revision,
+            config.model.new_tokens,
+            *self.parents.tokenizer_identity,
+        )
+        more = self.objective.data_key(config, self.base, files)
+        return folders.cached("data", digest(key, *more) if more else key, build)
+
+
+def validate(config: Config) -> Run:
+    return RunInputs(config).validate()
+
+
+@contextmanager
+def handing_over(validated: object, held: ExitStack) -> Iterator[None]:
+    """A command validates before it starts Prefect, which takes long. Inside, its flow goes on from there.
+
+    `held` is closed as the flow takes over, and keeps the cache from being cleared until then.
+    """
+    token = _handed_over.set([(validated, held)])
+    try:
+        yield
+    finally:
+        _handed_over.reset(token)
+
+
+def take_over(kind: type[Validated]) -> Validated | None:
+    """What a command has validated, at most once. A deployed run has no command, and validates for itself."""
+    waiting = _handed_over.get()
+    if not (waiting and isinstance(validated := waiting[0][0], kind)):
+        return None
+    waiting.pop()[1].close()
+    return validated
