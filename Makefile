@@ -29,7 +29,7 @@ test-gpu:
 	REGRAFT_TEST_GPU=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest tests/test_gpu.py -m gpu
 
 test-kills: install
-	REGRAFT_TEST_KILLS=100 $(BIN)/pytest tests/test_kills.py --capture=no
+	REGRAFT_TEST_KILLS=100 $(BIN)/pytest tests/flows/test_kills.py --capture=no
 
 test-services: install
 	$(BIN)/pytest -m services

@@ -11,12 +11,11 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.config.judging import GateConfig
+from regraft.config.schema.evaluation import GateConfig
 from regraft.evaluation.metrics import find_metric
-from regraft.evaluation.outcomes import Outcome
-from regraft.gate.bootstrap import Interval, paired_bootstrap
-from regraft.gate.pairing import pair_rows
-from regraft.gate.verdict import weigh
+from regraft.evaluation.results import Outcome
+from regraft.gate.comparison import Interval, pair_rows, paired_bootstrap
+from regraft.gate.policy import weigh
 
 Random = np.random.Generator
 Answers = NDArray[np.bool_]

@@ -14,12 +14,12 @@ from statistics import fmean, median
 from typing import Any
 from unittest import mock
 
-from regraft.cli.arguments import parse_arguments
+from regraft.cli.main import parse_arguments
 from regraft.config import load_config
-from regraft.models.jobs import ensure_initial_adapter
+from regraft.lora.jobs import ensure_initial_adapter
 from regraft.runs.validation import validate
-from regraft.search.engine.tuning import with_settings
-from regraft.training.measures import TimingJob, time_steps
+from regraft.search.tune import with_settings
+from regraft.training.launch import TimingJob, time_steps
 
 _ROUNDS = 6
 

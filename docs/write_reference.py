@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from regraft.config import Config, keys
-from regraft.config.judging import Guard, SetConfig
-from regraft.config.setting import REFERENCE
-from regraft.config.types import Section
+from regraft.config.overrides import REFERENCE
+from regraft.config.schema.evaluation import Guard, SetConfig
+from regraft.config.schema.types import Section
 
 ROOT = Path(__file__).parents[1]
 INTRODUCTION = """<!-- Written by `make reference`. Edit the docstrings in regraft/config/ instead. -->

@@ -15,13 +15,13 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 from pydantic import ValidationError
 
-from regraft.config.carrying import Carried
+from regraft.config.loading import Carried
 from regraft.errors import InputError, suggest
 from regraft.flows.retraining import retrain
 from regraft.flows.searching import sweep, tune
 from regraft.flows.server import require_own_server
-from regraft.home import home
 from regraft.redaction import holds_secret, is_secret_name, redact_tokens
+from regraft.system.folders import home
 from regraft.tasks.deployed import RESUBMISSIONS, ensure_automations, title_of
 from regraft.tracking.store import SERVER_SCHEMES
 

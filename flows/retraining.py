@@ -5,12 +5,11 @@ from typing import Any
 from prefect import flow
 
 from regraft.config import Config
-from regraft.processes.standby import worker_on_standby
-from regraft.runs.provenance import DebugLog
-from regraft.runs.result import Result
+from regraft.runs.result import DebugLog, Result
 from regraft.runs.run import Run
 from regraft.runs.validation import RunInputs
-from regraft.search.engine.tuning import with_settings
+from regraft.search.tune import with_settings
+from regraft.system.jobs import worker_on_standby
 from regraft.tasks.deployed import RESUBMISSIONS, take_turn
 from regraft.tasks.inputs import (
     download_weights,
@@ -22,11 +21,18 @@ from regraft.tasks.inputs import (
     resolve_config,
     validate,
 )
-from regraft.tasks.judging import evaluate, find_champion, promote
-from regraft.tasks.model import find_latest_checkpoint, merge, prepare_adapter, run_extra_steps, train
-from regraft.tasks.records import record_result, record_skip
-from regraft.tasks.scopes import flow_scope, run_scope
-from regraft.tasks.searching import tune_engine
+from regraft.tasks.model import (
+    evaluate,
+    find_champion,
+    find_latest_checkpoint,
+    merge,
+    prepare_adapter,
+    promote,
+    run_extra_steps,
+    train,
+    tune_engine,
+)
+from regraft.tasks.records import flow_scope, record_result, record_skip, run_scope
 
 
 @flow(name="retrain", persist_result=False)

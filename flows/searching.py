@@ -4,13 +4,13 @@ from typing import Any
 
 from prefect import flow
 
-from regraft.config.choosing import with_choices
+from regraft.config.search_space import with_choices
 from regraft.flows.retraining import carry_out, plan
-from regraft.search.engine.tuning import tune_of
+from regraft.search.tune import tune_of
 from regraft.tasks.deployed import RESUBMISSIONS, take_turn
 from regraft.tasks.inputs import read_data, resolve_config
-from regraft.tasks.scopes import flow_scope
-from regraft.tasks.searching import prepare_validation, record_sweep, run_trials, tune_engine
+from regraft.tasks.model import prepare_validation, record_sweep, run_trials, tune_engine
+from regraft.tasks.records import flow_scope
 
 
 @flow(name="tune", persist_result=False)

@@ -18,10 +18,12 @@ from prefect.exceptions import PrefectHTTPStatusError
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-from regraft import folders
-from regraft.errors import InputError, TransientError, first_line
-from regraft.home import home
-from regraft.processes.tether import spawn, stop
+from regraft.errors import InputError, RegraftError, TransientError, first_line
+from regraft.registry.rollback import Change
+from regraft.system import folders
+from regraft.system.folders import home
+from regraft.system.spawn import spawn, stop
+from regraft.tasks.base import emit
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +108,7 @@ def _start(listener: socket.socket) -> subprocess.Popen[str]:
     }
     with (home("prefect") / "server.log").open("w") as output:
         return spawn(
-            [sys.executable, "-P", "-m", "regraft.processes.collector", "uvicorn", *app],
+            [sys.executable, "-P", "-m", "regraft.system.environment", "uvicorn", *app],
             env=os.environ | settings,
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -125,3 +127,15 @@ def _wait_until_listening(server: subprocess.Popen[str], listener: socket.socket
     raise TransientError(
         f"Prefect's server did not start. See {home('prefect') / 'server.log'}, or set PREFECT_API_URL."
     )
+
+
+def announce(what: str, change: Change) -> None:
+    if change.version == change.previous or not get_current_settings().api.url:
+        return
+    try:
+        require_own_server()
+    except RegraftError as error:
+        log.warning("The champion has changed, but no automation will hear of it. %s", error)
+        return
+    emit(what, change.name, change.version, reason="By hand.", previous=change.previous)
+    EventsWorker.drain_all()

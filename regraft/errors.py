@@ -91,7 +91,7 @@ def was_killed(error: BaseException) -> bool:
     return isinstance(error, TransientError) and error.ended_by == signal.SIGKILL
 
 
-def is_a_last_gasp(line: str) -> bool:
+def is_allocation_failure(line: str) -> bool:
     """What C++, Rust and the C library print as they end a process for want of memory."""
     return bool(
         re.fullmatch(r"what\(\): +std::bad_alloc|memory allocation of \d+ bytes failed|cannot allocate .*", line)

@@ -1,11 +1,10 @@
-"""Takes secrets out of text that is about to be shown or stored."""
+"""Makes text safe to show or store: without secrets, and unable to act as Markdown or to move a cursor."""
 
 import os
 import re
 from urllib.parse import unquote
 
 HIDDEN = "***"
-
 _SECRET_NAME = re.compile(r"(^|_)(AUTH|CREDENTIALS?|PASS|PASSWD|PAT|SAS|SIG)(_|$)|KEY$|TOKEN$|SECRET|PASSWORD", re.I)
 _SECRET_PARAMETER = re.compile(rf"{_SECRET_NAME.pattern}|SIGNATURE|PWD", re.I)
 _CONNECTION_PASSWORD = re.compile(r"odbc_connect=.*\b(PWD|PASSWORD)=(?!\$\{)", re.I)
@@ -16,6 +15,7 @@ _URL_LOGIN = re.compile(r"(?<=://)([^/\s]+|[^/\s:]+:(?!\d+/)\S+?)(?=@)")
 _URL_QUERY = re.compile(r"(https?://[^\s?#]+[?#]|://[^\s?]+\?(?=\S*=))([^\s'\"]+)")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _REFERENCE = re.compile(r"\$\{\w+\}")
+_MARKUP = re.compile(r"([\\`*_\[\]<>|&~#!])")
 
 
 def redact(text: str) -> str:
@@ -59,3 +59,26 @@ def _hide_parameter(parameter: str) -> str:
     if _REFERENCE.fullmatch(value if equals else name):
         return parameter
     return f"{name}={HIDDEN}" if equals else HIDDEN
+
+
+_VISIBLE = {code: repr(chr(code))[1:-1] for code in [*range(32), *range(127, 160)]} | {ord("\n"): "↵\n"}
+
+
+def plain(text: str) -> str:
+    return _MARKUP.sub(r"\\\1", " ".join(text.split()))
+
+
+def code(text: str) -> str:
+    """Also fit for a table's cell."""
+    text = " ".join(text.split())
+    return plain(text) if "`" in text or "|" in text else f"`{text}`"
+
+
+def visible(text: str) -> str:
+    """For a terminal, with every control character and line break shown."""
+    return text.translate(_VISIBLE)
+
+
+def harmless(text: str) -> str:
+    """For a terminal, with nothing that could move the cursor."""
+    return text.translate({code: shown for code, shown in _VISIBLE.items() if chr(code) not in "\n\t"})

@@ -1,4 +1,4 @@
-"""What all tasks share."""
+"""What all tasks share: retries, notes of reuse, and the events that docs/scheduling.md lists."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -7,15 +7,14 @@ from typing import Any, ParamSpec, TypeVar
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
+from prefect.events import emit_event
 from prefect.runtime import task_run
 
 from regraft.errors import TransientError
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
 _RETRY_DELAYS_SECONDS = [2.0, 10.0]
-
 reused_tasks: ContextVar[dict[str, bool]] = ContextVar("reused_tasks")
 """For each task of the current flow run, whether it found its output in place."""
 
@@ -41,3 +40,10 @@ def note_reuse(reused: bool, task_name: str | None = None) -> None:
 
 def _may_pass(task: Any, task_run: Any, state: State[Any]) -> bool:
     return isinstance(state.data, TransientError)
+
+
+def emit(what: str, name: str, version: int | None = None, **payload: Any) -> None:
+    resource = {"prefect.resource.id": f"regraft.model.{name}", "prefect.resource.name": name}
+    if version:
+        payload |= {"version": version, "model_uri": f"models:/{name}/{version}"}
+    emit_event(f"regraft.{what}", resource, payload={"name": name, **payload})

@@ -5,14 +5,14 @@ from typing import Any
 
 from prefect.runtime import flow_run
 
-from regraft import folders
 from regraft.config import Config
 from regraft.config.loading import load_carried_config
 from regraft.models.base import fetch_weights, record_folder
 from regraft.runs.result import Result
+from regraft.runs.resume import restore_resume_point
 from regraft.runs.run import Run
 from regraft.runs.validation import RunInputs, take_over
-from regraft.scheduling.resuming import restore_beginning
+from regraft.system import folders
 from regraft.tasks.base import note_reuse, regraft_task
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def resolve_config(carried: dict[str, Any], files: list[str], overrides: dict[st
 def read_data(config: Config) -> RunInputs:
     inputs = take_over(RunInputs) or RunInputs(config)
     if flow_run.run_count > 1:
-        inputs.beginning = restore_beginning(config, inputs.files, flow_run.id)
+        inputs.resume_point = restore_resume_point(config, inputs.files, flow_run.id)
     log.debug("The rows and settings have the digest %s.", inputs.request.key)
     return inputs
 

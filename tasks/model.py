@@ -1,17 +1,24 @@
-"""The tasks that make the model. Each leaves one folder, in the run's or in the cache."""
+"""The tasks that search for settings, make the model, and decide whether it goes into service."""
 
 import logging
 from collections.abc import Callable
 
-from regraft.lora.start import describe_loss, read_start
-from regraft.models.jobs import PARAMETER_COUNTS, ParameterCounts, ensure_initial_adapter
-from regraft.runs.run import Run
-from regraft.runs.steps import ensure_merged
-from regraft.scheduling.mirror import Mirror
+from regraft.config import Config
+from regraft.evaluation.runner import ensure_evaluated
+from regraft.gate.policy import Decision
+from regraft.lora.files import describe_loss, read_start
+from regraft.lora.jobs import PARAMETER_COUNTS, ParameterCounts, ensure_initial_adapter
+from regraft.registry.promotion import Contest, open_contest, promote_if_better
+from regraft.runs.mirror import Mirror
+from regraft.runs.result import Result
+from regraft.runs.run import Run, ensure_merged
+from regraft.runs.validation import take_over
+from regraft.search.sweep import SweepResult, conclude, select
+from regraft.search.sweep_plan import Sweep, plan_sweep
+from regraft.search.tune import TuneResult, tune
 from regraft.tasks.base import note_reuse, regraft_task
 from regraft.tracking.tracker import Tracker, flatten
-from regraft.training.checkpoints import ensure_final_adapter
-from regraft.training.history import Step
+from regraft.training.checkpoints import Step, ensure_final_adapter
 from regraft.training.launch import ensure_trained
 
 log = logging.getLogger(__name__)
@@ -57,3 +64,48 @@ def find_latest_checkpoint(run: Run) -> None:
 @regraft_task
 def merge(run: Run) -> None:
     note_reuse(ensure_merged(run))
+
+
+@regraft_task
+def find_champion(run: Run) -> Contest:
+    contest = open_contest(run.candidate)
+    log.info("Champion: %s.", contest.champion.title if contest.champion else "none yet")
+    return contest
+
+
+@regraft_task
+def evaluate(run: Run, contest: Contest) -> None:
+    note_reuse(ensure_evaluated(contest.eval_models, run.eval_sets, run.folder.eval))
+
+
+@regraft_task
+def promote(run: Run, contest: Contest, tracker: Tracker) -> Decision | None:
+    decision = promote_if_better(run.candidate, contest, tracker.run_id)
+    if decision is None:
+        log.info("The registry changed during the evaluation, so the candidate is compared again.")
+    else:
+        log.info("Gate: %s. %s", decision.outcome, decision.reason)
+        note_reuse(decision.outcome == "unchanged")
+    return decision
+
+
+@regraft_task
+def tune_engine(run: Run, again: bool = False) -> TuneResult:
+    result = tune(run, again)
+    note_reuse(result.reused)
+    return result
+
+
+@regraft_task
+def prepare_validation(config: Config) -> Sweep:
+    return take_over(Sweep) or plan_sweep(config)
+
+
+@regraft_task
+def run_trials(sweep: Sweep, again: bool) -> SweepResult:
+    return select(sweep, again)
+
+
+@regraft_task
+def record_sweep(sweep: Sweep, selection: SweepResult, winner: Result) -> SweepResult:
+    return conclude(sweep, selection, winner)

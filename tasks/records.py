@@ -1,37 +1,46 @@
-"""The tasks that write a run down: in its folder, in MLflow and in Prefect."""
+"""What writes a run down (in its folder, MLflow and Prefect), and the logs, locks and mirror that it holds."""
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
 
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import get_client
+from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
 from regraft.config import Config
-from regraft.gate.verdict import Decision
+from regraft.errors import RegraftError, explain_full_disk, first_line
+from regraft.gate.policy import Decision
 from regraft.records import write_atomically
-from regraft.report.page import render_report
-from regraft.report.sharing import log_result
-from regraft.report.summary import render_summary
-from regraft.runs.provenance import record_provenance
-from regraft.runs.result import Result, collect_result
+from regraft.redaction import redact
+from regraft.registry.client import Registry
+from regraft.registry.versions import Event
+from regraft.report.mlflow_logging import log_result
+from regraft.report.page import render_report, render_summary
+from regraft.runs.mirror import Mirror, mirrored
+from regraft.runs.result import DebugLog, RedactingFormatter, Result, collect_result, listening, record_provenance
+from regraft.runs.retention import apply_retention
 from regraft.runs.run import Run
+from regraft.runs.skip_check import keep_skip, remember_rows
 from regraft.runs.validation import RunInputs
-from regraft.scheduling.novelty import keep_skip, remember_rows
-from regraft.tasks.base import note_reuse, regraft_task, reused_tasks
-from regraft.tasks.events import emit
-from regraft.tracking.memory import (
-    Beginning,
+from regraft.system import folders
+from regraft.system.folders import using_cache
+from regraft.tasks.base import emit, note_reuse, regraft_task, reused_tasks
+from regraft.tracking.store import run_link
+from regraft.tracking.tracker import (
     Request,
+    ResumePoint,
+    Tracker,
+    flatten,
     has_told_of,
     remember_answer,
-    remember_beginning,
     remember_parents,
+    remember_resume_point,
 )
-from regraft.tracking.registry import Registry
-from regraft.tracking.store import run_link
-from regraft.tracking.tracker import Tracker, flatten
-from regraft.tracking.versions import Event
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +67,10 @@ def open_run(run: Run, inputs: RunInputs) -> Tracker:
     counts = run.data.summary.counts.model_dump()
     tracker.log_params(flatten(run.config.shareable()) | flatten({"data": counts, "resolved": resolved}))
     tracker.log_file(run.folder.config)
-    if not inputs.beginning:
+    if not inputs.resume_point:
         remember_rows(tracker, inputs.files.train)
-    beginning = Beginning(request=inputs.request, base=run.base.pin, run=run.name, data=run.data.folder.name)
-    remember_beginning(tracker, flow_run.id, flow_run.run_count, beginning)
+    resume_point = ResumePoint(request=inputs.request, base=run.base.pin, run=run.name, data=run.data.folder.name)
+    remember_resume_point(tracker, flow_run.id, flow_run.run_count, resume_point)
     remember_parents(tracker, inputs.request.training, run.parents.resolved)
     # config.yaml is resolve_config's output, but has no place until the run has a name.
     note_reuse(config_is_unchanged, "resolve_config")
@@ -118,3 +127,54 @@ def _announce(name: str, result: Result) -> None:
 def _rename_flow_run(name: str) -> None:
     with get_client(sync_client=True) as prefect:
         prefect.update_flow_run(flow_run.id, name=name)
+
+
+@dataclass
+class FlowScope:
+    name: str
+    """The model's, as far as it is known yet."""
+    debug_log: DebugLog
+
+    @contextmanager
+    def of(self, config: Config) -> Iterator[None]:
+        self.name = config.name
+        with using_cache():
+            yield
+        apply_retention(config)
+
+
+@contextmanager
+def flow_scope(carried: dict[str, Any] | None) -> Iterator[FlowScope]:
+    name = str((carried or {}).get("name", "regraft"))
+    scope, prefect_log = FlowScope(name, DebugLog()), APILogHandler(logging.INFO)
+    prefect_log.setFormatter(RedactingFormatter())
+    token = reused_tasks.set({})
+    with listening(scope.debug_log), listening(prefect_log):
+        try:
+            yield scope
+        except BaseException as error:
+            log.debug("The run failed.", exc_info=True)
+            if isinstance(error, Exception):  # Anything else is a cancellation or an eviction.
+                emit("failed", scope.name, reason=redact(explain_full_disk(error) or first_line(error)))
+            raise
+        finally:
+            reused_tasks.reset(token)
+
+
+@contextmanager
+def run_scope(run: Run, inputs: RunInputs, debug_log: DebugLog) -> Iterator[tuple[Tracker, Mirror | None]]:
+    with folders.locked(run.folder.root):
+        log.info("Run: %s", run.folder.root)
+        run.folder.root.mkdir(exist_ok=True)
+        run.folder.trimmed.unlink(missing_ok=True)
+        debug_log.keep_in(run.folder.root)
+        with mirrored(run) as mirror:
+            tracker = open_run(run, inputs)
+            try:
+                yield tracker, mirror
+            except BaseException as error:
+                with suppress(RegraftError):  # If MLflow is what failed, the first error says so.
+                    if mirror:
+                        mirror.require_lock()  # Otherwise the run's status is its new holder's to set.
+                    tracker.end("FAILED" if isinstance(error, Exception) else "KILLED")
+                raise

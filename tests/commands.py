@@ -13,12 +13,13 @@ from pathlib import Path
 
 import psutil
 
-from regraft import folders
-from regraft.tracking.registry import Registry
+from regraft.registry.client import Registry
+from regraft.system import folders
 from regraft.tracking.store import is_blank
 
 from servers import has_ended, kill_all, wait_until
 
+REGRAFT = [sys.executable, "-m", "regraft"]
 START_UP, SHUT_DOWN = "start-up", "shut-down"
 _STAGE_ENDS = re.compile(r"Beginning flow run|Task run '(\w+)' - Finished in state Completed")
 
@@ -31,7 +32,7 @@ class Command:
         environment = os.environ | {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO"}
         self._result = Path(f"result-{uuid.uuid4().hex}.json")
         with self._result.open("w") as out:
-            command = [sys.executable, "-m", "regraft", "run", config_file, *flags, "--json"]
+            command = [*REGRAFT, "run", config_file, *flags, "--json"]
             self.process = psutil.Popen(command, env=environment, stdout=out, stderr=subprocess.PIPE, text=True)
         self.log = []
 

@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 import regraft  # before any other library, since it switches their telemetry off
-from regraft.processes.collector import collect_seldom
+from regraft.system.environment import collect_seldom
 
 collect_seldom()
 
@@ -31,7 +31,7 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 MEMORY_DISK = Path("/dev/shm")
 SLOW_FIXTURES = {"prefect_url", "mlflow_server", "server", "nodes", "fresh_compiler", "finish", "shared_data"}
 # Begun last, one of these would keep one process busy long after the other has finished.
-SLOWEST_FILES = ["deploying", "flow", "bad_days", "nodes", "kills", "gpu_branch", "stored", "nights", "doctor", "sweep"]
+SLOWEST_FILES = ["deploying", "flow", "bad_days", "launchers", "kills", "gpu_branch", "stored", "skip_check", "doctor"]
 
 
 def pytest_addoption(parser):
@@ -159,7 +159,7 @@ def plan(config_file, tmp_path):
 @pytest.fixture
 def inline_jobs(monkeypatch):
     """Runs one-process jobs in this process, which saves their seconds of imports. Several ranks stay real children."""
-    from regraft.processes.jobs import run_job
+    from regraft.system.jobs import run_job
 
     def run_inline(title, target, job, on_event=lambda event: None, environments=({},), stall_minutes=None):
         if len(environments) > 1:
@@ -171,8 +171,8 @@ def inline_jobs(monkeypatch):
                 on_event(event.model_dump(mode="json"))
         return None
 
-    monkeypatch.setattr("regraft.processes.standby.Standby.warm_up", lambda standby: None)
-    for module in ("models.jobs", "training.launch", "evaluation.jobs"):
+    monkeypatch.setattr("regraft.system.jobs.Standby.warm_up", lambda standby: None)
+    for module in ("lora.jobs", "lora.lookup", "merge.jobs", "training.launch", "evaluation.runner", "system.jobs"):
         monkeypatch.setattr(f"regraft.{module}.run_job", run_inline)
 
 
@@ -187,7 +187,7 @@ def one_rank_world(tmp_path_factory):
 @pytest.fixture
 def train(inline_jobs, one_rank_world):
     """Takes a planned run to its final adapter."""
-    from regraft.models.jobs import ensure_initial_adapter
+    from regraft.lora.jobs import ensure_initial_adapter
     from regraft.training.checkpoints import ensure_final_adapter
     from regraft.training.launch import ensure_trained
 
@@ -203,14 +203,14 @@ def train(inline_jobs, one_rank_world):
 @pytest.fixture
 def finish(train):
     """Takes a planned run as far as its evaluation."""
-    from regraft.evaluation.scores import ensure_evaluated
-    from regraft.promotion.contest import open_contest
-    from regraft.runs.steps import ensure_merged
+    from regraft.evaluation.runner import ensure_evaluated
+    from regraft.registry.promotion import open_contest
+    from regraft.runs.run import ensure_merged
 
     def carry_out(run):
         ensure_merged(train(run))
         contest = open_contest(run.candidate)
-        ensure_evaluated(contest.contestants, run.exams, run.folder.eval)
+        ensure_evaluated(contest.eval_models, run.eval_sets, run.folder.eval)
         return contest
 
     return carry_out

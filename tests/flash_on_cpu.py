@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from regraft.packing import flash
+from regraft.forward import attention
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def flash_on_cpu():
 
     with (
         torch.library._scoped_library("aten", "IMPL") as kernels,
-        mock.patch.object(flash, "has_kernel", lambda device, dtype: dtype != torch.float32),
+        mock.patch.object(attention, "has_kernel", lambda device, dtype: dtype != torch.float32),
     ):
         kernels.impl("_flash_attention_forward", forward, "CPU")
         kernels.impl("_flash_attention_backward", _backward, "CPU")

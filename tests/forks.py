@@ -20,16 +20,16 @@ import threading
 from contextlib import contextmanager, suppress
 from unittest import mock
 
-from regraft.processes import standby, tether
+from regraft.system import jobs, spawn
 
 from servers import copy_prefect_database
 
-_JOBS = "regraft.processes.child"
-_PREFECT_SERVER = "regraft.processes.collector"
+_JOBS = "regraft.system.child"
+_PREFECT_SERVER = "regraft.system.environment"
 _FORKED = ("regraft", _JOBS, _PREFECT_SERVER)
 _IMPORTS = (
-    *standby._IMPORTS,
-    *("regraft.training.measuring", "regraft.cli.main", "regraft.scheduling.novelty", "regraft.report.page"),
+    *jobs._IMPORTS,
+    *("regraft.training.worker", "regraft.cli.main", "regraft.runs.skip_check", "regraft.report.page"),
     *("mlflow.store.tracking.sqlalchemy_store", "mlflow.store.model_registry.sqlalchemy_store"),
     *("transformers.models.llama.modeling_llama", "prefect.main", "prefect.server.api.server"),
     *("prefect.flow_engine", "prefect.task_engine", "prefect.automations", "prefect.artifacts", "uvicorn"),
@@ -204,10 +204,10 @@ def _with_a_server_of_its_own(command):
 
 
 def _run(command):
-    if tether.__file__ in command:
-        sys.argv = command[command.index(tether.__file__) :]
+    if spawn.__file__ in command:
+        sys.argv = command[command.index(spawn.__file__) :]
         with mock.patch.object(os, "execv"):
-            runpy.run_path(tether.__file__, run_name="__main__")
+            runpy.run_path(spawn.__file__, run_name="__main__")
     sys.argv = command[command.index("-m") + 1 :]
     sys.meta_path.insert(0, _AsIfPrefectWereImportedByFlows())
     if sys.argv[0] == _PREFECT_SERVER:

@@ -13,9 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from regraft.data.store import TokenStore
 from regraft.runs.folder import list_checkpoints
-from regraft.training.checkpoints import TrainingState
-from regraft.training.history import read_history
-from regraft.training.plan import BatchOrder
+from regraft.training.checkpoints import TrainingState, read_history
+from regraft.training.schedule import BatchOrder
 
 
 def with_adapter(base, adapter, **options):
@@ -95,12 +94,14 @@ def completion_sequences(tokenizer, rows):
         yield prompt + answer, [-100] * len(prompt) + answer
 
 
-def plain_training(run, base=None):
+def plain_training(run, base=None, loss_of=mean_loss):
     """The run's experiment in a textbook loop. Returns the weights, and each step's loss and gradient norm."""
-    return textbook_loop(run, with_adapter(base or run.base.folder, run.folder.initial_adapter, is_trainable=True))
+    return textbook_loop(
+        run, with_adapter(base or run.base.folder, run.folder.initial_adapter, is_trainable=True), loss_of
+    )
 
 
-def textbook_loop(run, model):
+def textbook_loop(run, model, loss_of=mean_loss):
     plan, store = run.plan, TokenStore(run.data.folder)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
@@ -111,7 +112,7 @@ def textbook_loop(run, model):
     optimizer = torch.optim.AdamW(groups, betas=plan.betas, eps=plan.eps, weight_decay=plan.weight_decay)
     order, losses, norms = BatchOrder(store, plan.seed, plan.batch_size), [], []
     for step in range(1, plan.steps + 1):
-        loss = mean_loss(model, [(store[at].input_ids, store[at].labels) for at in order.positions(step)])
+        loss = loss_of(model, [(store[at].input_ids, store[at].labels) for at in order.positions(step)])
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(parameters, plan.max_grad_norm).item())

@@ -7,9 +7,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from regraft import InputError
-from regraft.markdown import code, plain
 from regraft.models.base import Pin
-from regraft.promotion.lineage import Lineage, _model_card
+from regraft.redaction import code, plain
+from regraft.registry.transfer import Lineage, _model_card
 
 from tiny import chat
 

@@ -4,24 +4,23 @@ import re
 import runpy
 import shlex
 from importlib import resources
-from pathlib import Path
 
 import jsonschema
 import pytest
 from transformers import AutoTokenizer
 
 from regraft import load_config
-from regraft.cli.arguments import parse_arguments
+from regraft.cli.main import parse_arguments
 from regraft.config import keys
 from regraft.config.yaml_text import guess_types, parse_yaml
 from regraft.data.store import TokenStore
-from regraft.runs.steps import ensure_merged
+from regraft.runs.run import ensure_merged
 from regraft.runs.validation import validate
 
+from places import ROOT
 from reference import state_of, trained_spans
 from tiny import byte_tokenizer, chat, save_base, write_jsonl
 
-ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "deployments" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 GENERATOR = runpy.run_path(str(ROOT / "docs" / "write_reference.py"))
 
@@ -63,14 +62,14 @@ def test_the_json_schema_takes_what_a_config_may_hold(text, is_right):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "family", "template", "terminator"),
+    ("recipe", "family", "template", "end_of_turn_token"),
     [("llama_1b", "llama", "llama3_2", "<|eot_id|>"), ("qwen_8b", "qwen3", "qwen3", "<|im_end|>")],
 )
 def test_a_gpu_recipe_trains_a_tiny_twin_with_the_real_chat_template(
-    train, monkeypatch, tmp_path, recipe, family, template, terminator
+    train, monkeypatch, tmp_path, recipe, family, template, end_of_turn_token
 ):
     tokenizer = byte_tokenizer(resources.files("trl").joinpath(f"chat_templates/{template}.jinja").read_text())
-    tokenizer.add_special_tokens({"eos_token": terminator, "bos_token": "<|endoftext|>"})
+    tokenizer.add_special_tokens({"eos_token": end_of_turn_token, "bos_token": "<|endoftext|>"})
     base = save_base(tmp_path / "twin", family, tokenizer)
     rows = [chat(f"is {n} even?", "no", "really?", "yes") for n in range(20)]
     monkeypatch.setenv("CHATS", str(write_jsonl(tmp_path / "chats.jsonl", rows)))
@@ -78,7 +77,7 @@ def test_a_gpu_recipe_trains_a_tiny_twin_with_the_real_chat_template(
     ensure_merged(run)
     store, tokenizer = TokenStore(run.data.folder), AutoTokenizer.from_pretrained(run.folder.merged)
     trained = {span for at in range(len(store)) for span in trained_spans(tokenizer, store[at])}
-    assert (trained, state_of(run).fast_path) == ({f"no{terminator}", f"yes{terminator}"}, True)
+    assert (trained, state_of(run).fast_path) == ({f"no{end_of_turn_token}", f"yes{end_of_turn_token}"}, True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

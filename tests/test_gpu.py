@@ -5,24 +5,23 @@ import shutil
 import pytest
 import torch
 
-from regraft.evaluation.scores import EvalFolder
-from regraft.models.jobs import ensure_initial_adapter
-from regraft.packing.both_ways import BothWays
-from regraft.packing.layouts import Varlen, lay_out
-from regraft.packing.tree import grow_tree, side_by_side
-from regraft.promotion.locating import Loading, locate
+from regraft.evaluation.results import EvalFolder
+from regraft.forward.attention import Bidirectional, Varlen, lay_out
+from regraft.forward.packing import grow_tree, side_by_side
+from regraft.lora.jobs import ensure_initial_adapter
+from regraft.lora.lookup import LoadOptions
+from regraft.registry.lookup import locate
 from regraft.runs.folder import list_checkpoints
-from regraft.runs.standalone import evaluate_model
-from regraft.runs.steps import ensure_merged
-from regraft.training import launch, rank
-from regraft.training.checkpoints import ensure_final_adapter
-from regraft.training.history import read_history
+from regraft.runs.run import ensure_merged
+from regraft.runs.standalone_evaluation import evaluate_model
+from regraft.training import launch, worker
+from regraft.training.checkpoints import ensure_final_adapter, read_history
 from regraft.training.launch import TrainJob
 
 from embedders import save_encoder, topic_rows
+from forward.test_packing import WIDTHS, assert_each_row_attends_alone, rows_with_prefixes
+from places import importing
 from reference import assert_matches_plain_training, dequantized, plain_training, state_of
-from test_memory import HERE
-from test_packing import WIDTHS, assert_each_row_attends_alone, rows_with_prefixes
 from tiny import EXPERTS, save_base
 
 pytestmark = pytest.mark.gpu
@@ -59,7 +58,7 @@ def test_the_flash_kernel_gives_each_row_its_own_attention(window):
 @pytest.mark.parametrize("widths", [widths for widths, _ in WIDTHS.values()], ids=WIDTHS)
 def test_heads_of_every_width(widths, is_encoder):
     tree = (side_by_side if is_encoder else grow_tree)(rows_with_prefixes())
-    layout = (BothWays.of if is_encoder else lay_out)(tree, GPU, torch.bfloat16)
+    layout = (Bidirectional.of if is_encoder else lay_out)(tree, GPU, torch.bfloat16)
     assert_each_row_attends_alone(layout, tree, widths, None, torch.bfloat16, GPU)
 
 
@@ -73,7 +72,7 @@ def test_bf16_follows_fp32_on_all_gpus_and_merges_and_scores(plan, gpus, setting
     assert_follows_fp32(run)
     assert (state_of(run).ranks, state_of(run).compiled) == (gpus, "train__compile" in settings)
     ensure_merged(run)
-    scored = (locate(str(run.folder.adapter), Loading("fp32")), locate(str(run.folder.merged), Loading()))
+    scored = (locate(str(run.folder.adapter), LoadOptions("fp32")), locate(str(run.folder.merged), LoadOptions()))
     exact, rounded = (EvalFolder(root=evaluate_model(one, run.config)).scores().metrics["candidate"] for one in scored)
     assert rounded["loss"] == pytest.approx(exact["loss"], rel=0.01)
 
@@ -110,7 +109,7 @@ def test_qlora_follows_fp32_on_the_rounded_base(plan, tmp_path):
 
 def train_beside_a_neighbour(job: TrainJob):
     """After step 3 of the first attempt, the GPU has no memory left to give."""
-    for event in rank.train_rank(job):
+    for event in worker.train_worker(job):
         yield event
         if getattr(event, "step", 0) == 3 and not job.resume_from:
             torch.cuda.empty_cache()
@@ -119,7 +118,7 @@ def train_beside_a_neighbour(job: TrainJob):
 
 def test_the_run_goes_on_after_the_gpu_ran_out_of_memory(plan, monkeypatch, caplog):
     monkeypatch.setattr(launch, "_TARGET", "test_gpu:train_beside_a_neighbour")
-    monkeypatch.setenv("PYTHONPATH", HERE["PYTHONPATH"])
+    monkeypatch.setenv("PYTHONPATH", importing(__file__)["PYTHONPATH"])
     rows = [{"prompt": f"{n}" + "#" * 900, "completion": "yes"} for n in range(30)]
     run = train(plan(rows, train__save_every=2, train__ranks=1))
     assert "ran out of memory, and goes on" in caplog.text

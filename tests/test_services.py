@@ -16,8 +16,8 @@ import sqlalchemy
 import yaml
 from transformers import AutoModelForCausalLM
 
-from regraft.scheduling.mirror import MirroredRun
-from regraft.storage.remote import manifest_of
+from regraft.runs.mirror import MirroredRun
+from regraft.system.remote_storage import manifest_of
 from regraft.training.checkpoints import STATE, TrainingState
 
 from pools import connected, create_pool, ending, events_of

@@ -12,10 +12,11 @@ from prefect.flow_engine import run_flow
 from prefect.flows import load_flow_from_entrypoint
 from safetensors.torch import load_file
 
-from regraft import flows, folders, load_config
+from regraft import flows, load_config
 from regraft.runs.result import Result
+from regraft.runs.resume import restore_resume_point
 from regraft.runs.validation import RunInputs, validate
-from regraft.scheduling.resuming import restore_beginning
+from regraft.system import folders
 
 from pools import create_pool
 from reference import assert_same_weights, forget_after, plain_training, state_of, weights_of
@@ -167,7 +168,7 @@ def test_a_run_that_was_cut_short_goes_on_from_the_mirror_on_an_empty_disk(retra
     shutil.rmtree("home/runs")
     cut_short = facts["cut_short"]
     config = load_config("mirror.yaml", cut_short["overrides"])
-    assert restore_beginning(config, cut_short["flow_run"]).run == cut_short["run"]
+    assert restore_resume_point(config, RunInputs(config).files, cut_short["flow_run"]).run == cut_short["run"]
     result, run = flows.retrain(["mirror.yaml"], cut_short["overrides"]), validate(config)
     assert (run.name, result["train"]["resumed_from_step"]) == (cut_short["run"], cut_short["step"])
     assert_same_weights(weights_of(run.folder.adapter), plain_training(run)[0], tolerance=1e-4)

@@ -6,9 +6,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from regraft.config.judging import metric_name
+from regraft.config.schema.evaluation import metric_name
 from regraft.evaluation.metrics import find_metric
-from regraft.evaluation.outcomes import Outcome
+from regraft.evaluation.results import Outcome
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -19,14 +19,14 @@ import torch
 from benchmarks.speed.report import Match, row, table
 from benchmarks.speed.trials import ALPHA, LR, OURS, RANK, Tick, Trial, take_turns
 from regraft.config import Config
-from regraft.data.embedding.groups import GroupStore
-from regraft.data.embedding.texts import TextEncoder
-from regraft.data.files import rows_of
+from regraft.data.readers import rows_of
 from regraft.data.sources import find_files
 from regraft.models.tokenizer import load_tokenizer
+from regraft.objectives.embedding.embedding_tokenizer import TextEncoder
+from regraft.objectives.embedding.store import GroupStore
 from regraft.runs.run import Run
 from regraft.runs.validation import validate
-from regraft.training.plan import BatchOrder
+from regraft.training.schedule import BatchOrder
 
 _MINILM, _SMOLLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M"
 _AS_IT_COMES, _TUNED = "sentence-transformers", "sentence-transformers, no dropout"
@@ -108,7 +108,7 @@ def train(trial: Trial, on_step: Callable[[Tick], None]) -> None:
 
 def _train_ours(run: Run, trial: Trial, on_step: Callable[[Tick], None]) -> None:
     from benchmarks.speed.ours import take_steps
-    from regraft.models.adapter import create_adapter
+    from regraft.lora.initialisation import create_adapter
 
     run.folder.initial_adapter.mkdir(parents=True)
     create_adapter(run.adapter_job)
@@ -151,7 +151,7 @@ def _peers_model(run: Run, trial: Trial) -> Any:
     import peft
     from sentence_transformers import SentenceTransformer
 
-    from regraft.models.framing import save_format
+    from regraft.objectives.embedding.embedding_tokenizer import save_format
 
     folder = trial.folder / trial.trainer
     folder.mkdir()

@@ -8,15 +8,15 @@ from pathlib import Path
 from benchmarks.speed.trials import ALPHA, LR, RANK, Tick, Trial
 from regraft.config import Config
 from regraft.data.store import TokenStore
-from regraft.models.adapter import create_adapter
+from regraft.lora.initialisation import create_adapter
+from regraft.lora.jobs import AdapterJob
 from regraft.models.base import describe_base
-from regraft.models.card import Card, PromptFormat, Vocabulary
-from regraft.models.jobs import AdapterJob
-from regraft.training.history import Step
+from regraft.models.metadata import ModelMetadata, PromptFormat, Vocabulary
+from regraft.training.checkpoints import Step
+from regraft.training.engine_setup import make_setup
 from regraft.training.launch import RENDEZVOUS, TrainJob, local_rank
-from regraft.training.plan import make_plan
-from regraft.training.rank import train_rank
-from regraft.training.setup import make_setup
+from regraft.training.schedule import make_plan
+from regraft.training.worker import train_worker
 
 
 def train(trial: Trial, on_step: Callable[[Tick], None]) -> None:
@@ -25,7 +25,7 @@ def train(trial: Trial, on_step: Callable[[Tick], None]) -> None:
 
 def take_steps(job: TrainJob, trial: Trial, on_step: Callable[[Tick], None]) -> None:
     os.environ.update(local_rank(0, 1) | {RENDEZVOUS: str(job.history.with_name("rendezvous"))})
-    for event in train_rank(job):
+    for event in train_worker(job):
         if isinstance(event, Step):
             on_step(Tick(tokens=event.tokens, loss=event.loss, peak_memory=event.peak_memory))
         elif not event.fast_path or event.compiled != trial.compile:
@@ -48,9 +48,9 @@ def _config(trial: Trial) -> Config:
 def _job(config: Config, data: Path, run: Path) -> TrainJob:
     base, initial = describe_base(config.model), run / "initial"
     vocabulary = Vocabulary(new_tokens=[], trained_ids=[], stop_ids=[])
-    card = Card(base=base.pin, prompt_format=PromptFormat(task="chat"), vocabulary=vocabulary)
-    create_adapter(AdapterJob(base=base, card=card, lora=config.lora, seed=0, data=data, out=initial))
-    objective = card.objective
+    metadata = ModelMetadata(base=base.pin, prompt_format=PromptFormat(task="chat"), vocabulary=vocabulary)
+    create_adapter(AdapterJob(base=base, metadata=metadata, lora=config.lora, seed=0, data=data, out=initial))
+    objective = metadata.objective
     plan = make_plan(config.train, config.lora, config.seed, TokenStore(data), objective.defaults(data), base.shape)
     setup = make_setup(config.train, plan, is_quantized=False)
     outputs = {"checkpoints": run / "checkpoints", "history": run / "steps.jsonl"}

@@ -12,9 +12,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from benchmarks.speed.trials import ALPHA, LR, RANK, Tick, Trial
-from regraft.data.examples import Example
 from regraft.data.store import TokenStore
-from regraft.training.plan import BatchOrder
+from regraft.data.tokenize import Example
+from regraft.training.schedule import BatchOrder
 
 _PADDED = {"padding_free": False}
 _PADDING_FREE = {"padding_free": True}

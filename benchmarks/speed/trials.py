@@ -6,8 +6,8 @@ import sys
 import time
 from pathlib import Path
 
-from regraft.processes.tether import spawn, stop
 from regraft.records import Record
+from regraft.system.spawn import spawn, stop
 
 OURS = "regraft"
 RANK, ALPHA, LR = 16, 32, 1e-4

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import transformers
 
-from regraft.data.examples import EMPTY, Example
 from regraft.data.store import StoreWriter
+from regraft.data.tokenize import EMPTY, Example
 
 Encode = Callable[[str], list[int]]
 

@@ -1,5 +1,6 @@
-"""Runs a command, and turns its outcome into output and an exit status."""
+"""Parses the command line, runs a command, and turns its outcome into output and an exit status."""
 
+import argparse
 import io
 import json
 import logging
@@ -7,18 +8,26 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Container
 from contextlib import redirect_stdout
+from typing import NoReturn
 
 from rich.console import Console
 from rich.text import Text
 
-from regraft.cli.arguments import parse_arguments
-from regraft.cli.commands import COMMANDS
+import regraft
+from regraft.cli import adapter, first_steps, models, operations, registry, training
+from regraft.cli.adapter import TOOLS
+from regraft.cli.common import json_argument, loading_arguments
 from regraft.errors import InputError, RegraftError, explain_full_disk
-from regraft.processes.collector import collect_seldom
-from regraft.progress import console
 from regraft.redaction import redact
+from regraft.system.environment import collect_seldom
+from regraft.system.progress import console
 
+_OVERRIDES = "Any config key can be overridden, as in --train.lr=1e-4. Later files win, and overrides win over files."
+_Commands = dict[str, argparse.ArgumentParser]
+_GROUPS = first_steps, training, models, adapter, registry, operations
+COMMANDS = {command.name: command for group in _GROUPS for command in group.COMMANDS}
 _QUIET_LIBRARIES = {
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -27,6 +36,70 @@ _QUIET_LIBRARIES = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
 }
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See '{self.prog} --help'.")
+
+
+def parse_arguments(words: list[str]) -> argparse.Namespace:
+    parser, commands = _parser()
+    if not words or words[0] not in COMMANDS:
+        return parser.parse_args(words)
+    name, *rest = words
+    if name == "adapter":
+        return _parse_tool(parser, rest, commands)
+    command = commands[name]
+    overrides: dict[str, str] = {}
+    if COMMANDS[name].takes_overrides:
+        rest, overrides = _take_overrides(rest, own_flags=command._option_string_actions)
+    # Intermixed, so that a flag may stand between MODEL and what follows it.
+    return command.parse_intermixed_args(rest, argparse.Namespace(command=name, overrides=overrides))
+
+
+def _parse_tool(parser: argparse.ArgumentParser, words: list[str], commands: _Commands) -> argparse.Namespace:
+    tool = commands.get(f"adapter {words[0]}") if words else None
+    if tool is None:
+        return parser.parse_args(["adapter", *words])
+    return tool.parse_intermixed_args(words[1:], argparse.Namespace(command="adapter", tool=words[0]))
+
+
+def _take_overrides(words: list[str], own_flags: Container[str]) -> tuple[list[str], dict[str, str]]:
+    overrides: dict[str, str] = {}
+    kept, remaining = [], iter(words)
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        if not word.startswith("--") or flag in own_flags:
+            kept.append(word)
+            continue
+        if not equals and (value := next(remaining, "--")).startswith("--"):
+            raise InputError(f"{flag} is not an option, and as an override it needs a value: {flag}=VALUE.")
+        overrides.pop(flag[2:], None)  # a repeated key takes its last place in the order
+        overrides[flag[2:]] = value
+    return kept, overrides
+
+
+def _parser() -> tuple[argparse.ArgumentParser, _Commands]:
+    parser = _Parser(prog="regraft", description="Keeps a fine-tuned model current.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"regraft {regraft.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, add_arguments, _, takes_overrides in COMMANDS.values():
+        epilog = _OVERRIDES if takes_overrides else None
+        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        add_arguments(command)
+        if name not in ("ui", "adapter"):
+            json_argument(command)
+    return parser, dict(commands.choices) | _add_tools(commands.choices["adapter"])
+
+
+def _add_tools(command: argparse.ArgumentParser) -> _Commands:
+    tools = command.add_subparsers(dest="tool", required=True, metavar="TOOL")
+    for name, (summary, add_arguments) in TOOLS.items():
+        tool = tools.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for add in (add_arguments, loading_arguments, json_argument):
+            add(tool)
+    return {f"adapter {name}": tool for name, tool in tools.choices.items()}
 
 
 def main(words: list[str] | None = None) -> int:
@@ -55,7 +128,7 @@ def _run_command(words: list[str]) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with redirect_stdout(sys.stderr):  # Standard output is for the result alone, whatever libraries print.
-            output = COMMANDS[arguments.command](arguments)
+            output = COMMANDS[arguments.command].run(arguments)
     finally:
         signal.signal(signal.SIGTERM, previous)
     if output and arguments.json:

@@ -1,6 +1,8 @@
-"""The terminal's side of deploying, exporting, checking a machine and freeing disk."""
+"""`deploy`, `doctor`, `gc` and `ui`: running regraft on a schedule, and looking after its machines."""
 
 import json
+import logging
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +10,54 @@ from rich.console import RenderableType
 from rich.filesize import decimal
 from rich.text import Text
 
+from regraft.cli.common import Command, Output, config_arguments, count_argument
+from regraft.config.loading import carry_config, load_config_without_training
+
+log = logging.getLogger(__name__)
+
 _STATUS_STYLES = {"ok": "green", "failed": "bold red", "skipped": "dim"}
+
+
+def _deploy_arguments(command: ArgumentParser) -> None:
+    config_arguments(command)
+    command.add_argument("--pool", required=True, metavar="NAME", help="a work pool of your Prefect server")
+    command.add_argument("--flow", choices=["retrain", "tune", "sweep"], default="retrain", help="default: retrain")
+    command.add_argument("--cron", metavar="EXPR", help="the schedule, as in '0 2 * * *' (default: none)")
+    command.add_argument("--timezone", default="UTC", metavar="ZONE", help="of the schedule (default: UTC)")
+    command.add_argument(
+        "--job-variable",
+        type=_assignment,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for the pool, as in image=regraft:1 or env.NAME=text; may be repeated",
+    )
+    command.add_argument(
+        "--resubmissions",
+        type=count_argument,
+        default=3,
+        metavar="N",
+        help="of a run that crashes or is evicted (default: 3)",
+    )
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals) or key == "env":
+        raise ArgumentTypeError("write it as KEY=VALUE, or as env.NAME=VALUE")
+    return key, value
+
+
+def deploy(arguments: Namespace) -> Output:
+    config = carry_config(arguments.configs, arguments.overrides)
+    from regraft.flows import deploying
+
+    variables = job_variables(arguments.job_variable)
+    placement = deploying.Placement(
+        arguments.pool, arguments.cron, arguments.timezone, variables, arguments.resubmissions, arguments.flow
+    )
+    document = deploying.deploy(config, placement)
+    return Output(document, _show_deployment(document))
 
 
 def job_variables(assignments: list[tuple[str, str]]) -> dict[str, Any]:
@@ -24,7 +73,7 @@ def job_variables(assignments: list[tuple[str, str]]) -> dict[str, Any]:
     return variables
 
 
-def deployment(document: dict[str, Any]) -> list[RenderableType]:
+def _show_deployment(document: dict[str, Any]) -> list[RenderableType]:
     when = f"at '{document['cron']}' ({document['timezone']})" if document["cron"] else "with no schedule"
     return [
         Text(f"Deployed {document['deployment']} on the pool {document['pool']}, {when}."),
@@ -32,15 +81,20 @@ def deployment(document: dict[str, Any]) -> list[RenderableType]:
     ]
 
 
-def export(document: dict[str, Any]) -> list[RenderableType]:
-    what = f"version {document['version']} of {document['name']}" if document["version"] else "the model"
-    return [
-        Text(f"Exported {'the adapter of ' if document['kind'] == 'adapter' else ''}{what} to {document['out']}."),
-        Text(f"To serve it{', from a local copy' if '://' in document['out'] else ''}: {document['serve_command']}"),
-    ]
+def _doctor_arguments(command: ArgumentParser) -> None:
+    command.add_argument("configs", nargs="*", metavar="CONFIG", help="YAML files whose storage and precision to check")
 
 
-def examination(document: dict[str, Any]) -> list[RenderableType]:
+def doctor(arguments: Namespace) -> Output:
+    config = load_config_without_training(arguments.configs, arguments.overrides)
+    from regraft.doctor.trial import examine
+
+    checks = [check.model_dump() for check in examine(config)]
+    document = {"ok": all(check["status"] != "failed" for check in checks), "checks": checks}
+    return Output(document, _show_checks(document), exit_status=0 if document["ok"] else 1)
+
+
+def _show_checks(document: dict[str, Any]) -> list[RenderableType]:
     lines: list[RenderableType] = []
     for check in document["checks"]:
         status = f"{check['status']:<8}", _STATUS_STYLES[check["status"]]
@@ -49,7 +103,24 @@ def examination(document: dict[str, Any]) -> list[RenderableType]:
     return [*lines, Text(f"This machine is {'' if document['ok'] else 'not '}fit to train.", style="bold")]
 
 
-def garbage(document: dict[str, Any]) -> list[RenderableType]:
+def _gc_arguments(command: ArgumentParser) -> None:
+    command.add_argument("--yes", action="store_true", help="delete; without it, the files are only listed")
+
+
+def gc(arguments: Namespace) -> Output:
+    from regraft.runs.retention import collect_garbage
+
+    cleanup = collect_garbage(for_real=arguments.yes)
+    document = {
+        "deleted": cleanup.for_real,
+        "bytes": sum(cleanup.freed.values()),
+        "paths": [{"path": str(path), "bytes": size} for path, size in cleanup.freed.items()],
+        "kept": [{"path": str(path), "reason": reason} for path, reason in cleanup.spared.items()],
+    }
+    return Output(document, _show_garbage(document))
+
+
+def _show_garbage(document: dict[str, Any]) -> list[RenderableType]:
     total = decimal(document["bytes"])
     ending = f"Freed {total}." if document["deleted"] else f"Nothing was deleted. 'regraft gc --yes' frees {total}."
     return [
@@ -57,3 +128,28 @@ def garbage(document: dict[str, Any]) -> list[RenderableType]:
         *(Text(f"{'kept':>10}  {item['path']}: {item['reason']}", style="dim") for item in document["kept"]),
         Text(ending if document["paths"] else "There is nothing to free.", style="bold"),
     ]
+
+
+def _ui_arguments(command: ArgumentParser) -> None:
+    command.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, for this machine only")
+    command.add_argument("--port", type=int, default=5000, help="default: 5000")
+
+
+def ui(arguments: Namespace) -> None:
+    from regraft.tracking import store
+    from regraft.tracking.store import serve_ui
+
+    if store.is_server():
+        log.info("MLflow's UI is at %s", store.tracking_uri())
+    else:
+        serve_ui(arguments.host, arguments.port)
+
+
+COMMANDS = [
+    Command(
+        "deploy", "run a flow on a schedule, on a Prefect work pool", _deploy_arguments, deploy, takes_overrides=True
+    ),
+    Command("doctor", "check that this machine is fit to train", _doctor_arguments, doctor, takes_overrides=True),
+    Command("gc", "free disk space", _gc_arguments, gc),
+    Command("ui", "open MLflow's UI", _ui_arguments, ui),
+]

@@ -1,13 +1,62 @@
-"""The champion and its history, for a terminal."""
+"""`status`, `promote` and `rollback`: the champion and its history."""
 
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
 from rich.text import Text
 
+from regraft.cli.common import Command, Output, loading_of, model_arguments
+from regraft.config.loading import load_config_without_training
+from regraft.system.folders import using_cache
 
-def status(document: dict[str, Any]) -> list[RenderableType]:
+if TYPE_CHECKING:
+    from regraft.registry.rollback import Change
+
+
+def _name_argument(command: ArgumentParser) -> None:
+    command.add_argument("name", metavar="NAME", help="the config's name")
+
+
+def _promote_arguments(command: ArgumentParser) -> None:
+    model_arguments(command)
+    command.add_argument(
+        "configs", nargs="*", metavar="CONFIG", help="the name and prompt of a model that regraft did not train"
+    )
+    command.epilog = "Config keys can be given as flags, as in --name=support."
+
+
+def status(arguments: Namespace) -> Output:
+    from regraft.registry.client import read_status
+
+    document = read_status(arguments.name)
+    return Output(document, _show_status(document))
+
+
+@using_cache()
+def promote(arguments: Namespace) -> Output:
+    config = load_config_without_training(arguments.configs, arguments.overrides)
+    from regraft.registry.rollback import Request, promote_by_hand
+
+    name = config.name if "name" in config.model_fields_set or arguments.configs else None
+    return _changed("promoted", promote_by_hand(Request(arguments.model, loading_of(arguments, config), config, name)))
+
+
+def rollback(arguments: Namespace) -> Output:
+    from regraft.registry.rollback import roll_back
+
+    return _changed("rolled-back", roll_back(arguments.name))
+
+
+def _changed(event: str, change: "Change") -> Output:
+    from regraft.flows.server import announce
+
+    announce(event, change)
+    return Output(change.model_dump(), _show_change(change.model_dump()))
+
+
+def _show_status(document: dict[str, Any]) -> list[RenderableType]:
     name, champion, challenger = document["name"], document["champion"], document["challenger"]
     shown = [Text(f"Champion of {name}: {_version(champion) if champion else 'none yet'}.", style="bold")]
     if challenger:
@@ -18,7 +67,7 @@ def status(document: dict[str, Any]) -> list[RenderableType]:
     return [*shown, *_section("History", events), *_section("Latest runs", runs)]
 
 
-def change(document: dict[str, Any]) -> list[RenderableType]:
+def _show_change(document: dict[str, Any]) -> list[RenderableType]:
     name, version, previous = document["name"], document["version"], document["previous"]
     if previous == version:
         return [Text(f"Version {version} is already the champion of {name}.")]
@@ -51,3 +100,10 @@ def _section(heading: str, entries: list[tuple[str, str, str | None]]) -> Iterat
         yield Text(f"{time[:16].replace('T', ' ')}  {what}")
         if reason:
             yield Text(f"{'':18}{reason}", style="dim")
+
+
+COMMANDS = [
+    Command("status", "show the champion and its history", _name_argument, status),
+    Command("promote", "make a model the champion by hand", _promote_arguments, promote, takes_overrides=True),
+    Command("rollback", "go back to the previous champion", _name_argument, rollback),
+]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, get_args, get_origin
 
 from regraft.config.schema import Config
-from regraft.config.types import Section
+from regraft.config.schema.types import Section
 
 Key = tuple[str, ...]
 

@@ -1,7 +1,8 @@
-"""Layers the settings, validates them, and explains what is wrong."""
+"""Layers the settings, validates them and explains what is wrong, for a run here or for a deployment's worker."""
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,27 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from regraft.config import keys
-from regraft.config.embedding import SolvedExample
-from regraft.config.judging import Guard
 from regraft.config.keys import Key
-from regraft.config.layers import file_settings, mapping_settings, override_settings
+from regraft.config.overrides import (
+    Setting,
+    escape_references,
+    file_settings,
+    local_paths,
+    mapping_settings,
+    override_settings,
+)
 from regraft.config.schema import Config
-from regraft.config.setting import Setting
-from regraft.config.types import NAME_RULE, Query, Section, Source, WeightedQuery
-from regraft.errors import InputError, suggest
-from regraft.home import user_path
+from regraft.config.schema.embedding import SolvedExample
+from regraft.config.schema.evaluation import Guard
+from regraft.config.schema.training import PROMPT_KEYS
+from regraft.config.schema.types import NAME_RULE, Query, Section, Source, WeightedQuery
+from regraft.config.yaml_text import guess_types, map_text
+from regraft.errors import InputError, first_line, suggest
+from regraft.redaction import holds_secret, redact_tokens
+from regraft.system.encoding import read_text
+from regraft.system.folders import user_path
 
 Files = Iterable[str | Path] | str | Path
-
 _WRONG_KEYS = ("missing", "extra_forbidden")
 _LIST_ITEMS: dict[Key, tuple[str, list[type[Section]]]] = {
     ("data", "train"): ("source", [Source, WeightedQuery]),
@@ -150,3 +160,52 @@ def _demand(error: ErrorDetails) -> str:
     if error["type"] == "missing":
         return f"have a value for '{error['loc'][-1]}'"
     return error["msg"].partition("should ")[2].partition(", unable")[0] or error["msg"]
+
+
+@dataclass(frozen=True)
+class Carried:
+    name: str
+    content: dict[str, Any]
+    local_paths: dict[str, str]
+    """By key, a path that only this machine may have."""
+
+
+def carry_config(files: Files, overrides: Mapping[str, Any]) -> Carried:
+    settings = [_with_template_read(setting) for setting in layer(files, overrides, deferred=True)]
+    # The name also names the deployment, so it cannot wait for a worker.
+    settings = [replace(s, written=replace(s, deferred=False).value) if s.key == ("name",) else s for s in settings]
+    validate_deferred(settings)
+    for setting in settings:
+        refuse_secrets(setting.key, setting.written, setting.origin, "Prefect would store it")
+    content = nest([replace(setting, written=_typed(setting)) for setting in settings])
+    name = str(content.get("name", Config.model_fields["name"].default))
+    paths = {".".join(setting.key): path for setting in settings for path in local_paths(setting)}
+    return Carried(name, json.loads(json.dumps(content)), paths)
+
+
+def _with_template_read(setting: Setting) -> Setting:
+    path = setting.written
+    if setting.key != ("data", "chat_template") or not any(local_paths(setting)) or setting.is_waiting:
+        return setting
+    try:
+        return replace(setting, written=escape_references(read_text(user_path(path))))
+    except OSError as error:
+        raise InputError(f"{setting.origin}: data.chat_template: {first_line(error)}. Name a Jinja file.") from None
+
+
+def refuse_secrets(key: Key, written: Any, origin: str, harm: str) -> None:
+    def check(text: str) -> None:
+        if redact_tokens(text) != text or (keys.meant(key)[-1] not in PROMPT_KEYS and holds_secret(text)):
+            raise InputError(
+                f"{origin}: {'.'.join(key)} holds a secret, and {harm}. "
+                "Write ${NAME} in its place, and set that variable on the workers."
+            )
+
+    map_text(written, check)
+
+
+def _typed(setting: Setting) -> Any:
+    """Numbers and booleans as such, where that cannot change how they are read."""
+    if keys.is_free_form(setting.key):
+        return guess_types(setting.written)
+    return map_text(setting.written, lambda text: typed if json.dumps(typed := guess_types(text)) == text else text)

@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from regraft import limits
 from regraft.errors import InputError
+from regraft.system.encoding import CONFIG_VALUES, NESTING
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, "null": None}
@@ -33,8 +33,8 @@ class LinedMapping(dict[str, Any]):
 def parse_yaml(text: str, origin: str) -> Any:
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
-        if root is not None and _count_values(root, {}, origin) > limits.CONFIG_VALUES:
-            raise InputError(f"{origin}: with its aliases it has over {limits.CONFIG_VALUES:,} values. Use fewer.")
+        if root is not None and _count_values(root, {}, origin) > CONFIG_VALUES:
+            raise InputError(f"{origin}: with its aliases it has over {CONFIG_VALUES:,} values. Use fewer.")
         return None if root is None else _convert(root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -79,8 +79,8 @@ def _guess_type(value: str) -> Any:
 
 def _count_values(node: yaml.Node, counted: dict[tuple[int, int], int], origin: str, depth: int = 0) -> int:
     """As if every alias were written out, but without doing so. A long text counts as many."""
-    if depth > limits.NESTING:
-        raise InputError(f"{origin}: it is nested over {limits.NESTING} levels deep. Remove any circular alias.")
+    if depth > NESTING:
+        raise InputError(f"{origin}: it is nested over {NESTING} levels deep. Remove any circular alias.")
     if isinstance(node, yaml.ScalarNode):
         return 1 + len(node.value) // 100
     if (id(node), depth) not in counted:

@@ -1,9 +1,11 @@
-"""Streams the rows of a file. No reader infers a schema or retypes a cell."""
+"""Streams the rows of a data file of any format. No reader infers a schema or retypes a cell."""
 
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,23 +13,74 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from regraft import limits
-from regraft.data.json_stream import json_values
 from regraft.data.rows import PASSAGE, Fields, Row
-from regraft.data.separated import read_separated
-from regraft.data.text_files import File, too_large
-from regraft.data.workbooks import read_workbook
-from regraft.errors import InputError, first_line
+from regraft.data.tables import read_separated, read_workbook
+from regraft.data.text_files import File, json_values, too_large
+from regraft.errors import InputError, TransientError, first_line
+from regraft.records import file_digest
+from regraft.system.encoding import NESTING, ROW_CHARACTERS
 
 # Plain text is read as passages, so that one large file can be streamed and a part of it held out.
 _SHORTEST_PASSAGE, _LONGEST_PASSAGE = 2_000, 16_000
 _PARQUET_ROWS = 64
-
 JOINED = "joined"
 """In place of a suffix, for rows that regraft has put together from several files. Each keeps its place in one."""
 LINES = "lines"
 """In place of ".txt", where each line is a row."""
 WORKBOOK = ".xlsx"
+
+
+@dataclass(frozen=True)
+class DataFile:
+    label: str
+    """The name for messages, free of secrets."""
+    address: str
+    """A digest of the full path or URL."""
+    is_named: bool
+    """Whether the config names this very file, and not a folder or glob that holds it."""
+    path: Path
+    suffix: str
+    weight: float
+    digest: str
+    entry: int = 0
+    """The place of its source in the config's list."""
+    corpus: "DataFile | None" = None
+    """Of a BEIR folder."""
+    test_split: "DataFile | None" = None
+    """Likewise."""
+    encoding: str | None = None
+    """As `data.encoding`."""
+
+    @property
+    def content(self) -> list[str]:
+        """For the key of whatever is made from its rows."""
+        return [self.digest, self.suffix, *filter(None, [self.encoding])]
+
+
+def rows_of(file: DataFile) -> Iterator[Row]:
+    rows = read_rows(file.path, file.suffix, file.label, file.encoding)
+    first = next(rows, None)
+    if first is None:
+        raise InputError(f"{file.label} has no rows. Export it again, or leave it out.")
+    yield first
+    yield from rows
+
+
+@contextmanager
+def unchanged(files: Iterable[DataFile]) -> Iterator[None]:
+    """For reading them. What was read from a changing file would be cached under a key for other content."""
+    try:
+        yield
+    except (InputError, OSError):
+        _require_unchanged(files)  # A row that is half written is not the user's to correct.
+        raise
+    _require_unchanged(files)
+
+
+def _require_unchanged(files: Iterable[DataFile]) -> None:
+    for file in files:
+        if not file.path.is_file() or file_digest(file.path) != file.digest:
+            raise TransientError(f"{file.label} changed while it was read. Run again when the export has finished.")
 
 
 def format_suffix(name: str) -> str | None:
@@ -58,11 +111,11 @@ def _read_json(file: File) -> Iterator[Row]:
 
 def _shallow(fields: Fields, origin: str) -> Row:
     level: list[Any] = [fields]
-    for _ in range(limits.NESTING):
+    for _ in range(NESTING):
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
         if not (level := [item for item in inner if isinstance(item, dict | list)]):
             return Row(fields, origin)
-    raise InputError(f"{origin}: a row may be nested {limits.NESTING} levels deep, and this one is deeper. Remove it.")
+    raise InputError(f"{origin}: a row may be nested {NESTING} levels deep, and this one is deeper. Remove it.")
 
 
 def _read_joined(file: File) -> Iterator[Row]:
@@ -78,7 +131,7 @@ def _read_parquet(file: File) -> Iterator[Row]:
         for number, record in enumerate(records, 1):
             fields = {name: _without_padding(value) for name, value in record.items()}
             text, origin = json.dumps(fields, default=cell_text, ensure_ascii=False), f"{file.label} row {number}"
-            if len(text) > limits.ROW_CHARACTERS:
+            if len(text) > ROW_CHARACTERS:
                 raise too_large(origin)
             yield _shallow(json.loads(text), origin)
 
@@ -108,7 +161,7 @@ def _read_text(file: File) -> Iterator[Row]:
             yield Row(_passage(body, after, is_last=False), file.at(start))
             passage, after, start = passage[len(body) :], body[-32:], number
         passage += line
-        if len(passage) > limits.ROW_CHARACTERS + _LONGEST_PASSAGE:
+        if len(passage) > ROW_CHARACTERS + _LONGEST_PASSAGE:
             raise too_large(file.at(start))
     if passage.strip():
         yield Row(_passage(passage, after, is_last=True), file.at(start))

@@ -1,5 +1,9 @@
-"""Expands files, folders, globs, URLs and queries into local files whose content is known."""
+"""Expands files, folders, globs, URLs, hub data sets and SQL queries into local files whose content is known."""
 
+from __future__ import annotations
+
+import glob
+import json
 import logging
 import re
 import tempfile
@@ -7,31 +11,44 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import regraft
-from regraft import folders
-from regraft.config.judging import SetConfig
-from regraft.config.schema import DataConfig
-from regraft.config.types import Paths, Query, Source, Sources
-from regraft.data.embedding import beir
-from regraft.data.files import DataFile, rows_of, unchanged
-from regraft.data.listing import Side, list_files
-from regraft.data.queries import run_query
-from regraft.data.readers import JOINED, LINES, SUFFIXES, format_suffix, read_rows
+from regraft.config.schema.evaluation import SetConfig
+from regraft.config.schema.training import DataConfig
+from regraft.config.schema.types import Paths, Query, Source, Sources
+from regraft.data import beir
+from regraft.data.readers import (
+    JOINED,
+    LINES,
+    SUFFIXES,
+    WORKBOOK,
+    DataFile,
+    cell_text,
+    format_suffix,
+    read_rows,
+    rows_of,
+    unchanged,
+)
 from regraft.data.rows import Row
 from regraft.errors import InputError, RegraftError, TransientError, first_line
-from regraft.home import home
 from regraft.records import digest, file_digest
 from regraft.redaction import redact
-from regraft.storage.remote import open_filesystem
+from regraft.system import folders
+from regraft.system.folders import home
+from regraft.system.remote_storage import open_filesystem
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection, CursorResult
 
 log = logging.getLogger(__name__)
-
 
 _TEST_NAME = re.compile(r"(test|testset|eval|validation|valid|val|dev|devset)(?![a-z])", re.I)
 _BROKEN_LOGIN = re.compile(r"https?://[^/@:\[]+:(?!\d+/)[^/?#@]*[/?#].*@")
 _CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
+Side = Literal["train", "eval", "corpus"]
+_NOT_DATA = re.compile(r"(^|/)(\.|~\$|_temporary/)|(^|/)(readme|licen[cs]e|dataset_infos?|_success)(\.[^/]*)?$", re.I)
+_SPLIT_NAMES = {"train": ["train|training"], "eval": ["validation|valid|val|dev", "test|eval"]}
 
 
 class DataFiles:
@@ -75,7 +92,7 @@ class DataFiles:
     def first_row(self) -> Row:
         return next(rows_of(self.train[0]))
 
-    def with_split(self, train: list[DataFile], held_out: list[DataFile]) -> "DataFiles":
+    def with_split(self, train: list[DataFile], held_out: list[DataFile]) -> DataFiles:
         files = DataFiles(self._data)
         files.train, files.held_out, files.corpus = train, held_out, self.corpus
         return files
@@ -217,3 +234,92 @@ def corpus_files(own: list[DataFile], data: Iterable[DataFile]) -> list[DataFile
     """The user's own, or else those of the BEIR folders among the data."""
     files = own or [file.corpus for file in data if file.corpus]
     return list({file.digest: file for file in files}.values())
+
+
+def list_files(filesystem: Any, path: str, url: str, side: Side, where: str) -> list[str]:
+    if url.startswith(("http://", "https://")) or filesystem.isfile(path):
+        return [path]
+    if filesystem.isdir(path):
+        names = _data_files(filesystem.find(path), path.rstrip("/"), url)
+        names = _pick_split(names, path, side, where) if url.startswith("hf://") and side != "corpus" else names
+    elif glob.has_magic(path):
+        names = _data_files([name for name in filesystem.glob(path) if filesystem.isfile(name)], _fixed_part(path), url)
+    else:
+        return [filesystem.info(path)["name"]]  # raises, with the reason
+    if not names:
+        raise InputError(f"{where} holds no data files. They must end in one of {', '.join(SUFFIXES)}.")
+    return sorted(names)
+
+
+def _fixed_part(pattern: str) -> str:
+    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+
+
+def _data_files(names: list[str], root: str, url: str) -> list[str]:
+    candidates = [name for name in names if not _NOT_DATA.search(name.removeprefix(root))]
+    unreadable = sorted(name for name in candidates if not format_suffix(name))
+    if unreadable:
+        log.warning("%s: files of unknown format are skipped (%d, first: %s).", url, len(unreadable), unreadable[0])
+    readable = [name for name in candidates if format_suffix(name)]
+    exports = [name for name in readable if format_suffix(name) != WORKBOOK]
+    if exports and exports != readable:
+        log.warning("%s: workbooks beside other data files are skipped. If one is not their source, name it.", url)
+    return exports or readable
+
+
+def _pick_split(names: list[str], root: str, side: Side, where: str) -> list[str]:
+    """A hub data set holds all its splits and subsets side by side. Reading them all would train on the test rows."""
+
+    def named(words: str) -> list[str]:
+        pattern = re.compile(rf"(?<![a-z])({words})(?![a-z])", re.I)
+        return [name for name in names if pattern.search(name.removeprefix(root))]
+
+    chosen = next(filter(None, map(named, _SPLIT_NAMES[side])), [])
+    if not chosen and any(named(words) for choices in _SPLIT_NAMES.values() for words in choices):
+        raise InputError(f"{where} has no split for this purpose. Name its files with a glob.")
+    subsets = sorted({str(PurePosixPath(name).parent) for name in chosen})
+    if len(subsets) > 1:
+        raise InputError(f"{where} has several subsets. Name one of: hf://{', hf://'.join(subsets)}.")
+    return chosen or names
+
+
+def run_query(query: Query, out: Path, key: str) -> None:
+    """The transaction is never committed. `key` is for messages."""
+    from sqlalchemy.exc import DBAPIError, SQLAlchemyError  # imported late, since most configs have no query
+
+    # The text goes to the database as it is, so neither a colon nor a percent sign is taken for a parameter.
+    with _connect(query.url, key).execution_options(stream_results=True, no_parameters=True) as connection:
+        try:
+            _write(connection.exec_driver_sql(query.sql), out, key)
+        except SQLAlchemyError as error:
+            if isinstance(error, DBAPIError) and error.connection_invalidated:
+                raise TransientError(f"{key}: the database went away: {first_line(error)}. Run again.") from None
+            raise InputError(f"{key}: the query fails: {first_line(error)}. Write one SELECT statement.") from None
+
+
+def _connect(url: str, key: str) -> Connection:
+    import sqlalchemy
+
+    try:
+        engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
+    except ImportError as error:
+        raise InputError(f"{key}: {url} needs the driver {error.name}. Install it, or name another.") from None
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        raise InputError(f"{key}: SQLAlchemy cannot use this url. Write it as postgresql://host/database.") from None
+    file = engine.url.database or ""
+    if engine.name == "sqlite" and not (file.startswith("file:") or Path(file).is_file()):  # It would be created.
+        raise InputError(f"{key}: the database {file} does not exist. Check the path.")
+    try:
+        return engine.connect()
+    except sqlalchemy.exc.SQLAlchemyError as error:
+        raise TransientError(
+            f"{key}: cannot connect to {url}: {first_line(error)}. Check the server and the login."
+        ) from None
+
+
+def _write(result: CursorResult[*tuple[object, ...]], out: Path, key: str) -> None:
+    columns = list(result.keys())
+    if repeated := [name for name in columns if columns.count(name) > 1]:
+        raise InputError(f"{key}: the query has the column '{repeated[0]}' twice. Rename one with AS.")
+    with out.open("w", encoding="utf-8") as lines:
+        lines.writelines(json.dumps(dict(zip(columns, row, strict=True)), default=cell_text) + "\n" for row in result)

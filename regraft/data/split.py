@@ -1,18 +1,27 @@
-"""Decides which rows are held out: those of `data.eval`, those with a low hash, or the newest."""
+"""Decides which rows are held out (those of `data.eval`, a low hash, or the newest), and which validate a sweep."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import groupby
+from pathlib import Path
 from typing import Any, Protocol
 
-from regraft.config.schema import DataConfig
-from regraft.data.eval_rows import EvalRow
-from regraft.data.files import DataFile, rows_of
-from regraft.data.rows import Fields, Row, RowError, short_hash
-from regraft.data.templates import as_text, look_up
+import regraft
+from regraft.config.schema.training import DataConfig
+from regraft.data.readers import JOINED, DataFile, rows_of, unchanged
+from regraft.data.rows import Fields, Row, RowError, as_text, look_up, short_hash
+from regraft.data.sources import DataFiles
+from regraft.data.store import EvalRow
+from regraft.errors import InputError
+from regraft.records import digest, file_digest
+from regraft.system import folders
 
 _FEWEST_GROUPS = 5
+_SIDES = ("fit", "validation")
 
 
 class Reading(Protocol):
@@ -118,3 +127,63 @@ def _cell(row: Row, column: str, key: str) -> str:
         return as_text(look_up(row.fields, column, key))
     except RowError as error:
         raise row.error(error) from None
+
+
+def split_alike(groupers: list[Grouper], train: list[DataFile]) -> bool:
+    """Whether all of them put each row into the same group, and so hold out the same rows."""
+    rows = (row for file in train for row in rows_of(file))
+    return len(groupers) < 2 or all(len({grouper.group(row) for grouper in groupers}) == 1 for row in rows)
+
+
+def split_for_validation(
+    data: DataConfig, files: DataFiles, grouper: Grouper, fraction: float, task: object
+) -> tuple[list[DataFile], list[DataFile]]:
+    """The files to fit and those to validate on. Each keeps the name, weight and corpus of the one it came from."""
+    train, data = files.train, data.model_copy(update={"eval_fraction": 0.0}) if files.held_out else data
+
+    def trainable() -> Iterator[tuple[DataFile, Row]]:
+        return ((file, row) for file, row, is_held_out in sided_files(data, grouper, train, []) if not is_held_out)
+
+    @unchanged(train)
+    def build(out: Path) -> None:
+        validates = _validation_test(data, grouper, (row for _, row in trainable()), fraction)
+        for file, pairs in groupby(trainable(), key=lambda pair: pair[0]):
+            _write_sides(
+                file, (row for _, row in pairs), validates, [out / f"{side}-{train.index(file)}" for side in _SIDES]
+            )
+
+    key = digest(regraft.__version__, [file.content for file in train], data.settings(), task, fraction)
+    folder = folders.cached("validation", key, build)
+    fit, validation = (_files_of(side, train, folder) for side in _SIDES)
+    if not validation:
+        raise InputError("data.train has too few rows to set some aside for a sweep's validation. Add rows.")
+    return fit, validation
+
+
+def _validation_test(data: DataConfig, grouper: Grouper, rows: Iterator[Row], share: float) -> Callable[[Row], bool]:
+    if column := data.split_by_date:
+        newest = newest_groups(((grouper.group(row), time_of(row, column)) for row in rows), share)
+        return lambda row: grouper.group(row) in newest
+
+    def rehashed(row: Row) -> int:
+        """The groups with the lowest hashes are the evaluation's, and so are gone."""
+        return short_hash(["validation", grouper.group(row)])
+
+    bound = holdout_bound(map(rehashed, rows), share)
+    return lambda row: rehashed(row) < bound
+
+
+def _write_sides(file: DataFile, rows: Iterator[Row], validates: Callable[[Row], bool], paths: list[Path]) -> None:
+    with paths[0].open("w", encoding="utf-8") as fit, paths[1].open("w", encoding="utf-8") as validation:
+        for row in rows:
+            line = json.dumps([row.origin.removeprefix(f"{file.label} "), row.fields])
+            print(line, file=validation if validates(row) else fit)
+
+
+def _files_of(side: str, train: list[DataFile], folder: Path) -> list[DataFile]:
+    parts = ((file, folder / f"{side}-{number}") for number, file in enumerate(train))
+    return [
+        replace(file, path=path, suffix=JOINED, digest=file_digest(path), test_split=None)
+        for file, path in parts
+        if path.exists() and path.stat().st_size
+    ]

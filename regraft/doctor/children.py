@@ -6,8 +6,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from regraft.doctor.trial import RandomModelJob
 from regraft.errors import RegraftError
+from regraft.training.distributed import World
 from regraft.training.launch import TrainJob
-from regraft.training.world import World
 
 _EOS = "<|endoftext|>"
 # Heads as wide as real models', and grouped, so that the GPU picks the kernels that it will pick for those.
@@ -28,9 +28,9 @@ def save_random_model(job: RandomModelJob) -> None:
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(job.out)
 
 
-def sum_over_ranks(job: TrainJob) -> None:
+def sum_over_processes(job: TrainJob) -> None:
     world = World.join(job.setup.stall_minutes)
     numbers = torch.arange(_NUMBERS_SUMMED, device=world.device) % 1000
     total = world.sum_in_place(numbers.float() * (world.rank + 1))
     if not torch.equal(total, numbers.float() * sum(range(1, world.size + 1))):
-        raise RegraftError(f"A sum over {world.size} processes came out wrong on rank {world.rank}.")
+        raise RegraftError(f"A sum over {world.size} processes came out wrong on process {world.rank}.")

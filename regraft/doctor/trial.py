@@ -1,10 +1,13 @@
-"""Takes a small random model through a run's own steps, and compares each with plain fp32."""
+"""Runs the checks in their order. Most take a small random model through a run's steps, against plain fp32."""
 
 import json
 import logging
+import os
 import shutil
-from collections.abc import Iterable
-from functools import cached_property
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -12,27 +15,40 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from regraft.config import Config, load_config
-from regraft.doctor.checks import NotApplicableError
-from regraft.errors import RegraftError
-from regraft.evaluation.scores import EvalFolder, ensure_evaluated
+from regraft.doctor import checks
+from regraft.doctor.checks import Check, NotApplicableError, run_check
+from regraft.errors import InputError, RegraftError
+from regraft.evaluation.results import EvalFolder
+from regraft.evaluation.runner import ensure_evaluated
 from regraft.lora.files import ADAPTER_WEIGHTS
-from regraft.models import machine
-from regraft.models.jobs import MERGE_REPORT, MergeReport, ensure_initial_adapter
-from regraft.processes.jobs import run_job
-from regraft.promotion.locating import Loading, of_folder
+from regraft.lora.jobs import ensure_initial_adapter
+from regraft.lora.lookup import LoadOptions
+from regraft.merge.jobs import MERGE_REPORT, MergeReport
 from regraft.records import Record
+from regraft.registry.lookup import of_folder
 from regraft.runs.folder import checkpoint_path
-from regraft.runs.provenance import listening
-from regraft.runs.run import Run
-from regraft.runs.steps import ensure_merged
+from regraft.runs.result import DebugLog, listening
+from regraft.runs.run import Run, ensure_merged
 from regraft.runs.validation import validate
-from regraft.training.checkpoints import STATE, TrainingState, ensure_final_adapter
-from regraft.training.history import read_history
-from regraft.training.launch import ensure_trained, run_on_ranks
+from regraft.system import hardware
+from regraft.system.environment import overridden
+from regraft.system.folders import home
+from regraft.system.jobs import JobGroup, run_job, worker_on_standby
+from regraft.training.checkpoints import STATE, TrainingState, ensure_final_adapter, read_history
+from regraft.training.launch import ensure_trained, run_on_workers
 
 _STEPS, _SAVED_STEP = 16, 8
 # The relative error that rounding explains in a loss, and in the adapter's update.
 _LOSS_TOLERANCE, _UPDATE_TOLERANCE = {"fp32": 1e-3, "bf16": 0.02}, {"fp32": 0.01, "bf16": 0.1}
+_NCCL_ADVICE = (
+    "In a container, give /dev/shm at least 1 GiB. Otherwise try NCCL_P2P_DISABLE=1, and NCCL_DEBUG=INFO to get "
+    "NCCL's own account into doctor.log."
+)
+_KERNEL_ADVICE = (
+    "Try the torch of constraints.txt, or another GPU. With train.fast_path: false and train.precision: fp32, a run "
+    "uses only the most common kernels. doctor.log, in REGRAFT_HOME, has the details."
+)
+_STEP_MINUTES = 5
 
 
 class RandomModelJob(Record):
@@ -54,8 +70,8 @@ class Trial:
         job = self._run.train_job
         if job.setup.ranks == 1:
             raise NotApplicableError("Training uses one process.")
-        run_on_ranks("A sum", "regraft.doctor.children:sum_over_ranks", job, job.setup, lambda _: None)
-        return f"{job.setup.ranks} processes summed a tensor through {'NCCL' if machine.gpu_count() else 'gloo'}."
+        run_on_workers("A sum", "regraft.doctor.children:sum_over_processes", job, job.setup, lambda _: None)
+        return f"{job.setup.ranks} processes summed a tensor through {'NCCL' if hardware.gpu_count() else 'gloo'}."
 
     def train(self) -> str:
         with listening(self._warnings):
@@ -96,10 +112,10 @@ class Trial:
 
     def score(self) -> str:
         models = {
-            "candidate": of_folder(self._run.folder.merged, "the merged model", Loading()),
-            "reference": of_folder(self._reference.folder.adapter, "the fp32 adapter", Loading()),
+            "candidate": of_folder(self._run.folder.merged, "the merged model", LoadOptions()),
+            "reference": of_folder(self._reference.folder.adapter, "the fp32 adapter", LoadOptions()),
         }
-        ensure_evaluated(models, self._run.exams, self._run.folder.eval)
+        ensure_evaluated(models, self._run.eval_sets, self._run.folder.eval)
         metrics = EvalFolder(root=self._run.folder.eval).scores().metrics
         found, wanted = metrics["candidate"], metrics["reference"]
         self._within(_LOSS_TOLERANCE, "The held-out loss differs from fp32's", [found["loss"]], [wanted["loss"]])
@@ -117,7 +133,7 @@ class Trial:
         """With those of the user's settings that choose the kernels and the processes."""
         train = self._config.train
         own = {"train.precision": train.precision, "train.ranks": "auto" if train.hostfile else train.ranks}
-        return self._planned("doctor", own | {"train.compile": machine.gpu_count() > 0 and train.compile is not False})
+        return self._planned("doctor", own | {"train.compile": hardware.gpu_count() > 0 and train.compile is not False})
 
     @cached_property
     def _reference(self) -> Run:
@@ -125,7 +141,7 @@ class Trial:
 
     @property
     def _precision(self) -> str:
-        return machine.resolve_precision(self._run.plan.precision)
+        return hardware.resolve_precision(self._run.plan.precision)
 
     def _planned(self, name: str, settings: dict[str, object]) -> Run:
         return validate(load_config(overrides={"name": name} | self._experiment | settings))
@@ -172,3 +188,65 @@ def _train(run: Run) -> TrainingState:
 def _update_of(run: Run) -> np.ndarray:
     start, end = (load_file(folder / ADAPTER_WEIGHTS) for folder in (run.folder.initial_adapter, run.folder.adapter))
     return np.concatenate([(end[name] - start[name]).ravel() for name in sorted(end)])
+
+
+def examine(config: Config) -> list[Check]:
+    debug_log, place = DebugLog(), None
+    with suppress(InputError, OSError):  # The check of the disks reports it.
+        (home() / "doctor.log").write_text("")
+        debug_log.keep_in(place := home(), "doctor.log")
+    with listening(debug_log):
+        found = [
+            run_check("torch", checks.check_torch),
+            run_check("driver", checks.check_driver),
+            devices := run_check("devices", checks.check_devices),
+            run_check("disk", checks.check_disks),
+            run_check("mlflow", partial(checks.in_time, checks.check_mlflow)),
+            run_check("prefect", partial(checks.in_time, checks.check_prefect)),
+            run_check("storage", partial(checks.in_time, partial(checks.check_storage, config.storage))),
+        ]
+        return [*found, *_try_a_run(config, place, after=devices)]
+
+
+def _try_a_run(config: Config, place: Path | None, after: Check) -> Iterator[Check]:
+    """On the disk that runs will use, and nothing of it stays. A step that fails leaves the later ones no input."""
+    minutes = config.train.stall_minutes if "stall_minutes" in config.train.model_fields_set else _STEP_MINUTES
+    with (
+        tempfile.TemporaryDirectory(prefix="doctor-", dir=place, ignore_cleanup_errors=True) as scratch,
+        overridden(os.environ, {"REGRAFT_HOME": scratch}),
+        worker_on_standby(),
+    ):
+        failed = after if after.status == "failed" else None
+        for name, step, advice in _steps(Trial(Path(scratch), config)):
+            if failed:
+                yield Check(name=name, status="skipped", detail=f"The check '{failed.name}' failed.")
+                continue
+            yield (check := run_check(name, partial(_within, minutes, step), advice))
+            failed = check if check.status == "failed" and name != "compiling" else None  # Runs go on without it.
+
+
+def _steps(trial: Trial) -> list[tuple[str, Callable[[], str], str]]:
+    return [
+        ("setup", trial.set_up, ""),
+        ("nccl", trial.communicate, _NCCL_ADVICE),
+        ("training", trial.train, _KERNEL_ADVICE),
+        ("compiling", trial.compile, ""),
+        ("fp32", trial.compare_with_fp32, _KERNEL_ADVICE),
+        ("resuming", trial.resume, _KERNEL_ADVICE),
+        ("merging", trial.merge, _KERNEL_ADVICE),
+        ("scoring", trial.score, _KERNEL_ADVICE),
+    ]
+
+
+def _within(minutes: float, step: Callable[[], str]) -> str:
+    """A broken GPU or link hangs more often than it raises."""
+    job_group = JobGroup()
+    try:
+        with job_group.closing_after(60 * minutes):
+            return step()
+    except RegraftError:
+        if not job_group.is_closed:
+            raise
+    raise RegraftError(
+        f"It was ended after {minutes:g} minutes. If the machine is only slow, raise train.stall_minutes."
+    )

@@ -6,21 +6,24 @@ from itertools import groupby
 
 import torch
 
-from regraft.evaluation.jobs import Advance, ScoringJob, Sitting
-from regraft.evaluation.loaded import LoadedModel, take_share
+from regraft.evaluation.runner import EvalJob, ScoringJob
+from regraft.inference.loading import LoadedModel, take_share
+from regraft.system.jobs import ProgressEvent
 
 
-def sit_all(job: ScoringJob) -> Iterator[Advance]:
-    share, head = take_share(), job.sittings[0].rows.objective.head
-    for contestant, sittings in groupby(job.sittings, key=lambda sitting: sitting.contestant):
+def run_eval_jobs(job: ScoringJob) -> Iterator[ProgressEvent]:
+    share, head = take_share(), job.eval_jobs[0].rows.objective.head
+    for eval_model, eval_jobs in groupby(job.eval_jobs, key=lambda eval_job: eval_job.eval_model):
         gc.collect()  # Spread over several GPUs, the model before is in a cycle with its hooks.
         torch.cuda.empty_cache()
-        yield from _sit(LoadedModel(contestant, head), sittings, share, job)
+        yield from _score_model(LoadedModel(eval_model, head), eval_jobs, share, job)
 
 
-def _sit(loaded: LoadedModel, sittings: Iterable[Sitting], share: int, job: ScoringJob) -> Iterator[Advance]:
+def _score_model(
+    loaded: LoadedModel, eval_jobs: Iterable[EvalJob], share: int, job: ScoringJob
+) -> Iterator[ProgressEvent]:
     """Only this function refers to the model, so its memory is free for the next one."""
-    for sitting in sittings:
-        outcomes = yield from sitting.rows.objective.score(loaded, sitting, share, job.shares)
-        outcomes.save(job.part(sitting, share))
-        yield Advance(done=1, total=1, note=f"scored {loaded.contestant.title}")
+    for eval_job in eval_jobs:
+        outcomes = yield from eval_job.rows.objective.score(loaded, eval_job, share, job.shares)
+        outcomes.save(job.part(eval_job, share))
+        yield ProgressEvent(done=1, total=1, note=f"scored {loaded.eval_model.title}")

@@ -1,8 +1,8 @@
 """Limits on other metrics and sets, which block a promotion whatever the gain."""
 
-from regraft.config.judging import Guard, metric_name
+from regraft.config.schema.evaluation import Guard, metric_name
 from regraft.evaluation.metrics import find_metric
-from regraft.gate.pairing import Pairs
+from regraft.gate.comparison import Pairs
 from regraft.records import Record
 
 # 0.90 - 0.88 is a little more than 0.02 in floating point.

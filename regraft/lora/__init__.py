@@ -1,1 +1,7 @@
-"""Adapters as tensors and files, and the arithmetic on them. Nothing here needs a base model."""
+"""Adapters: their files and arithmetic, how one starts, its parents, and other tools' folders."""
+
+from typing import Literal
+
+# The command line needs these before it has imported anything else.
+Method = Literal["sum", "svd", "ties", "dare"]
+Layout = Literal["text-to-lora", "doc-to-lora"]

@@ -1,33 +1,144 @@
-"""A whole adapter in memory, from and to PEFT's tensors and files."""
+"""An adapter in memory: each module's low-rank update, PEFT's tensors and files, and its frozen and trained parts."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+import math
+import pickle
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from regraft.errors import InputError
+from regraft.errors import InputError, first_line
 from regraft.lora.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PREFIX,
+    Settings,
+    Stacked,
+    Start,
     in_layer_order,
     is_named,
+    rank_of,
     read_settings,
+    scale_of,
     tensor_shapes,
+    unusual_traits,
+    with_sizes,
+    with_targets,
 )
-from regraft.lora.settings import Settings, rank_of, scale_of, unusual_traits, with_sizes
-from regraft.lora.update import Update
+from regraft.records import digest
 
 Rows = dict[int, Tensor]
 """By token id. They take the place of the base's rows."""
-
 ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 _MAGNITUDE_SUFFIX = ".lora_magnitude_vector"
 _FACTOR_SUFFIXES = {False: (".lora_A.weight", ".lora_B.weight"), True: (".lora_embedding_A", ".lora_embedding_B")}
+
+
+def is_transposed(layer: Any) -> bool:
+    return isinstance(layer, Conv1D | nn.Embedding)
+
+
+def as_outputs_by_inputs(weight: Tensor, layer: Any) -> Tensor:
+    """A view, and its own inverse."""
+    return weight.T if is_transposed(layer) else weight
+
+
+def widths(layer: Any) -> tuple[int, ...]:
+    return tuple(as_outputs_by_inputs(layer.weight, layer).shape)
+
+
+@dataclass(frozen=True)
+class Update:
+    """`scale * up @ down`. The shapes are the same for Conv1D and embedding matrices, whose weights are transposed."""
+
+    down: Tensor
+    """PEFT's A, as [rank, inputs]."""
+    up: Tensor
+    """PEFT's B, as [outputs, rank]."""
+    scale: float
+    is_for_an_embedding: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.up.shape[0], self.down.shape[1]
+
+    def dense(self) -> Tensor:
+        return self.scale * self.up @ self.down
+
+    def to(self, device: torch.device) -> "Update":
+        return replace(self, down=self.down.to(device), up=self.up.to(device))
+
+    def times(self, weight: float) -> "Update":
+        return replace(self, up=self.up * weight)
+
+    def at_scale(self, scale: float) -> "Update":
+        """The same matrix."""
+        return replace(self.times(self.scale / scale), scale=scale)
+
+    def part(self, start: int, stop: int | None = None) -> "Update":
+        return replace(self, down=self.down[start:stop], up=self.up[:, start:stop])
+
+    def singular_values(self) -> Tensor:
+        return self._svd()[1]
+
+    def resized(self, rank: int, random: torch.Generator) -> "Update":
+        """The same matrix if the rank allows, and otherwise the nearest one."""
+        smaller = self._truncated(rank) if rank < self.rank else self
+        return joined([smaller, blank(self.shape, rank - smaller.rank, random)], self.scale)._revived(random)
+
+    def _revived(self, random: torch.Generator) -> "Update":
+        """Other tools pad with zeros in both factors, where neither would ever get a gradient."""
+        is_alive = self.down.any(dim=1) | self.up.any(dim=0)
+        return replace(self, down=torch.where(is_alive[:, None], self.down, blank(self.shape, self.rank, random).down))
+
+    def _truncated(self, rank: int) -> "Update":
+        # A gets the unit vectors, so that a rank component whose singular value is 0 can still learn.
+        left, values, right = self._svd()
+        return replace(self, down=right[:rank].float(), up=(left * values / self.scale)[:, :rank].float())
+
+    def _svd(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Orthonormal bases of both factors leave a core of rank by rank, which has the product's singular values."""
+        (of_up, up), (of_down, down) = torch.linalg.qr(self.up.double()), torch.linalg.qr(self.down.double().T)
+        left, values, right = torch.linalg.svd(self.scale * up @ down.T, full_matrices=False)
+        return of_up @ left, values, right @ of_down.T
+
+
+def seeded(*parts: object) -> torch.Generator:
+    return torch.Generator().manual_seed(int(digest(*parts)[:15], 16))
+
+
+def blank(shape: tuple[int, int], rank: int, random: torch.Generator) -> Update:
+    """Zero, and able to learn: A is drawn as PEFT draws it."""
+    outputs, inputs = shape
+    down = (2 * torch.rand(rank, inputs, generator=random) - 1) / math.sqrt(inputs)
+    return Update(down, torch.zeros(outputs, rank), 1.0)
+
+
+def joined(updates: Sequence[Update], scale: float) -> Update:
+    """Their exact sum, with their rank components one after another."""
+    down = torch.cat([update.down for update in updates])
+    up = torch.cat([update.at_scale(scale).up for update in updates], dim=1)
+    return replace(updates[0], down=down, up=up, scale=scale)
+
+
+def principal(matrix: Tensor, rank: int, scale: float) -> Update:
+    """The nearest matrix of at most this rank, in two factors of equal size."""
+    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    sizes = (values[:rank] / scale).sqrt()
+    return Update((sizes[:, None] * right[:rank]).cpu(), (left[:, :rank] * sizes).cpu(), scale)
+
+
+Updates = dict[str, Update]
 
 
 @dataclass(frozen=True)
@@ -40,7 +151,7 @@ class Adapter:
     magnitudes: dict[str, Tensor] = field(default_factory=dict)
     """DoRA's, by module."""
     rows: dict[str, Rows] = field(default_factory=dict)
-    """By table."""
+    """By embedding matrix."""
     whole: dict[str, Tensor] = field(default_factory=dict)
     """The tensors of whole modules."""
 
@@ -58,7 +169,9 @@ class Adapter:
         if spoilt := next((name for name, tensor in left.items() if not tensor.isfinite().all()), None):
             raise InputError(f"{title} has values that are not finite in {spoilt}. Use an earlier checkpoint.")
         updates, magnitudes = _take_updates(left, settings, title), _take(left, _MAGNITUDE_SUFFIX)
-        rows = {table: rows_by_id(table, values, settings, title) for table, values in _take(left, ROWS_SUFFIX).items()}
+        rows = {
+            matrix: rows_by_id(matrix, values, settings, title) for matrix, values in _take(left, ROWS_SUFFIX).items()
+        }
         adapter = cls(title, settings, updates, magnitudes, rows, whole=left)
         if stray := next((name for name in left if not adapter._is_in_a_whole_module(name)), None):
             raise InputError(f"regraft can only merge and evaluate {title}, because it holds {stray}. Merge it.")
@@ -75,7 +188,7 @@ class Adapter:
 
     @property
     def parameters(self) -> int:
-        """As stored, which for whole tables that are tied is twice."""
+        """As stored, which for whole embedding matrices that are tied is twice."""
         return sum(tensor.numel() for _, tensor in self._named_tensors())
 
     @property
@@ -92,7 +205,7 @@ class Adapter:
             raise InputError(f"{self.title} cannot be {to_be}, because {reason}. Use it as it is, or merge it.")
 
     def peft_settings(self) -> Settings:
-        ids = {table: list(rows) for table, rows in self.rows.items()}
+        ids = {matrix: list(rows) for matrix, rows in self.rows.items()}
         settings = self.settings | {"trainable_token_indices": ids or None, "init_lora_weights": True}
         if self.has_experts or not self.updates:
             return settings
@@ -107,10 +220,10 @@ class Adapter:
 
     def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for module, update in self.updates.items():
-            down, up = _FACTOR_SUFFIXES[update.is_for_a_table]
+            down, up = _FACTOR_SUFFIXES[update.is_for_an_embedding]
             yield from ((module + down, update.down), (module + up, update.up))
         yield from ((module + _MAGNITUDE_SUFFIX, vector) for module, vector in self.magnitudes.items())
-        yield from ((table + ROWS_SUFFIX, torch.stack(list(rows.values()))) for table, rows in self.rows.items())
+        yield from ((matrix + ROWS_SUFFIX, torch.stack(list(rows.values()))) for matrix, rows in self.rows.items())
         yield from self.whole.items()
 
     def _is_in_a_whole_module(self, tensor: str) -> bool:
@@ -136,12 +249,12 @@ def _take(tensors: dict[str, Tensor], suffix: str) -> dict[str, Tensor]:
 
 def _take_updates(tensors: dict[str, Tensor], settings: Settings, title: str) -> dict[str, Update]:
     updates = {}
-    for is_for_a_table, suffixes in _FACTOR_SUFFIXES.items():
+    for is_for_an_embedding, suffixes in _FACTOR_SUFFIXES.items():
         downs, ups = (_take(tensors, suffix) for suffix in suffixes)
         if unpaired := downs.keys() ^ ups.keys():
             raise InputError(f"{title} has only one of A and B for {min(unpaired)}. Restore it.")
         for module, down in downs.items():
-            updates[module] = Update(down, ups[module], scale_of(module, settings), is_for_a_table)
+            updates[module] = Update(down, ups[module], scale_of(module, settings), is_for_an_embedding)
             _require_sound(updates[module], module, settings, title)
     return {module: updates[module] for module in sorted(updates, key=in_layer_order)}
 
@@ -155,10 +268,64 @@ def _require_sound(update: Update, module: str, settings: Settings, title: str) 
         )
 
 
-def rows_by_id(table: str, values: Tensor, settings: Settings, title: str) -> Rows:
+def rows_by_id(matrix: str, values: Tensor, settings: Settings, title: str) -> Rows:
     ids = settings.get("trainable_token_indices") or []
-    if isinstance(ids, dict):  # A tied head goes unnamed, and has the input table's ids.
-        ids = next((own for name, own in ids.items() if is_named(table, name)), None) or next(iter(ids.values()))
+    if isinstance(ids, dict):  # A tied head goes unnamed, and has the input embedding matrix's ids.
+        ids = next((own for name, own in ids.items() if is_named(matrix, name)), None) or next(iter(ids.values()))
     if len(ids) != len(values):
-        raise InputError(f"{title} has {len(values)} rows of {table} for {len(ids)} token ids. Restore its files.")
+        raise InputError(f"{title} has {len(values)} rows of {matrix} for {len(ids)} token ids. Restore its files.")
     return dict(zip(ids, values, strict=True))
+
+
+def split(adapter: Adapter, start: Start) -> tuple[Adapter, Adapter]:
+    """The frozen part, which training adds to the base, and the part that it trains."""
+    frozen = _between(adapter, {}, {module: start.frozen_rank(module) for module in adapter.updates})
+    trained = _between(adapter, {module: update.rank for module, update in frozen.items()}, None)
+    magnitudes = {module: vector for module, vector in adapter.magnitudes.items() if module in trained}
+    rows = _rows(adapter, set(adapter.token_ids).difference(start.stacked_ids))
+    return (
+        Adapter(adapter.title, adapter.settings, frozen, rows=_rows(adapter, set(start.stacked_ids))),
+        replace(
+            adapter, settings=with_targets(adapter.settings, trained), updates=trained, magnitudes=magnitudes, rows=rows
+        ),
+    )
+
+
+def stacked_parts(adapter: Adapter, start: Start) -> Iterator[tuple[Stacked, Updates]]:
+    passed = dict.fromkeys(adapter.updates, 0)
+    for stacked in start.stack:
+        ends = {module: rank + stacked.ranks.get(module, 0) for module, rank in passed.items()}
+        yield stacked, _between(adapter, passed, ends)
+        passed = ends
+
+
+def own_part(adapter: Adapter, start: Start) -> Updates:
+    """What the adapter adds to its stack, PiSSA's start included."""
+    stack = start.model_copy(update={"pissa_ranks": {}})
+    return _between(adapter, {module: stack.frozen_rank(module) for module in adapter.updates}, None)
+
+
+def trained_part(folded: Tensor, like: Tensor) -> Tensor:
+    """A view. What is trained comes last along every axis, token rows included."""
+    return folded[tuple(slice(-size, None) for size in like.shape)]
+
+
+def _between(adapter: Adapter, starts: Mapping[str, int], ends: Mapping[str, int] | None) -> Updates:
+    parts = {name: one.part(starts.get(name, 0), ends[name] if ends else None) for name, one in adapter.updates.items()}
+    return {module: update for module, update in parts.items() if update.rank}
+
+
+def _rows(adapter: Adapter, ids: set[int]) -> dict[str, Rows]:
+    chosen = {matrix: {n: row for n, row in rows.items() if n in ids} for matrix, rows in adapter.rows.items()}
+    return {matrix: rows for matrix, rows in chosen.items() if rows}
+
+
+def load_pickled_weights(path: Path, *allowed: type) -> Any:
+    """Tensors, plain containers, and instances of the `allowed` classes."""
+    try:
+        with torch.serialization.safe_globals(list(allowed)):
+            return torch.load(path, "cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(f"{path} holds more than weights, so it is not unpickled. Save it as safetensors.") from None
+    except Exception as error:  # A damaged file can raise anything.
+        raise InputError(f"{path} is damaged: {first_line(error)}. Restore the file.") from None

@@ -1,1 +1,1 @@
-"""Base models, tokenizers, adapters and merging."""
+"""Base models: finding, pinning and loading them, their tokenizers, and regraft's metadata."""

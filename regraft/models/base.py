@@ -1,28 +1,34 @@
 """Finds the base model, pins its content and reads its shape, all without loading weights."""
 
+import math
+from collections import Counter
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
 import transformers
+from safetensors import SafetensorError, safe_open
 
-from regraft import folders
-from regraft.config.schema import ModelConfig
+from regraft.config.schema.training import ModelConfig
 from regraft.errors import InputError, RemoteCodeError, first_line
-from regraft.home import user_path
 from regraft.models import hub
-from regraft.models.sentence_files import pooling_file
+from regraft.models.sentence_transformers import pooling_file
 from regraft.models.tokenizer import has_tokenizer, tokenizer_files
-from regraft.models.trained_rows import TRAINED_ROWS
 from regraft.records import Record, StoredRecord, digest, file_digest, read_json_object
+from regraft.system import folders
+from regraft.system.folders import user_path
+from regraft.system.hardware import Dtype
 
+# Not .bin or .safetensors, which an inference server would take for weights.
+TRAINED_ROWS = "trained_rows.npy"
 M4_MODEL = "unwrapped_model"
 """m4 keeps its tokenizer beside this folder."""
-
 _WEIGHT_SUFFIXES = {".safetensors", ".bin"}
 _MODEL_SUFFIXES = _WEIGHT_SUFFIXES | {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py"}
 _RECORD, _LAYOUT = "shape.json", 2
+BYTES: dict[Dtype, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
+_DTYPE_NAMES: dict[str, Dtype] = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
 
 
 class Pin(Record):
@@ -206,3 +212,28 @@ def _is_causal_lm(config: Any, trust_remote_code: bool) -> bool:
         return False
     has_own_class = trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     return has_own_class or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def stored_dtype(folder: Path) -> Dtype | None:
+    """None unless all the weights have the same one."""
+    floats = [name for name in _count_by_dtype(folder) if "F" in name]
+    return _DTYPE_NAMES.get(floats[0]) if len(floats) == 1 else None
+
+
+def count_weights(folder: Path) -> int:
+    """Pickles have no header, and are taken to hold half precision."""
+    return (
+        _count_by_dtype(folder).total() or sum(path.stat().st_size for path in folder.glob("pytorch_model*.bin")) // 2
+    )
+
+
+def _count_by_dtype(folder: Path) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    try:
+        for path in folder.glob("model*.safetensors"):
+            with safe_open(path, "numpy") as file:
+                for part in map(file.get_slice, file.keys()):
+                    counts[part.get_dtype()] += math.prod(part.get_shape())
+    except (OSError, SafetensorError):  # Loading the model reports this, with its remedy.
+        counts.clear()
+    return counts

@@ -10,7 +10,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from regraft.errors import InputError, TransientError, first_line
-from regraft.models.sentence_files import pooling_file
+from regraft.models.sentence_transformers import pooling_file
 
 log = logging.getLogger(__name__)
 

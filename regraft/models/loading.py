@@ -1,32 +1,65 @@
-"""Loads weights. Only child processes import this."""
+"""Loads weights, into memory or, for a model that may not fit, mapped to their files. Only children import this.
 
+transformers leaves a tensor mapped to its file if it need not change it. So a `MappedModel` is loaded in the precision
+of the files, and whatever is changed all the same, such as experts that are stacked, goes to a scratch file.
+"""
+
+import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import torch
 import transformers
-from peft import PeftModel, get_peft_model_state_dict
-from peft.tuners.lora import model as lora_model
+from accelerate import init_empty_weights
+from peft import PeftModel
 from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from regraft.config.schema import Dtype
 from regraft.errors import InputError, first_line
-from regraft.lora.files import tensor_shapes
-from regraft.models.base import LM_HEAD, Head
-from regraft.models.embeddings import grow_tables
-from regraft.models.fit import misfit, require_fit
-from regraft.models.machine import gpu_count
-from regraft.processes.collector import overridden
+from regraft.models.base import LM_HEAD, Base, Head, stored_dtype
+from regraft.system.environment import overridden
+from regraft.system.hardware import Dtype, gpu_count
 
+Forward = Callable[..., Any]
 # Any architecture, bare or wrapped by PEFT. Both forward attributes dynamically, which no static type describes.
 Model: TypeAlias = Any
-
 POOLER = "pooler"
 """BERT's layer for classification."""
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def find_blocks(module: nn.Module) -> list[nn.Module]:
+    """The members of the outermost lists of modules."""
+    if isinstance(module, nn.ModuleList):
+        return list(dict.fromkeys(module))
+    return [block for child in module.children() for block in find_blocks(child)]
+
+
+def replace_classes(modules: Iterable[nn.Module], replacement: Callable[[type], type]) -> ExitStack:
+    """Until the result is closed. With `replaced_forwards`, each block would be compiled anew."""
+    undo = ExitStack()
+    for module in modules:
+        undo.callback(setattr, module, "__class__", type(module))
+        module.__class__ = replacement(type(module))
+    return undo
+
+
+@contextmanager
+def replaced_forwards(modules: Iterable[nn.Module], replacement: Callable[[Any], Forward]) -> Iterator[None]:
+    """The modules keep their classes, names and hooks, so nothing else can tell."""
+    originals = {module: module.forward for module in modules}
+    try:
+        for module in originals:
+            module.forward = replacement(module)
+        yield
+    finally:
+        for module, original in originals.items():
+            module.forward = original
 
 
 def best_device() -> torch.device:
@@ -86,30 +119,85 @@ def load_model(
     return model.eval()
 
 
-def attach_adapter(model: Model, adapter: Path, vocabulary_size: int, trainable: bool = False) -> Model:
-    grow_tables(model, vocabulary_size)
-    with without_bitsandbytes(model):
-        return PeftModel.from_pretrained(model, adapter, is_trainable=trainable, torch_device="cpu").eval()
+class MappedModel:
+    def __init__(
+        self, folder: Path, dtype: Dtype | None, trust_remote_code: bool, scratch: Path, head: Head = LM_HEAD
+    ) -> None:
+        """A `dtype` of None is the one that the model's config names."""
+        self._scratch, stored = scratch, dtype and (stored_dtype(folder) or "fp32")
+        one_at_a_time = overridden(os.environ, {"HF_DEACTIVATE_ASYNC_LOAD": "1"})
+        with one_at_a_time, register_module_parameter_registration_hook(self._spill_if_copied):
+            self.model: Model = load_model(folder, stored, trust_remote_code, head=head)
+        self._dtype = TORCH_DTYPES[dtype] if dtype else self.model.dtype
+        # An architecture may also create a weight in fp32, and transformers then leaves it so.
+        made_in_fp32 = {
+            weight for weight in self.model.parameters() if weight.dtype == torch.float32 != self.model.dtype
+        }
+        self._always_fp32 = kept_in_fp32(self.model, self._dtype) | made_in_fp32
+        if stored != dtype:
+            _rebuild_constants(self.model, self._dtype, self._always_fp32)
+
+    @classmethod
+    def of(cls, base: Base, dtype: Dtype | None, scratch: Path) -> Self:
+        return cls(base.folder, dtype, base.trust_remote_code, scratch, base.head)
+
+    def fetch(self, parameters: Iterable[nn.Parameter], device: torch.device | None = None) -> None:
+        """Brings parameters into memory, in the precision that was asked for."""
+        for parameter in parameters:
+            dtype = torch.float32 if parameter in self._always_fp32 else self._dtype
+            parameter.data = parameter.data.to(device, dtype if parameter.is_floating_point() else None)
+
+    def fetch_all_but_blocks(self, device: torch.device | None = None) -> None:
+        """The blocks' vectors come too: they are small, and an adapter may overwrite them."""
+        large = {weight for block in find_blocks(self.model) for weight in block.parameters() if weight.ndim > 1}
+        self.fetch((weight for weight in self.model.parameters() if weight not in large), device)
+        move_buffers(self.model, device)
+
+    @contextmanager
+    def streaming(self, device: torch.device | None = None) -> Iterator[None]:
+        """Inside, the model can be run, with one block in memory at a time."""
+
+        def streamed(block: nn.Module) -> Forward:
+            def forward(*inputs: Any, **options: Any) -> Any:
+                on_disk = {parameter: parameter.data for parameter in block.parameters()}
+                self.fetch(on_disk, device)
+                output = own_forward(*inputs, **options)
+                for parameter, data in on_disk.items():
+                    parameter.data = data
+                return output
+
+            own_forward = block.forward
+            return forward
+
+        self.fetch_all_but_blocks(device)
+        with replaced_forwards(find_blocks(self.model), streamed):
+            yield
+
+    def spill(self, tensor: Tensor) -> Tensor:
+        """The same values, mapped from a file without a name, which no kill can leave behind."""
+        if not tensor.numel():
+            return tensor
+        with tempfile.NamedTemporaryFile(dir=self._scratch, prefix=".regraft-") as file:
+            file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            file.flush()
+            return torch.from_file(file.name, False, tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+
+    def _spill_if_copied(self, _: nn.Module, __: str, parameter: nn.Parameter) -> None:
+        if parameter.is_cpu and parameter.ndim > 1 and parameter.untyped_storage().resizable():
+            parameter.data = self.spill(parameter.data)
 
 
-@contextmanager
-def without_bitsandbytes(model: Model) -> Iterator[None]:
-    """PEFT imports it wherever it is installed, which takes a second or two. QLoRA's layers are put in afterwards."""
-    switches = {"is_bnb_available": lambda: False, "is_bnb_4bit_available": lambda: False}
-    with overridden(vars(lora_model), {} if getattr(model, "is_quantized", False) else switches):
-        yield
+def move_buffers(model: Model, device: torch.device | None) -> None:
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device)
 
 
-def attach_whole_adapter(model: Model, adapter: Path, vocabulary_size: int, base_name: str) -> Model:
-    """PEFT only warns about tensors that are missing or have no place, and goes on with another model."""
-    stored = set(tensor_shapes(adapter))
-    require_fit(model, adapter, vocabulary_size, base_name, knows_every_name=False)
-    try:
-        model = attach_adapter(model, adapter, vocabulary_size)
-    except (RuntimeError, ValueError, KeyError) as error:
-        raise misfit(adapter, base_name, " ".join(str(error).split("\n\t")[:2])) from None
-    needed = set(get_peft_model_state_dict(model, save_embedding_layers=False))
-    unmatched = (needed - stored) | {name for name in stored - needed if "lora_" in name}
-    if unmatched:
-        raise misfit(adapter, base_name, f"only one of them has {min(unmatched)}")
-    return model
+def _rebuild_constants(model: Model, dtype: torch.dtype, always_fp32: set[Tensor]) -> None:
+    """Buffers that are in no file, such as Gemma's embedding scale, were computed in the precision of the files."""
+    with init_empty_weights(include_buffers=False):
+        twin = type(model)._from_config(model.config, dtype=dtype)
+    stored = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        wanted = twin.get_buffer(name)
+        stored_as = torch.float32 if buffer in always_fp32 else wanted.dtype
+        buffer.data = buffer.data.to(stored_as) if name in stored else wanted.data

@@ -19,31 +19,31 @@ if TYPE_CHECKING:
     from rich.text import Text
 
     from regraft.config import Config
-    from regraft.config.judging import SetConfig
-    from regraft.config.schema import DataConfig
-    from regraft.data.eval_rows import RowSet
-    from regraft.data.files import DataFile
+    from regraft.config.schema.evaluation import SetConfig
+    from regraft.config.schema.training import DataConfig
+    from regraft.data.readers import DataFile
     from regraft.data.rows import Fields, Row
     from regraft.data.sources import DataFiles
     from regraft.data.split import Reading
-    from regraft.evaluation.contestant import Contestant
-    from regraft.evaluation.exams import Exam
-    from regraft.evaluation.jobs import Advance, Sitting
-    from regraft.evaluation.loaded import LoadedModel
-    from regraft.evaluation.outcomes import Outcomes
+    from regraft.data.store import RowSet
+    from regraft.evaluation.eval_sets import EvalSet
+    from regraft.evaluation.results import Outcomes
+    from regraft.evaluation.runner import EvalJob
+    from regraft.inference.eval_model import EvalModel
+    from regraft.inference.loading import LoadedModel
+    from regraft.lora.parents import Parents
+    from regraft.merge.jobs import MergeJob
     from regraft.models.base import Base, Head
-    from regraft.models.card import Card, PromptFormat
-    from regraft.models.jobs import MergeJob
     from regraft.models.loading import Model
-    from regraft.models.parents import Parents
+    from regraft.models.metadata import ModelMetadata, PromptFormat
     from regraft.models.tokenizer import Tokenizer
     from regraft.runs.run import Run
-    from regraft.training.defaults import Defaults
+    from regraft.system.jobs import ProgressEvent
+    from regraft.training.distributed import World
     from regraft.training.launch import TrainJob
-    from regraft.training.plan import Store
+    from regraft.training.schedule import Defaults, Store
     from regraft.training.task import TrainingTask
-    from regraft.training.trainee import Trainee
-    from regraft.training.world import World
+    from regraft.training.trainable_model import TrainableModel
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,7 @@ class Objective(ABC):
         """One of `evaluate.sets`."""
 
     @abstractmethod
-    def prepare_held_out(self, config: Config, files: DataFiles, model: Contestant) -> RowSet:
+    def prepare_held_out(self, config: Config, files: DataFiles, model: EvalModel) -> RowSet:
         """For `regraft evaluate`, which trains nothing."""
 
     @abstractmethod
@@ -205,7 +205,7 @@ class Objective(ABC):
     def row_sizes(self, job: TrainJob) -> RowSizes: ...
 
     @abstractmethod
-    def training_task(self, trainee: Trainee, job: TrainJob, world: World) -> TrainingTask:
+    def training_task(self, trainable: TrainableModel, job: TrainJob, world: World) -> TrainingTask:
         """The batches, the forward passes and the loss. It is called in each training process."""
 
     # Merging
@@ -226,47 +226,47 @@ class Objective(ABC):
     def default_metrics(self, rows: RowSet) -> DefaultMetrics: ...
 
     @abstractmethod
-    def check_exam(self, exam: Exam) -> None:
+    def check_eval_set(self, eval_set: EvalSet) -> None:
         """Refuses metrics and keys that do not fit the rows."""
 
-    def check_references(self, exam: Exam, tokenizer_folder: Path, trust_remote_code: bool) -> None:  # noqa: B027
+    def check_references(self, eval_set: EvalSet, tokenizer_folder: Path, trust_remote_code: bool) -> None:  # noqa: B027
         """Refuses, before any training, the references that a metric could never be right about."""
 
     @abstractmethod
-    def formats_for(self, model: Contestant, exam: Exam, is_base: bool = False) -> dict[str, PromptFormat]:
+    def formats_for(self, model: EvalModel, eval_set: EvalSet, is_base: bool = False) -> dict[str, PromptFormat]:
         """The formats to score a model in, by name. The first is its own, or else the data's."""
 
-    def before_scoring(self, sitting: Sitting) -> None:  # noqa: B027
+    def before_scoring(self, eval_job: EvalJob) -> None:  # noqa: B027
         """Cached work that `score` needs."""
 
     @abstractmethod
     def score(
-        self, loaded: LoadedModel, sitting: Sitting, share: int, shares: int
-    ) -> Generator[Advance, None, Outcomes]:
+        self, loaded: LoadedModel, eval_job: EvalJob, share: int, shares: int
+    ) -> Generator[ProgressEvent, None, Outcomes]:
         """Runs a model over one process's share of the rows."""
 
-    def baseline(self, exam: Exam) -> dict[str, float] | None:
+    def baseline(self, eval_set: EvalSet) -> dict[str, float] | None:
         """The scores of a method that needs no model."""
         return None
 
     # Serving
 
     @abstractmethod
-    def stated_format(self, config: Config, model: Contestant) -> PromptFormat | None:
+    def stated_format(self, config: Config, model: EvalModel) -> PromptFormat | None:
         """To record with a model that regraft did not train, when it is promoted by hand."""
 
     def save_format(self, prompt_format: PromptFormat, model: Path, trust_remote_code: bool) -> None:  # noqa: B027
         """Writes that format into such a model's own files."""
 
     @abstractmethod
-    def predict(self, model: Contestant, request: PredictRequest) -> tuple[dict[str, Any], list[str]]:
+    def predict(self, model: EvalModel, request: PredictRequest) -> tuple[dict[str, Any], list[str]]:
         """The document for `--json`, and the lines for a terminal."""
 
     @abstractmethod
     def write_mlflow_flavor(self, model: Path, out: Path, trust_remote_code: bool) -> None:
         """The small files with which MLflow serves the weights."""
 
-    def prepare_export(self, card: Card, source: Path, out: Path, trust_remote_code: bool) -> None:  # noqa: B027
+    def prepare_export(self, metadata: ModelMetadata, source: Path, out: Path, trust_remote_code: bool) -> None:  # noqa: B027
         """Changes the copied files for an inference server."""
 
     @classmethod

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-from regraft.gate.verdict import Verdict
-from regraft.training.history import Step
+from regraft.gate.policy import Verdict
+from regraft.training.checkpoints import Step
 
 # matplotlib takes only real colours, so each of these stands for the style sheet's variable of that name.
 _VARIABLES = ("ink", "faint", "line", "wash", "good", "bad", "candidate", "champion", "base")

@@ -1,27 +1,91 @@
-"""Renders report.html. It has no script and loads nothing, and everything from a user is escaped."""
+"""Renders report.html, and its summary for Prefect's UI.
+
+The page has no script and loads nothing, and everything from a user is escaped.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import jinja2
 
-from regraft.config.judging import metric_name
+from regraft.config.schema.evaluation import metric_name
 from regraft.evaluation.metrics import find_metric
-from regraft.evaluation.scores import EvalFolder
+from regraft.evaluation.results import EvalFolder, Outcome
+from regraft.gate.comparison import read_pairs
+from regraft.gate.policy import Decision
+from regraft.redaction import plain
 from regraft.report import charts
-from regraft.report.changes import find_changes
 from regraft.runs.result import Result
 from regraft.runs.run import Run
-from regraft.training.history import read_history
+from regraft.training.checkpoints import read_history
 
+_ROWS_SHOWN = 15
 _LONGEST_TEXT = 500
+
+
+@dataclass(frozen=True)
+class Change:
+    gain: float
+    candidate: Outcome
+    rival: Outcome
+
+
+@dataclass(frozen=True)
+class Changes:
+    metric: str
+    is_right_or_wrong: bool
+    answer_field: str | None
+    better: list[Change]
+    worse: list[Change]
+    better_count: int
+    worse_count: int
+
+
+def find_changes(folder: EvalFolder, rival: str, metrics: list[str]) -> Changes:
+    """By the first of `metrics` that looks at answers, on the rows that the gate may use."""
+    asked = next((name for name in metrics if find_metric(name).needs != "loss"), metrics[0])
+    pairs = read_pairs(folder, rival, asked)
+    scores = [
+        pairs.metric.row_scores(rows) if pairs.per_byte else _stored(rows, asked)
+        for rows in (pairs.candidate, pairs.rival)
+    ]
+    sign = 1 if pairs.metric.higher_is_better else -1
+    changes = [
+        Change(sign * (ours - theirs), *rows)
+        for ours, theirs, *rows in zip(*scores, pairs.candidate, pairs.rival, strict=True)
+    ]
+    better, worse = [change for change in changes if change.gain > 0], [change for change in changes if change.gain < 0]
+    return Changes(
+        metric=pairs.metric_name,
+        is_right_or_wrong={*scores[0], *scores[1]} <= {0, 1} and pairs.metric.needs != "rankings",
+        answer_field={"answers": "prediction", "choices": "choice", "rankings": "prediction"}.get(pairs.metric.needs),
+        better=_largest(better),
+        worse=_largest(worse),
+        better_count=len(better),
+        worse_count=len(worse),
+    )
+
+
+def _stored(rows: list[Outcome], metric: str) -> list[float]:
+    return [row.scores[metric_name(metric)] for row in rows]
+
+
+def _largest(changes: list[Change]) -> list[Change]:
+    """One for each prompt."""
+    largest: dict[str, Change] = {}
+    for change in sorted(changes, key=lambda change: -abs(change.gain)):
+        largest.setdefault(change.candidate.prompt or change.candidate.row_id, change)
+    return list(largest.values())[:_ROWS_SHOWN]
 
 
 def render_report(run: Run, result: Result, with_text: bool = True) -> str:
     decision, folder = result.gate, EvalFolder(root=run.folder.eval)
     assert decision
-    scores = {exam.name: folder.scores(exam.name) for exam in run.exams}
+    scores = {eval_set.name: folder.scores(eval_set.name) for eval_set in run.eval_sets}
     losses = {role: values["loss"] for role, values in scores[None].metrics.items() if "loss" in values}
     losses = losses if run.objective.has_token_loss else {}
     rival = "champion" if decision.compared_with else "base"
-    metrics = [metric for exam in run.exams for metric in [*exam.metrics, "loss_per_byte"]]
+    metrics = [metric for eval_set in run.eval_sets for metric in [*eval_set.metrics, "loss_per_byte"]]
     return load_template("report.jinja").render(
         run=run,
         result=result,
@@ -32,7 +96,7 @@ def render_report(run: Run, result: Result, with_text: bool = True) -> str:
         signs={metric_name(name): 1 if find_metric(name).higher_is_better else -1 for name in metrics},
         gain_chart=charts.gain_chart(decision),
         loss_chart=charts.loss_chart(read_history(run.folder.history), losses, decision.column_titles),
-        changes=find_changes(folder, rival, [run.config.gate.metric, *run.exams[0].metrics]),
+        changes=find_changes(folder, rival, [run.config.gate.metric, *run.eval_sets[0].metrics]),
         with_text=with_text,
         wording=run.objective.wording,
     )
@@ -64,3 +128,22 @@ def _shortened(text: str) -> str:
     """Without its middle, since a prompt's question is often at its end."""
     text = text.strip()
     return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT // 3]} […] {text[-2 * _LONGEST_TEXT // 3 :]}"
+
+
+def render_summary(name: str, result: Result, decision: Decision, link: str | None) -> str:
+    run = f"`{result.mlflow_run_id}`"
+    where = f"[MLflow run]({link}), with the full report" if link else f"MLflow run {run}; see it with `regraft ui`"
+    scores = [] if result.skipped else ["\n".join(_score_table(result, decision))]
+    notice = [f"**{plain(result.notice)}**"] if result.notice else []
+    return "\n\n".join([f"# {plain(name)}: {decision.headline}", plain(decision.reason), *notice, *scores, f"{where}."])
+
+
+def _score_table(result: Result, decision: Decision) -> Iterator[str]:
+    titles = {"bm25": "BM25", **decision.column_titles}
+    columns = {title: result.metrics[role] for role, title in titles.items() if result.metrics.get(role)}
+    if columns:
+        yield f"| Metric | {' | '.join(columns)} |"
+        yield "|---|" + "--:|" * len(columns)
+    for metric in result.metrics["candidate"] or ():
+        cells = (f"{scores[metric]:.4f}" if metric in scores else "" for scores in columns.values())
+        yield f"| {plain(metric)} | {' | '.join(cells)} |"

@@ -1,1 +1,1 @@
-"""A run: its name, its folder, and what it reports."""
+"""A run: its name, its folder and result, and what unattended runs need: skipping, resuming and retention."""

@@ -9,22 +9,23 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from regraft.config.embedding import EmbeddingConfig, SolvedExample
-from regraft.config.judging import BUILT_IN_METRICS, EvaluateConfig, GateConfig, Guard, SetConfig, metric_name
-from regraft.config.schema import TASK_SECTIONS, Config, DataConfig, MergeConfig, TrainConfig
-from regraft.data.chat_template import read_chat_template
-from regraft.data.eval_rows import RowSet
-from regraft.data.summary import DataSummary
-from regraft.evaluation.custom import source_digest
-from regraft.evaluation.exams import Exam
+from regraft.config.schema import TASK_SECTIONS, Config
+from regraft.config.schema.embedding import EmbeddingConfig, SolvedExample
+from regraft.config.schema.evaluation import BUILT_IN_METRICS, EvaluateConfig, GateConfig, Guard, SetConfig, metric_name
+from regraft.config.schema.training import DataConfig, MergeConfig, TrainConfig
+from regraft.data.chat import read_chat_template
+from regraft.data.stats import DataSummary
+from regraft.data.store import RowSet
+from regraft.evaluation.eval_sets import EvalSet
+from regraft.evaluation.metrics.custom import source_digest
+from regraft.lora.parents import Parents
 from regraft.models.base import Pin
-from regraft.models.card import PromptFormat, Vocabulary
-from regraft.models.embedding_format import EmbeddingFormat
-from regraft.models.parents import Parents
+from regraft.models.metadata import PromptFormat, Vocabulary
+from regraft.models.sentence_transformers import EmbeddingFormat
 from regraft.objectives.interface import Objective
 from regraft.objectives.registry import stated_objective
 from regraft.records import digest
-from regraft.training.plan import Plan, stated_precision
+from regraft.training.schedule import Plan, stated_precision
 
 _SCHEDULE = "batch_size lr schedule warmup_steps min_lr_ratio betas eps weight_decay max_grad_norm precision"
 _ALWAYS_HASHED: dict[type[BaseModel], str] = {
@@ -45,7 +46,7 @@ _ALWAYS_HASHED: dict[type[BaseModel], str] = {
     EmbeddingFormat: "pooling pools_prompt normalize similarity max_length lowercase query_prompt passage_prompt "
     "appends_stop instruction in_context examples dimensions",
     Vocabulary: "new_tokens trained_ids stop_ids",
-    Exam: "name rows metrics labels limit max_length max_new_tokens templates template",
+    EvalSet: "name rows metrics labels limit max_length max_new_tokens templates template",
     RowSet: "digest prompt_format imposes_format imposes_system",
 }
 _SOURCES = ("train", "eval", "corpus", "encoding")
@@ -97,9 +98,9 @@ def training_digest(config: Config, base: Pin, parents: list[object], rows: list
     return digest(*rows, config.seed, config.task, data, config.lora.identity(), *_experiment(config, base, parents))
 
 
-def exam_digest(exam: Exam) -> str:
+def eval_set_digest(eval_set: EvalSet) -> str:
     """It is part of a sweep's name."""
-    return digest(hashed(exam) | {"rows": hashed(exam.rows, without=["path"])}, exam.function_digests)
+    return digest(hashed(eval_set) | {"rows": hashed(eval_set.rows, without=["path"])}, eval_set.function_digests)
 
 
 def _experiment(config: Config, base: Pin, parents: list[object]) -> list[object]:

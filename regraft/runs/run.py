@@ -1,26 +1,33 @@
 """A run, with all that is decided before any weights load, and the jobs that it gives to child processes."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from regraft.config import Config
-from regraft.config.spaces import without_lists
-from regraft.data.summary import PreparedData
-from regraft.evaluation.exams import Exam, plan_exams, resolve_gate
-from regraft.home import home
-from regraft.models.base import Base
-from regraft.models.card import Card, Origin
-from regraft.models.jobs import AdapterJob
-from regraft.models.parents import NO_PARENTS, Parents
-from regraft.models.targets import check_parents, check_targets
+from regraft.config.search_space import without_lists
+from regraft.data.stats import PreparedData
+from regraft.evaluation.eval_sets import EvalSet, plan_eval_sets, resolve_gate
+from regraft.lora.jobs import AdapterJob, check_parents, check_targets, ensure_initial_adapter
+from regraft.lora.parents import NO_PARENTS, Parents
+from regraft.merge.jobs import ProbeRows, merge_into, resolve_merge_dtype
+from regraft.models.base import Base, fetch_weights
+from regraft.models.metadata import METADATA_FILE, ModelMetadata, Origin
 from regraft.objectives.interface import Objective, RowSizes
-from regraft.promotion.candidate import Candidate
-from regraft.records import Record
+from regraft.records import Record, digest
 from regraft.runs.folder import RunFolder
 from regraft.runs.identity import run_id
+from regraft.system import folders
+from regraft.system.folders import home
 from regraft.training.checkpoints import is_final
+from regraft.training.engine_setup import EngineSetup, make_setup
 from regraft.training.launch import TrainJob
-from regraft.training.plan import Plan, make_plan
-from regraft.training.setup import Setup, make_setup
+from regraft.training.schedule import Plan, make_plan
+
+if TYPE_CHECKING:
+    from regraft.registry.promotion import Candidate
+
+# The comparison holds four fp32 logit matrices of this many positions.
+_PROBE_ROWS, _PROBE_LENGTH = 6, 192
 
 
 class Run(Record):
@@ -31,8 +38,8 @@ class Run(Record):
     base: Base
     data: PreparedData
     plan: Plan
-    setup: Setup
-    exams: list[Exam]
+    setup: EngineSetup
+    eval_sets: list[EvalSet]
     parents: Parents = NO_PARENTS
     place: Path | None = None
     """A trial's folder, since it is not kept among the runs."""
@@ -63,25 +70,27 @@ class Run(Record):
         return Origin(name=self.config.name, run=self.name, data_digest=counts.digest, train_rows=counts.train_rows)
 
     @property
-    def card(self) -> Card:
-        card = Card(
+    def metadata(self) -> ModelMetadata:
+        metadata = ModelMetadata(
             base=self.base.pin,
             prompt_format=self.data.summary.prompt_format,
             vocabulary=self.data.summary.vocabulary,
             quantization=self.config.model.quantization,
             origin=self.origin,
         )
-        return card.at_step(0, self.plan.steps)
+        return metadata.at_step(0, self.plan.steps)
 
     @property
-    def candidate(self) -> Candidate:
-        return Candidate(self.origin, self.folder, self.base, self.exams, self.config.gate, self.config.shareable())
+    def candidate(self) -> "Candidate":
+        from regraft.registry.promotion import Candidate  # It needs MLflow, which a run can do without.
+
+        return Candidate(self.origin, self.folder, self.base, self.eval_sets, self.config.gate, self.config.shareable())
 
     @property
     def adapter_job(self) -> AdapterJob:
         return AdapterJob(
             base=self.base,
-            card=self.card,
+            metadata=self.metadata,
             lora=self.config.lora,
             seed=self.plan.seed,
             data=self.data.folder,
@@ -112,10 +121,34 @@ def plan_run(config: Config, objective: Objective, base: Base, data: PreparedDat
     objective.check_trainable(config, data.folder)
     plan = make_plan(config.train, config.lora, config.seed, store, objective.defaults(data.folder), base.shape)
     config = config.model_copy(update={"gate": resolve_gate(config.gate, data.held_out)})
-    exams = plan_exams(config.evaluate, config.gate, config.data.max_length, data.held_out, data.sets)
-    for exam in exams:
-        objective.check_references(exam, parents.tokenizer or base.folder, base.trust_remote_code)
+    eval_sets = plan_eval_sets(config.evaluate, config.gate, config.data.max_length, data.held_out, data.sets)
+    for eval_set in eval_sets:
+        objective.check_references(eval_set, parents.tokenizer or base.folder, base.trust_remote_code)
     setup = make_setup((without_lists(config) if config.train.tune else config).train, plan, is_quantized)
     return Run(
-        config=config, objective=objective, base=base, data=data, plan=plan, setup=setup, exams=exams, parents=parents
+        config=config,
+        objective=objective,
+        base=base,
+        data=data,
+        plan=plan,
+        setup=setup,
+        eval_sets=eval_sets,
+        parents=parents,
     )
+
+
+def ready_for_training(run: Run) -> None:
+    """In a flow, each of these is a task."""
+    fetch_weights(run.base)
+    ensure_initial_adapter(run.adapter_job)
+    for step in run.objective.extra_steps(run).values():
+        step()
+
+
+def ensure_merged(run: Run) -> bool:
+    """Returns whether the merged files were there already."""
+    folder, rows = run.folder, [row[-_PROBE_LENGTH:] for row in run.objective.probe_rows(run, _PROBE_ROWS)]
+    ProbeRows(input_ids=rows).save(folder.probe_rows)
+    dtype = resolve_merge_dtype(run.config.merge.dtype, ModelMetadata.load(folder.adapter / METADATA_FILE))
+    key = digest(folders.content_digest(folder.adapter), run.base.pin.revision, dtype)
+    return folders.ensure(folder.merged, key, lambda out: merge_into(out, run.base, folder.adapter, dtype, rows))

@@ -14,26 +14,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import regraft
-from regraft import folders
 from regraft.config.schema import Config
-from regraft.config.spaces import tune_space
-from regraft.data.chat_template import read_chat_template
-from regraft.data.files import unchanged
+from regraft.config.search_space import tune_space
+from regraft.data.chat import read_chat_template
+from regraft.data.readers import unchanged
 from regraft.data.sources import DataFiles
-from regraft.data.summary import SUMMARY, DataSummary, PreparedData
-from regraft.evaluation.exams import prepare_sets
+from regraft.data.stats import SUMMARY, DataSummary, PreparedData
+from regraft.evaluation.eval_sets import prepare_sets
+from regraft.lora.parents import NO_PARENTS, Parents
 from regraft.models.base import Base, Pin, describe_base, pin_base
-from regraft.models.parents import NO_PARENTS, Parents
 from regraft.objectives.interface import Objective
 from regraft.objectives.registry import resolve_objective, stated_objective
-from regraft.processes.jobs import run_job
 from regraft.records import digest
 from regraft.runs.result import Result
 from regraft.runs.run import Run, plan_run
-from regraft.storage.remote import Remote
+from regraft.system import folders
+from regraft.system.jobs import run_job
+from regraft.system.remote_storage import Remote
 
 if TYPE_CHECKING:
-    from regraft.tracking.memory import Beginning, Request
+    from regraft.tracking.tracker import Request, ResumePoint
 
 log = logging.getLogger(__name__)
 
@@ -50,36 +50,36 @@ class RunInputs:
 
     def __init__(self, config: Config, files: DataFiles | None = None) -> None:
         self.config, self.files = config, files or DataFiles(config.data, config.evaluate.sets)
-        self.beginning: Beginning | None = None
+        self.resume_point: ResumePoint | None = None
         """Of a flow run that was submitted again. Its data takes the place of today's."""
         self._is_valid = False
 
     @cached_property
     def objective(self) -> Objective:
-        if self.beginning:
-            trained = DataSummary.load(self.beginning.data_folder / SUMMARY).prompt_format
+        if self.resume_point:
+            trained = DataSummary.load(self.resume_point.data_folder / SUMMARY).prompt_format
             return stated_objective(self.config) or trained.objective
         return resolve_objective(self.config, lambda: self.files.first_row().fields)
 
     @cached_property
     def pin(self) -> Pin:
-        return self.beginning.base if self.beginning else pin_base(self.config.model)
+        return self.resume_point.base if self.resume_point else pin_base(self.config.model)
 
     @cached_property
     def request(self) -> Request:
-        from regraft.scheduling.intake import describe_request
+        from regraft.runs.skip_check import describe_request
 
-        if self.beginning:
-            return self.beginning.request
+        if self.resume_point:
+            return self.resume_point.request
         pin = self.pin  # A wrong model is reported before a slow query runs.
         return describe_request(self.config, self.objective, pin, self.files)
 
     @cached_property
     def standing_result(self) -> Result | None:
         """An earlier run's, if there is nothing new to train on."""
-        from regraft.scheduling.novelty import find_reason_to_skip
+        from regraft.runs.skip_check import find_reason_to_skip
 
-        if self.beginning:
+        if self.resume_point:
             return None
         return find_reason_to_skip(self.config.name, self.config.retrain, self.request, self.files.train)
 
@@ -91,13 +91,13 @@ class RunInputs:
     def parents(self) -> Parents:
         if not self.config.lora.parents:
             return NO_PARENTS
-        from regraft.promotion.parents import find_parents
+        from regraft.registry.parents import find_parents
 
         return find_parents(self.config.name, self.config.lora, self.request.training, self.base)
 
     @cached_property
     def data(self) -> PreparedData:
-        folder = self.beginning.data_folder if self.beginning else self._prepare_data()
+        folder = self.resume_point.data_folder if self.resume_point else self._prepare_data()
         data = PreparedData(folder=folder, summary=DataSummary.load(folder / SUMMARY), sets={})
         return data.model_copy(update={"sets": prepare_sets(self.config.evaluate.sets, self.files, data.held_out)})
 
@@ -112,7 +112,7 @@ class RunInputs:
             if self.config.storage:
                 Remote.open(self.config.storage, "storage")
             if self.config.train.deepspeed:
-                run_job("Checking train.deepspeed", "regraft.training.startup:check_config", self.run.setup)
+                run_job("Checking train.deepspeed", "regraft.training.deepspeed:check_config", self.run.setup)
         self._is_valid = True
         return self.run
 

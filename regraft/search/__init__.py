@@ -1,1 +1,1 @@
-"""What `regraft tune` and `regraft sweep` share: how trials are named, run and recorded."""
+"""`regraft tune` and `regraft sweep`, and their trials."""

@@ -1,36 +1,37 @@
-"""Writes the files that an inference server loads, stamped with what they are."""
+"""`regraft export`: writes the files that an inference server loads. It finds a whole export there, or none."""
 
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from regraft.errors import InputError
-from regraft.home import home, user_path
+from regraft.errors import InputError, RegraftError
+from regraft.lora.files import ADAPTER_CONFIG
+from regraft.lora.lookup import LoadOptions, as_standard
+from regraft.merge.jobs import merge_source
 from regraft.models.base import model_files
-from regraft.models.card import read_card
-from regraft.models.sentence_files import copy_pooling
-from regraft.promotion.locating import (
-    Loading,
-    find_folder,
-    find_version,
-    locate,
-    of_version,
-    saved_adapter,
-    saved_adapter_of,
-)
+from regraft.models.metadata import read_metadata
+from regraft.models.sentence_transformers import copy_pooling
 from regraft.records import StoredRecord
-from regraft.runs.adapters import as_standard
-from regraft.runs.merging import merge_source
-from regraft.serving.delivery import STAMP, delivered
+from regraft.registry.lookup import find_folder, find_version, locate, of_version, saved_adapter, saved_adapter_of
+from regraft.registry.versions import Version
 from regraft.serving.vllm import require_servable, serve_command, with_one_rank_and_scale
-from regraft.storage.remote import Remote
-from regraft.tracking.versions import Version
+from regraft.system import folders
+from regraft.system.folders import MANIFEST, Manifest, home, user_path
+from regraft.system.lease import leased
+from regraft.system.remote_storage import Remote, discard_folder, manifest_of, put_folder
 from regraft.training.checkpoints import OPTIMIZER
 
 Kind = Literal["model", "adapter"]
-
 _VERSION_SLOT = "{version}"
+STAMP = "export.json"
+_STAGING, _LOCK = ".partial", ".lock"
+# No server loads a folder without its config, and the stamp and the manifest vouch for the rest.
+_LAST = ["config.json", ADAPTER_CONFIG, STAMP, MANIFEST]
+
+
 _NOT_FOR_SERVERS = {OPTIMIZER, STAMP}
 
 
@@ -47,7 +48,7 @@ class Export(Stamp):
     serve_command: str
 
 
-def export(model: str, out: str, kind: Kind, loading: Loading) -> Export:
+def export(model: str, out: str, kind: Kind, loading: LoadOptions) -> Export:
     # The alias is read once, so the stamp is true even if the champion changes meanwhile.
     version = find_version(model) if model.startswith("models:") else None
     target = _target(out, version)
@@ -72,7 +73,7 @@ def _target(out: str, version: Version | None) -> Remote:
     return Remote.open(out if "://" in out else str(user_path(out).resolve()), "--out")
 
 
-def _whole_model_of(model: str, version: Version | None, loading: Loading, scratch: Path) -> Path:
+def _whole_model_of(model: str, version: Version | None, loading: LoadOptions, scratch: Path) -> Path:
     found = of_version(version, loading) if version else locate(model, loading)
     if not found.adapter:
         return found.folder
@@ -80,7 +81,7 @@ def _whole_model_of(model: str, version: Version | None, loading: Loading, scrat
     return scratch
 
 
-def _adapter_of(model: str, version: Version | None, loading: Loading, scratch: Path) -> Path:
+def _adapter_of(model: str, version: Version | None, loading: LoadOptions, scratch: Path) -> Path:
     if not (version or find_folder(model)):
         raise InputError(f"--adapter needs a run, an adapter's folder or models:/NAME@champion, but {model} is none.")
     saved = saved_adapter_of(version) if version else saved_adapter(model)
@@ -90,8 +91,8 @@ def _adapter_of(model: str, version: Version | None, loading: Loading, scratch: 
 
 
 def _stamp(kind: Kind, source: Path, version: Version | None) -> Stamp:
-    card = read_card(source)
-    origin = card.origin if card else None
+    metadata = read_metadata(source)
+    origin = metadata.origin if metadata else None
     name = version.name if version else origin.name if origin else None
     return Stamp(kind=kind, name=name, version=version and version.number, run=origin and origin.model_id)
 
@@ -101,5 +102,61 @@ def _write(source: Path, out: Path, trust_remote_code: bool) -> None:
         if path.name not in _NOT_FOR_SERVERS:
             shutil.copyfile(path, out / path.name)
     copy_pooling(source, out)
-    if card := read_card(source):
-        card.objective.prepare_export(card, source, out, trust_remote_code)
+    if metadata := read_metadata(source):
+        metadata.objective.prepare_export(metadata, source, out, trust_remote_code)
+
+
+@contextmanager
+def delivered(out: Remote) -> Iterator[Path]:
+    """Yields an empty folder, whose files replace those at `out` if the block succeeds."""
+    if out.is_local:
+        folder = Path(out.path).resolve()
+        if folder.is_file():
+            raise InputError(f"--out {folder} is a file. Name a folder.")
+        with folders.locked(folder):
+            _require_replaceable(out)
+            with folders.publish(folder) as staging:
+                yield staging
+        return
+    with leased(out / _LOCK, str(out)), tempfile.TemporaryDirectory(dir=home("cache")) as scratch:
+        _require_replaceable(out)
+        with folders.publish(Path(scratch, "export")) as staging:
+            yield staging
+        _upload(Path(scratch, "export"), out)
+
+
+def _require_replaceable(out: Remote) -> None:
+    """Only an earlier export may be replaced, whole or as an interrupted replacement left it."""
+    manifests = filter(None, map(manifest_of, (out, out / _STAGING)))
+    ours = {name for manifest in manifests if STAMP in manifest.files for name in (*manifest.files, MANIFEST)}
+    if others := _files_at(out) - ours:
+        raise InputError(f"--out {out} holds other files, such as {min(others)}. Name a new place.")
+
+
+def _files_at(out: Remote) -> set[str]:
+    return {name for name in out.files() if not name.startswith((f"{_STAGING}/", f"{_LOCK}/"))}
+
+
+def _upload(folder: Path, out: Remote) -> None:
+    """A store cannot rename. So the slow part happens beside the earlier export, which stays whole if that fails."""
+    staging = out / _STAGING
+    if manifest_of(staging):  # An earlier swap was cut short, and its manifest says which files are ours.
+        _clear(out)
+    discard_folder(staging)
+    try:
+        put_folder(folder, staging)
+    except BaseException:
+        with suppress(RegraftError):
+            discard_folder(staging)
+        raise
+    _clear(out)
+    names = Manifest.load(folder / MANIFEST).files
+    for name in sorted(names, key=lambda name: _LAST.index(name) if name in _LAST else -1):
+        (staging / name).move_to(out / name)
+    (out / MANIFEST).upload(folder / MANIFEST)
+    discard_folder(staging)
+
+
+def _clear(out: Remote) -> None:
+    for name in sorted(_files_at(out), key=lambda name: (name == MANIFEST, name not in _LAST)):
+        (out / name).delete()

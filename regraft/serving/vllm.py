@@ -7,24 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from regraft.errors import InputError
-from regraft.lora.files import ADAPTER_CONFIG, read_settings, tensor_shapes
-from regraft.lora.settings import unusual_traits
+from regraft.lora.files import ADAPTER_CONFIG, read_settings, tensor_shapes, unusual_traits
 from regraft.models.base import model_files
-from regraft.models.card import read_card
+from regraft.models.metadata import read_metadata
 from regraft.objectives.registry import default_objective, recognise_model
 
 _RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
 _PLAIN_TENSORS = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
 _REFUSED_SETTINGS = {
-    "trainable_token_indices": "it trains rows of the token tables, for new tokens or a chat's terminator",
+    "trainable_token_indices": "it trains rows of the embedding matrices, for new tokens or a chat's end-of-turn token",
     "use_dora": "it is a DoRA adapter",
     "modules_to_save": "it holds whole modules",
 }
 
 
 def require_servable(adapter: Path, title: str) -> None:
-    if objection := next(_objections(adapter, read_settings(adapter)), None):
-        raise InputError(f"vLLM cannot serve {title} as an adapter, because {objection}. Export it without --adapter.")
+    if obstacle := next(_obstacles(adapter, read_settings(adapter)), None):
+        raise InputError(f"vLLM cannot serve {title} as an adapter, because {obstacle}. Export it without --adapter.")
 
 
 def with_one_rank_and_scale(adapter: Path, scratch: Path) -> Path:
@@ -33,7 +32,7 @@ def with_one_rank_and_scale(adapter: Path, scratch: Path) -> Path:
     if not (config.get("rank_pattern") or config.get("alpha_pattern")) or config.get("target_parameters"):
         return adapter
     from regraft.lora.adapter import Adapter  # torch takes seconds to import.
-    from regraft.lora.resizing import made_uniform
+    from regraft.lora.arithmetic import made_uniform
 
     scratch.mkdir()
     for path in model_files(adapter):
@@ -57,11 +56,11 @@ def serve_command(files: Path, place: str, name: str) -> str:
     )
 
 
-def _objections(adapter: Path, config: dict[str, Any]) -> Iterator[str]:
-    if (card := read_card(adapter)) and card.quantization:
+def _obstacles(adapter: Path, config: dict[str, Any]) -> Iterator[str]:
+    if (metadata := read_metadata(adapter)) and metadata.quantization:
         yield "it was trained and scored on a base rounded to 4 bits, which the server would not have"
-    if card and card.objective.adapter_serving_obstacle:
-        yield card.objective.adapter_serving_obstacle
+    if metadata and metadata.objective.adapter_serving_obstacle:
+        yield metadata.objective.adapter_serving_obstacle
     yield from unusual_traits(config)
     yield from (reason for setting, reason in _REFUSED_SETTINGS.items() if config.get(setting))
     if _highest_rank(config) > _RANK_LIMITS[-1]:

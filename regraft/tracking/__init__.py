@@ -1,4 +1,4 @@
-"""Everything that talks to MLflow."""
+"""MLflow's experiments and runs."""
 
 import os
 

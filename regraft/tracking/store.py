@@ -1,6 +1,9 @@
-"""Which MLflow is used: the one that MLFLOW_TRACKING_URI names, or a database in REGRAFT_HOME."""
+"""Which MLflow is used (the one that MLFLOW_TRACKING_URI names, or a database in REGRAFT_HOME), and its UI."""
 
+import logging
 import os
+import socket
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +14,14 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
-from regraft import folders
 from regraft.errors import InputError, RegraftError, TransientError, first_line
-from regraft.home import home
+from regraft.system import folders
+from regraft.system.folders import home
+from regraft.system.spawn import spawn, stop
+
+log = logging.getLogger(__name__)
 
 SERVER_SCHEMES = ("http://", "https://", "databricks", "azureml://", "arn:")
-
 # Without it, the UI shows an experiment as one of traces and judges.
 _OPENS_AS_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 
@@ -108,3 +113,31 @@ def _connect() -> MlflowClient:
             f"MLflow cannot use {tracking_uri()}: {first_line(error).partition('. ')[0]}. "
             "Set MLFLOW_TRACKING_URI to a server (http://...) or a database (sqlite:///...), or unset it."
         ) from None
+
+
+def _require_free_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.getaddrinfo(host, None)[0][0]).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
+
+
+def serve_ui(host: str, port: int) -> None:
+    """Serves until it is interrupted."""
+    _require_free_port(host, port)
+    open_client()  # The server would create a missing database in place.
+    log.info("MLflow's UI is starting at http://%s:%d. Ctrl-C stops it.", host, port)
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", host, "--port", str(port), "--workers", "1"]
+    settings = {
+        "MLFLOW_BACKEND_STORE_URI": tracking_uri(),  # It may hold a password, so it is not an argument.
+        "MLFLOW_DEFAULT_ARTIFACT_ROOT": artifact_root() or "",
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # saves a dozen processes
+    }
+    server = spawn(command, env=os.environ | settings, stdout=sys.stderr)
+    try:
+        if server.wait():
+            raise RegraftError(f"MLflow's UI ended with status {server.returncode}. Its own messages are above.")
+    except KeyboardInterrupt:
+        log.info("Stopping MLflow's UI.")
+    finally:
+        stop([server], grace_seconds=10)

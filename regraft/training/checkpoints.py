@@ -1,18 +1,19 @@
 """Checkpoint folders: finding the one to trust, pruning the rest, and taking the final adapter from it.
 
 A checkpoint is a whole PEFT adapter with its tokenizer, plus Adam's moments under the same tensor names. Nothing in
-it depends on the number of ranks or the ZeRO stage.
+it depends on the number of processes or the ZeRO stage.
 """
 
 import logging
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
-from regraft import folders
 from regraft.errors import RegraftError
-from regraft.records import StoredRecord
+from regraft.records import Record, StoredRecord, write_atomically
 from regraft.runs.folder import checkpoint_path, list_checkpoints
-from regraft.training.setup import Settled
+from regraft.system import folders
+from regraft.training.engine_setup import EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ OPTIMIZER = "optimizer.safetensors"
 STATE = "training.json"
 
 
-class TrainingState(Settled, StoredRecord):
+class TrainingState(EngineSettings, StoredRecord):
     steps: int = 0
     resumed_from_step: int = 0
     final_loss: float | None = None
@@ -65,3 +66,36 @@ def ensure_final_adapter(folder: Path, steps: int, target: Path) -> bool:
 def copy_adapter(source: Path, out: Path, leave_out: tuple[str, ...] = ()) -> None:
     ignored = shutil.ignore_patterns(folders.MANIFEST, OPTIMIZER, *leave_out)
     shutil.copytree(source, out, ignore=ignored, dirs_exist_ok=True)
+
+
+class Step(Record):
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+    tokens: int
+    seconds: float
+    peak_memory: int
+    """Of the first process, in bytes: on its GPU if it has one."""
+
+
+def read_history(path: Path) -> list[Step]:
+    steps = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):  # A kill can cut the last line short.
+            steps.append(Step.model_validate_json(line))
+    return steps
+
+
+def rewind_history(path: Path, last_step: int) -> None:
+    """Forgets the steps that a resumed run is about to repeat."""
+    write_atomically(path, "".join(_line(step) for step in read_history(path) if step.step <= last_step))
+
+
+def append_step(path: Path, step: Step) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(_line(step))
+
+
+def _line(step: Step) -> str:
+    return step.model_dump_json() + "\n"

@@ -1,22 +1,32 @@
-"""The training loop."""
+"""The one training loop."""
 
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from regraft.errors import RegraftError
-from regraft.training.engine import Engine
-from regraft.training.history import Step
-from regraft.training.objective import StepLoss, Term
-from regraft.training.plan import Plan
-from regraft.training.world import World
+from regraft.training.checkpoints import Step
+from regraft.training.deepspeed import Engine
+from regraft.training.distributed import World
+from regraft.training.schedule import Plan
 
+Term = Callable[[], torch.Tensor]
+Row_contra = TypeVar("Row_contra", contravariant=True)
 Prepared = TypeVar("Prepared")
+
+
+class StepLoss(Protocol[Row_contra]):
+    def terms(self, batch: Sequence[Row_contra]) -> list[Term]:
+        """This process's micro-batches. Over all processes, what they return adds up to the step's loss.
+
+        It is called ahead of the step and in another thread, so it must not run the model.
+        """
+        ...
 
 
 def train_steps(

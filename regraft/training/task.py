@@ -1,53 +1,99 @@
-"""The start-up check: settles how a run computes, and takes each shortcut only if it gives the plain path's numbers."""
+"""The start-up check: chooses how a run computes, and takes each shortcut only if it gives the plain path's numbers."""
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence, Sized
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from regraft.models.blocks import find_blocks, replaced_forwards
-from regraft.models.products import use_quick_products
-from regraft.packing.check import explained
-from regraft.training.appetite import measure_appetite
-from regraft.training.compiling import compiled_blocks, objection_to_compiled, repays_compiling
-from regraft.training.fused_lora import fused_lora, fuses_every_matrix
-from regraft.training.fused_norm import fused_norms
-from regraft.training.objective import StepLoss
-from regraft.training.path_check import AnyPath, Reference
-from regraft.training.setup import Settled
-from regraft.training.sizing import Appetite, choose_sizes
-from regraft.training.trainee import Trainee
-from regraft.training.world import World
+from regraft.forward.compiling import compiled_blocks, compiled_fallback_reason, is_worth_compiling
+from regraft.forward.fused_layers import fused_lora, fused_norms, fuses_every_matrix
+from regraft.forward.matmul import use_fast_matmul
+from regraft.forward.paths import ForwardPath
+from regraft.forward.startup_check import TOLERANCES, explained
+from regraft.models.loading import find_blocks, replaced_forwards
+from regraft.training.activation_memory import measure_activation_memory
+from regraft.training.distributed import World
+from regraft.training.engine_setup import EngineSettings
+from regraft.training.loop import StepLoss
+from regraft.training.memory import ActivationMemory, choose_sizes
+from regraft.training.trainable_model import TrainableModel
 
 log = logging.getLogger(__name__)
 
+AnyPath = ForwardPath[Any]
+
+
+class Reference:
+    """The loss and the gradient of some rows, computed one by one on the plain path."""
+
+    def __init__(
+        self, trainable: TrainableModel, plain: AnyPath, examples: Sequence[Any], as_loss: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._trainable, self._examples, self._as_loss = trainable, examples, as_loss
+        self._loss, self._gradient = self._compute(plain, [[example] for example in examples])
+
+    def fallback_reason_for(self, path: AnyPath) -> str | None:
+        loss, gradient = self._compute(path, [self._examples])
+        tolerance = TOLERANCES[self._trainable.model.dtype]
+        loss_gap = abs(loss - self._loss) / max(abs(self._loss), 1.0)
+        gradient_gap = ((gradient - self._gradient).norm() / self._gradient.norm()).item()
+        if loss_gap <= tolerance and gradient_gap <= tolerance:
+            return None
+        return f"on packed rows its loss is off by {loss_gap:.2%}, and the gradient by {gradient_gap:.2%}"
+
+    def _compute(self, path: AnyPath, micro_batches: list[Sequence[Any]]) -> tuple[float, torch.Tensor]:
+        adapter, total = self._trainable.adapter, 0.0
+        with _active_lora(self._trainable), path.in_use():
+            for examples in micro_batches:
+                loss = self._as_loss(path.stage(examples)())
+                adapter.accumulate(loss)
+                self._trainable.release()
+                total += loss.item()
+        return total, adapter.take_gradient()
+
+
+@contextmanager
+def _active_lora(trainable: TrainableModel) -> Iterator[None]:
+    """A new adapter's B is zero, which makes A's gradient zero on either path."""
+    matrices = trainable.adapter.tensors_named("lora_B")
+    originals = [matrix.clone() for matrix in matrices]
+    random = torch.Generator(trainable.model.device).manual_seed(0)
+    try:
+        for matrix in matrices:
+            matrix.normal_(std=0.01, generator=random)
+        yield
+    finally:
+        for matrix, original in zip(matrices, originals, strict=True):
+            matrix.copy_(original)
+
 
 class TrainingTask(ExitStack, ABC):
-    """What it does to the model holds until it is closed. Every rank must use one.
+    """What it does to the model holds until it is closed. Every process must use one.
 
     Each objective has a subclass, which brings the two paths, the batches and the loss.
     """
 
-    def __init__(self, trainee: Trainee, plain: AnyPath, examples: Sequence[Any], world: World) -> None:
+    def __init__(self, trainable: TrainableModel, plain: AnyPath, examples: Sequence[Any], world: World) -> None:
         """The paths are compared on `examples`, of which the first is as long as any."""
         super().__init__()
-        self._trainee, self._plain, self._examples, self._world = trainee, plain, examples, world
-        self.longest_row, self._appetite = len(examples[0]), self._appetite_on(plain)
+        self._trainable, self._plain, self._examples, self._world = trainable, plain, examples, world
+        self.longest_row, self._activation_memory = len(examples[0]), self._activation_memory_on(plain)
         self._free_memory = world.free_memory()
-        self._is_all_fused = trainee.is_sharded and fuses_every_matrix(trainee.model)
+        self._is_all_fused = trainable.is_sharded and fuses_every_matrix(trainable.model)
         # With dropout, each row draws its own noise for a prefix.
-        self._has_dropout = bool(trainee.model.peft_config["default"].lora_dropout)
+        self._has_dropout = bool(trainable.model.peft_config["default"].lora_dropout)
 
     @abstractmethod
     def batch(self, step: int) -> Sequence[Sized]: ...
 
     @abstractmethod
-    def loss(self, path: Any, settled: Settled) -> StepLoss[Any]: ...
+    def loss(self, path: Any, engine_settings: EngineSettings) -> StepLoss[Any]: ...
 
     @abstractmethod
     def _row(self, input_ids: list[int]) -> Any: ...
@@ -62,29 +108,29 @@ class TrainingTask(ExitStack, ABC):
     def _computed_tokens(self, path: Any) -> float:
         """In the whole run, roughly."""
 
-    def choose_path(self) -> tuple[Any, Settled]:
-        objection = self._objection_to_packing()
-        if objection is None:
+    def choose_path(self) -> tuple[Any, EngineSettings]:
+        fallback_reason = self._packing_fallback_reason()
+        if fallback_reason is None:
             fast, reference = self._fast_path(), self._reference()
             if self._wants_compiling(fast):
                 compiled = self._with_compiled_loss(fast)
                 if (problem := self._try(compiled, reference, compiling=True)) is None:
-                    return self._settle(compiled, compiled=True)
+                    return self._use_path(compiled, compiled=True)
                 log.warning("Training goes on without compiling. With it, %s.", problem)
-            if (objection := self._try(fast, reference, compiling=False)) is None:
-                return self._settle(fast)
-        if self._trainee.setup.fast_path:
-            log.warning("Training takes the plain path, because %s.", objection)
+            if (fallback_reason := self._try(fast, reference, compiling=False)) is None:
+                return self._use_path(fast)
+        if self._trainable.setup.fast_path:
+            log.warning("Training takes the plain path, because %s.", fallback_reason)
         self.enter_context(self._checkpointing(self._plain))
-        return self._settle(self._plain, plain_because=objection)
+        return self._use_path(self._plain, plain_because=fallback_reason)
 
-    def appetite_in_training(self) -> tuple[Appetite, AnyPath]:
+    def activation_memory_in_training(self) -> tuple[ActivationMemory, AnyPath]:
         """On the path that the run should take, which keeps less than the plain one."""
-        if self._objection_to_packing():
-            return self._appetite, self._plain
-        model, fast = self._trainee.model, self._fast_path()
+        if self._packing_fallback_reason():
+            return self._activation_memory, self._plain
+        model, fast = self._trainable.model, self._fast_path()
         with fused_lora(model), fused_norms(model), fast.in_use():
-            return self._appetite_on(fast), fast
+            return self._activation_memory_on(fast), fast
 
     def computed_tokens_of(self, batch: Sequence[Any], path: Any) -> int:
         return sum(map(len, batch))
@@ -103,71 +149,79 @@ class TrainingTask(ExitStack, ABC):
         """Makes a number of what a path gives, by which the paths are compared."""
         return output
 
-    def _appetite_on(self, path: AnyPath) -> Appetite:
+    def _activation_memory_on(self, path: AnyPath) -> ActivationMemory:
         def run(rows: list[list[int]]) -> object:
             return path.stage(list(map(self._row, rows)))()
 
-        return measure_appetite(self._trainee, self._examples[0].input_ids, run, packs=path is not self._plain)
+        return measure_activation_memory(
+            self._trainable, self._examples[0].input_ids, run, packs=path is not self._plain
+        )
 
-    def _objection_to_packing(self) -> str | None:
-        if not self._trainee.setup.fast_path:
+    def _packing_fallback_reason(self) -> str | None:
+        if not self._trainable.setup.fast_path:
             return "train.fast_path is false"
         with self._checkpointing(self._plain):
             return self._agreed(self._packing_test)
 
     def _reference(self) -> Reference:
         with self._checkpointing(self._plain):
-            return Reference(self._trainee, self._plain, self._examples, self._as_loss)
+            return Reference(self._trainable, self._plain, self._examples, self._as_loss)
 
     def _wants_compiling(self, path: AnyPath) -> bool:
-        wanted = self._trainee.setup.compile
-        if wanted != "auto" or self._trainee.is_sharded:
-            return wanted is True and not self._trainee.is_sharded
+        wanted = self._trainable.setup.compile
+        if wanted != "auto" or self._trainable.is_sharded:
+            return wanted is True and not self._trainable.is_sharded
         tokens = self._computed_tokens(path) / self._world.size
-        return repays_compiling(self._trainee.weights, tokens, self._world.device.type)
+        return is_worth_compiling(self._trainable.weights, tokens, self._world.device.type)
 
     def _try(self, path: AnyPath, reference: Reference, compiling: bool) -> str | None:
-        """Prepares the model for the path, and leaves it so unless there is an objection."""
-        model = self._trainee.model
+        """Prepares the model for the path, and leaves it so unless there is a reason to fall back."""
+        model = self._trainable.model
         with ExitStack() as changes:
             changes.enter_context(fused_lora(model))
-            changes.enter_context(use_quick_products(model))
+            changes.enter_context(use_fast_matmul(model))
             if compiling:
-                changes.enter_context(compiled_blocks(model, self._trainee.setup.compile_cache))
+                changes.enter_context(compiled_blocks(model, self._trainable.setup.compile_cache))
             else:
                 changes.enter_context(fused_norms(model))
             changes.enter_context(self._checkpointing(path))
-            test = partial(reference.objection_to, path)
-            objection = self._agreed(partial(objection_to_compiled, test) if compiling else test)
-            if objection is None:
+            test = partial(reference.fallback_reason_for, path)
+            fallback_reason = self._agreed(partial(compiled_fallback_reason, test) if compiling else test)
+            if fallback_reason is None:
                 self.enter_context(changes.pop_all())
-        return objection
+        return fallback_reason
 
     def _agreed(self, test: Callable[[], str | None]) -> str | None:
-        objection = explained(test)
-        self._trainee.release()
-        self._trainee.adapter.take_gradient()  # whatever a failed test has left
-        return (objection or "another rank's check failed") if self._world.any(objection is not None) else None
+        fallback_reason = explained(test)
+        self._trainable.release()
+        self._trainable.adapter.take_gradient()  # whatever a failed test has left
+        return (
+            (fallback_reason or "another process's check failed")
+            if self._world.any(fallback_reason is not None)
+            else None
+        )
 
     def _sizes(self, path: AnyPath) -> tuple[int, bool]:
-        appetite = self._appetite._replace(logits=0) if self.chunks_logits(path) else self._appetite
-        setup, holds_weights = self._trainee.setup, not (self._is_all_fused and path is not self._plain)
-        if self._trainee.is_sharded and holds_weights and setup.activation_checkpointing == "auto":
+        activation_memory = (
+            self._activation_memory._replace(logits=0) if self.chunks_logits(path) else self._activation_memory
+        )
+        setup, holds_weights = self._trainable.setup, not (self._is_all_fused and path is not self._plain)
+        if self._trainable.is_sharded and holds_weights and setup.activation_checkpointing == "auto":
             setup = setup.model_copy(update={"activation_checkpointing": True})
-        return choose_sizes(setup, appetite, self._free_memory, self.longest_row, self._world.device.type)
+        return choose_sizes(setup, activation_memory, self._free_memory, self.longest_row, self._world.device.type)
 
     def _checkpointing(self, path: AnyPath) -> AbstractContextManager[None]:
         """transformers' own works only in training mode, which would turn the base's dropout on."""
-        blocks = find_blocks(self._trainee.model) if self._sizes(path)[1] else []
+        blocks = find_blocks(self._trainable.model) if self._sizes(path)[1] else []
         return replaced_forwards(blocks, lambda block: partial(checkpoint, block.forward, use_reentrant=False))
 
-    def _settle(
+    def _use_path(
         self, path: AnyPath, compiled: bool = False, plain_because: str | None = None
-    ) -> tuple[AnyPath, Settled]:
+    ) -> tuple[AnyPath, EngineSettings]:
         self.enter_context(path.in_use())
         tokens, checkpointing = self._sizes(path)
-        return path, Settled(
-            zero=self._trainee.setup.zero,
+        return path, EngineSettings(
+            zero=self._trainable.setup.zero,
             fast_path=plain_because is None,
             plain_because=plain_because,
             compiled=compiled,

@@ -7,55 +7,40 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from regraft.config.schema import Config, DataConfig
-from regraft.data.census import rows_digest
-from regraft.data.embedding.building import EmbeddingBuilder
-from regraft.data.embedding.checks import check_trainable
-from regraft.data.embedding.drawing import TrainingSettings
-from regraft.data.embedding.formats import embedding_format_of
-from regraft.data.embedding.groups import GroupStore
-from regraft.data.embedding.layouts import PairLayout, is_flag_embedding, is_for_an_embedder, shares_negatives
-from regraft.data.embedding.sets import prepare_held_out, prepare_set
-from regraft.data.eval_rows import RowSet
-from regraft.data.files import DataFile, rows_of
+from regraft.config.schema import Config
+from regraft.config.schema.training import DataConfig
+from regraft.data.readers import DataFile, rows_of
+from regraft.data.row_ids import rows_digest
 from regraft.data.rows import Fields, Row
 from regraft.data.sources import DataFiles
-from regraft.data.summary import SUMMARY, DataSummary
-from regraft.evaluation.contestant import Contestant
-from regraft.evaluation.embedding.jobs import CorpusVectors, bm25_baseline, ensure_mined, mining_job
-from regraft.evaluation.embedding.predicting import predict
-from regraft.evaluation.exams import Exam
-from regraft.evaluation.jobs import Advance, Sitting
-from regraft.evaluation.outcomes import Outcomes
+from regraft.data.stats import SUMMARY, DataSummary
+from regraft.data.store import RowSet
+from regraft.evaluation.eval_sets import EvalSet
+from regraft.evaluation.results import Outcomes
+from regraft.evaluation.runner import EvalJob
+from regraft.inference.eval_model import EvalModel
+from regraft.lora.parents import Parents
 from regraft.models.base import NO_HEAD, Base
-from regraft.models.card import PromptFormat
-from regraft.models.embedding_format import EmbeddingFormat
-from regraft.models.framing import frame
-from regraft.models.parents import Parents
-from regraft.models.sentence_files import has_sentence_files, read_sentence_files
-from regraft.objectives.embedding.evaluation import (
-    as_prompt_format,
-    check_exam,
-    default_metrics,
-    formats_for,
-    is_a_search,
-    own_embedding_format,
-)
-from regraft.objectives.embedding.preview import first_rows, preview
-from regraft.objectives.embedding.serving import save_merged, save_stated_format, write_mlflow_flavor
+from regraft.models.metadata import PromptFormat
+from regraft.models.sentence_transformers import EmbeddingFormat, has_sentence_files, read_sentence_files
+from regraft.objectives.embedding import evaluation, preparation, sampling, serving
+from regraft.objectives.embedding.embedding_tokenizer import build_format_into, embedding_format_of
+from regraft.objectives.embedding.layouts import PairLayout, is_flag_embedding, is_for_an_embedder, shares_negatives
+from regraft.objectives.embedding.store import GroupStore
 from regraft.objectives.interface import FirstConfig, Objective, RowSizes, Wording
 from regraft.records import digest
 from regraft.runs.identity import hashed
-from regraft.training.defaults import Defaults
+from regraft.system.jobs import ProgressEvent
 from regraft.training.launch import TrainJob
+from regraft.training.schedule import Defaults
 
 if TYPE_CHECKING:
-    from regraft.evaluation.loaded import LoadedModel
+    from regraft.inference.loading import LoadedModel
     from regraft.models.tokenizer import Tokenizer
     from regraft.runs.run import Run
+    from regraft.training.distributed import World
     from regraft.training.task import TrainingTask
-    from regraft.training.trainee import Trainee
-    from regraft.training.world import World
+    from regraft.training.trainable_model import TrainableModel
 
 REBUILD_THE_INDEX = (
     "This embedder's vectors cannot be compared with any other version's. "
@@ -77,17 +62,17 @@ class Embedding(Objective):
     caches_gradients = True
     sets_share_settings = False
     vllm_arguments = ("--runner", "pooling")
-    adapter_serving_obstacle = "it is an embedder's, whose pooling and stop token come with the whole model"
+    adapter_serving_obstacle = "it is an embedder's, whose pooling and EOS token come with the whole model"
 
-    prepare_set = staticmethod(prepare_set)
-    preview = staticmethod(preview)
-    save_merged = staticmethod(save_merged)
-    default_metrics = staticmethod(default_metrics)
-    check_exam = staticmethod(check_exam)
-    formats_for = staticmethod(formats_for)
-    save_format = staticmethod(save_stated_format)
-    predict = staticmethod(predict)
-    write_mlflow_flavor = staticmethod(write_mlflow_flavor)
+    prepare_set = staticmethod(preparation.prepare_set)
+    preview = staticmethod(sampling.preview)
+    save_merged = staticmethod(serving.save_merged)
+    default_metrics = staticmethod(evaluation.default_metrics)
+    check_eval_set = staticmethod(evaluation.check_eval_set)
+    formats_for = staticmethod(evaluation.formats_for)
+    save_format = staticmethod(serving.save_stated_format)
+    predict = staticmethod(serving.predict)
+    write_mlflow_flavor = staticmethod(serving.write_mlflow_flavor)
 
     def recognises_row(self, fields: Fields, data: DataConfig) -> bool:
         return is_for_an_embedder(fields)
@@ -124,59 +109,68 @@ class Embedding(Objective):
         return [bool(files.corpus), corpora, [read, bool(config.embedding.mine_negatives), bases_own]]
 
     def write_data(self, config: Config, base: Base, files: DataFiles, parents: Parents, out: Path) -> None:
-        EmbeddingBuilder(config, base, files, parents).write(out)
+        preparation.EmbeddingBuilder(config, base, files, parents).write(out)
 
-    def prepare_held_out(self, config: Config, files: DataFiles, model: Contestant) -> RowSet:
-        return prepare_held_out(config.data, files, self.stated_format(config, model))
+    def prepare_held_out(self, config: Config, files: DataFiles, model: EvalModel) -> RowSet:
+        return preparation.prepare_held_out(config.data, files, self.stated_format(config, model))
 
     def open_store(self, data: Path) -> GroupStore:
         return GroupStore(data)
 
     def check_trainable(self, config: Config, data: Path) -> None:
-        check_trainable(config, GroupStore(data))
+        preparation.check_trainable(config, GroupStore(data))
 
     def defaults(self, data: Path) -> Defaults:
         return Defaults(wanted_steps=300, most_epochs=3, lr_share=0.3)
 
     def extra_steps(self, run: Run) -> dict[str, Callable[[], bool]]:
-        return {"mine_negatives": partial(ensure_mined, job)} if (job := mining_job(run)) else {}
+        return {"mine_negatives": partial(evaluation.ensure_mined, job)} if (job := evaluation.mining_job(run)) else {}
 
     def training_settings(self, run: Run) -> dict[str, Any]:
-        mining = mining_job(run)
-        return TrainingSettings(config=run.config.embedding, negatives=mining and mining.file).model_dump(mode="json")
+        mining = evaluation.mining_job(run)
+        return sampling.TrainingSettings(config=run.config.embedding, negatives=mining and mining.file).model_dump(
+            mode="json"
+        )
 
     def row_sizes(self, job: TrainJob) -> RowSizes:
-        summary, texts = DataSummary.load(job.data / SUMMARY), TrainingSettings(**job.settings).config.group_size + 1
+        summary, texts = (
+            DataSummary.load(job.data / SUMMARY),
+            sampling.TrainingSettings(**job.settings).config.group_size + 1,
+        )
         tokens = texts / 2 * summary.counts.train_tokens / summary.counts.train_sequences  # It counts two of them.
         return RowSizes(summary.max_length, texts, tokens, tokens)
 
-    def training_task(self, trainee: Trainee, job: TrainJob, world: World) -> TrainingTask:
-        from regraft.training.embedder import EmbedderTask
+    def training_task(self, trainable: TrainableModel, job: TrainJob, world: World) -> TrainingTask:
+        from regraft.objectives.embedding.training import EmbedderTask
 
-        return EmbedderTask(trainee, job, world)
+        return EmbedderTask(trainable, job, world)
 
     def prepare_tokenizer(self, tokenizer: Tokenizer, prompt_format: PromptFormat) -> None:
         assert prompt_format.embedding
-        frame(tokenizer, prompt_format.embedding)
+        build_format_into(tokenizer, prompt_format.embedding)
 
     def probe_rows(self, run: Run, count: int) -> list[list[int]]:
-        return [text.input_ids for row in first_rows(run, count // 2) for text in (row.query, row.passages[0])]
+        return [text.input_ids for row in sampling.first_rows(run, count // 2) for text in (row.query, row.passages[0])]
 
-    def before_scoring(self, sitting: Sitting) -> None:
-        if is_a_search(sitting.rows):
-            CorpusVectors.for_sitting(sitting).ensure()
+    def before_scoring(self, eval_job: EvalJob) -> None:
+        if evaluation.is_a_search(eval_job.rows):
+            evaluation.CorpusVectors.for_eval_job(eval_job).ensure()
 
     def score(
-        self, loaded: LoadedModel, sitting: Sitting, share: int, shares: int
-    ) -> Generator[Advance, None, Outcomes]:
-        from regraft.evaluation.embedding.scoring import score_embedder
+        self, loaded: LoadedModel, eval_job: EvalJob, share: int, shares: int
+    ) -> Generator[ProgressEvent, None, Outcomes]:
+        from regraft.objectives.embedding.search import score_embedder
 
-        return score_embedder(loaded, sitting, share, shares)
+        return score_embedder(loaded, eval_job, share, shares)
 
-    def baseline(self, exam: Exam) -> dict[str, float] | None:
-        if not is_a_search(exam.rows):
+    def baseline(self, eval_set: EvalSet) -> dict[str, float] | None:
+        if not evaluation.is_a_search(eval_set.rows):
             return None
-        return {name: value for name, value in bm25_baseline(exam.rows, exam.limit).items() if name in exam.metrics}
+        return {
+            name: value
+            for name, value in evaluation.bm25_baseline(eval_set.rows, eval_set.limit).items()
+            if name in eval_set.metrics
+        }
 
-    def stated_format(self, config: Config, model: Contestant) -> PromptFormat:
-        return as_prompt_format(own_embedding_format(model, config))
+    def stated_format(self, config: Config, model: EvalModel) -> PromptFormat:
+        return evaluation.as_prompt_format(evaluation.own_embedding_format(model, config))

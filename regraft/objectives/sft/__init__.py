@@ -7,43 +7,38 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from regraft.config.schema import Config, DataConfig
-from regraft.data.building import DataBuilder
-from regraft.data.eval_rows import RowSet
-from regraft.data.examples import Example
-from regraft.data.formatting import choose_format, stated_format
-from regraft.data.guessing import guess
-from regraft.data.layouts import Layout, infer_task
-from regraft.data.profile import has_labels
+from regraft.config.schema import Config
+from regraft.config.schema.training import DataConfig
+from regraft.data.formats import Layout, infer_task
 from regraft.data.rows import Fields, Row, RowError
-from regraft.data.sets import prepare_held_out, prepare_set
 from regraft.data.sources import DataFiles
-from regraft.data.store import TokenStore
-from regraft.evaluation.contestant import Contestant
-from regraft.evaluation.exams import Exam
-from regraft.evaluation.jobs import Advance, Sitting
-from regraft.evaluation.outcomes import Outcomes
-from regraft.evaluation.predicting import predict
+from regraft.data.stats import has_labels
+from regraft.data.store import RowSet, TokenStore
+from regraft.data.tokenize import Example
+from regraft.evaluation.eval_sets import EvalSet
+from regraft.evaluation.results import Outcomes
+from regraft.evaluation.runner import EvalJob
+from regraft.inference.eval_model import EvalModel
+from regraft.inference.prediction import predict
+from regraft.lora.parents import Parents
 from regraft.models.base import LM_HEAD, Base
-from regraft.models.card import PromptFormat
-from regraft.models.parents import Parents
+from regraft.models.metadata import PromptFormat
 from regraft.objectives.interface import DefaultMetrics, Objective, Preview, RowSizes
-from regraft.objectives.sft.evaluation import check_metrics, check_prompts, check_references, formats_for
-from regraft.objectives.sft.preview import preview
-from regraft.objectives.sft.serving import prepare_export, save_merged, write_mlflow_flavor
-from regraft.training.defaults import Defaults
+from regraft.objectives.sft import evaluation, first_steps, preparation, serving
+from regraft.system.jobs import ProgressEvent
 from regraft.training.launch import TrainJob
+from regraft.training.schedule import Defaults
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from regraft.evaluation.loaded import LoadedModel
+    from regraft.forward.paths import ModelPath
+    from regraft.inference.loading import LoadedModel
     from regraft.models.tokenizer import Tokenizer
-    from regraft.packing.paths import ModelPath
     from regraft.runs.run import Run
+    from regraft.training.distributed import World
     from regraft.training.task import TrainingTask
-    from regraft.training.trainee import Trainee
-    from regraft.training.world import World
+    from regraft.training.trainable_model import TrainableModel
 
 _FOR_TEXT = Defaults(wanted_steps=300, most_epochs=3, lr_share=1)
 # Prose that is learnt by heart makes a model worse. Labels have to be.
@@ -55,13 +50,13 @@ class Supervised(Objective):
 
     head = LM_HEAD
 
-    first_config = staticmethod(guess)
-    prepare_set = staticmethod(prepare_set)
-    check_references = staticmethod(check_references)
-    save_merged = staticmethod(save_merged)
+    first_config = staticmethod(first_steps.guess)
+    prepare_set = staticmethod(preparation.prepare_set)
+    check_references = staticmethod(evaluation.check_references)
+    save_merged = staticmethod(serving.save_merged)
     predict = staticmethod(predict)
-    write_mlflow_flavor = staticmethod(write_mlflow_flavor)
-    prepare_export = staticmethod(prepare_export)
+    write_mlflow_flavor = staticmethod(serving.write_mlflow_flavor)
+    prepare_export = staticmethod(serving.prepare_export)
 
     def loss(self, path: ModelPath, examples: Sequence[Example], batch: Sequence[Example]) -> Callable[[], Tensor]:
         """One micro-batch's part of the step's loss, which is the mean over all label tokens of `batch`.
@@ -71,10 +66,10 @@ class Supervised(Objective):
         summed, weight = path.stage(examples), 1 / sum(example.label_count for example in batch)
         return lambda: summed() * weight
 
-    def training_task(self, trainee: Trainee, job: TrainJob, world: World) -> TrainingTask:
-        from regraft.training.language_model import LanguageModelTask
+    def training_task(self, trainable: TrainableModel, job: TrainJob, world: World) -> TrainingTask:
+        from regraft.objectives.sft.training import LanguageModelTask
 
-        return LanguageModelTask(trainee, TokenStore(job.data), job.plan, world, self.loss)
+        return LanguageModelTask(trainable, TokenStore(job.data), job.plan, world, self.loss)
 
     def recognises_row(self, fields: Fields, data: DataConfig) -> bool:
         with suppress(RowError):
@@ -82,20 +77,20 @@ class Supervised(Objective):
         return False
 
     def row_layout(self, config: Config, first_row: Row) -> Layout:
-        return Layout(choose_format(config.task, config.data, first_row))
+        return Layout(preparation.choose_format(config.task, config.data, first_row))
 
     def write_data(self, config: Config, base: Base, files: DataFiles, parents: Parents, out: Path) -> None:
-        DataBuilder(config, base, files, parents).write(out)
+        preparation.DataBuilder(config, base, files, parents).write(out)
 
-    def prepare_held_out(self, config: Config, files: DataFiles, model: Contestant) -> RowSet:
-        own = model.card.prompt_format if model.card and model.card.objective.head == self.head else None
-        return prepare_held_out(config, files, own)
+    def prepare_held_out(self, config: Config, files: DataFiles, model: EvalModel) -> RowSet:
+        own = model.metadata.prompt_format if model.metadata and model.metadata.objective.head == self.head else None
+        return preparation.prepare_held_out(config, files, own)
 
     def open_store(self, data: Path) -> TokenStore:
         return TokenStore(data)
 
     def preview(self, run: Run, tokenizer: Tokenizer, count: int) -> Preview:
-        return preview(run.data, tokenizer, count)
+        return first_steps.preview(run.data, tokenizer, count)
 
     def defaults(self, data: Path) -> Defaults:
         return _FOR_LABELS if has_labels(TokenStore(data)) else _FOR_TEXT
@@ -115,19 +110,19 @@ class Supervised(Objective):
     def default_metrics(self, rows: RowSet) -> DefaultMetrics:
         return DefaultMetrics(["loss"], ["perplexity" if rows.prompt_format.task == "text" else "exact_match"])
 
-    def check_exam(self, exam: Exam) -> None:
-        check_metrics(exam)
-        check_prompts(exam)
+    def check_eval_set(self, eval_set: EvalSet) -> None:
+        evaluation.check_metrics(eval_set)
+        evaluation.check_prompts(eval_set)
 
-    def formats_for(self, model: Contestant, exam: Exam, is_base: bool = False) -> dict[str, PromptFormat]:
-        return formats_for(model, exam)
+    def formats_for(self, model: EvalModel, eval_set: EvalSet, is_base: bool = False) -> dict[str, PromptFormat]:
+        return evaluation.formats_for(model, eval_set)
 
     def score(
-        self, loaded: LoadedModel, sitting: Sitting, share: int, shares: int
-    ) -> Generator[Advance, None, Outcomes]:
-        from regraft.evaluation.scoring import Scorer
+        self, loaded: LoadedModel, eval_job: EvalJob, share: int, shares: int
+    ) -> Generator[ProgressEvent, None, Outcomes]:
+        from regraft.objectives.sft.scoring import Scorer
 
-        return Scorer(loaded, sitting, share, shares).score()
+        return Scorer(loaded, eval_job, share, shares).score()
 
-    def stated_format(self, config: Config, model: Contestant) -> PromptFormat | None:
-        return stated_format(config.task, config.data)
+    def stated_format(self, config: Config, model: EvalModel) -> PromptFormat | None:
+        return preparation.stated_format(config.task, config.data)

@@ -3,39 +3,36 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from regraft.config.judging import DATA_TEMPLATE, OWN_TEMPLATE, metric_name
-from regraft.data.encoding import Encoder
-from regraft.data.eval_rows import RowSet, read_eval_rows
-from regraft.data.examples import Question
-from regraft.data.layouts import Layout
-from regraft.data.rows import Row, RowError
-from regraft.data.templates import Template
+from regraft.config.schema.evaluation import DATA_TEMPLATE, OWN_TEMPLATE, metric_name
+from regraft.data.formats import Layout
+from regraft.data.rows import Row, RowError, Template
+from regraft.data.store import RowSet, read_eval_rows
+from regraft.data.tokenize import Encoder, Question
 from regraft.errors import InputError
-from regraft.evaluation.answers import find_final_number
-from regraft.evaluation.contestant import Contestant
-from regraft.evaluation.embedding.metrics import OF_EMBEDDERS
-from regraft.evaluation.exams import Exam
-from regraft.evaluation.labels import LABEL_METRICS, closed_set
+from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.metrics import find_metric
-from regraft.evaluation.tool_calls import read_calls
+from regraft.evaluation.metrics.labels import LABEL_METRICS, closed_set
+from regraft.evaluation.metrics.ranking import OF_EMBEDDERS
+from regraft.evaluation.metrics.text import find_final_number, read_calls
+from regraft.inference.eval_model import EvalModel
 from regraft.models.base import LM_HEAD
-from regraft.models.card import PromptFormat
+from regraft.models.metadata import PromptFormat
 from regraft.models.tokenizer import has_chat_template, load_tokenizer
 
 _WELL_KNOWN_ANSWERS = (["completion"], ["output"])
 _CHECKED = {"final_number", "tool_call", *LABEL_METRICS}
 
 
-def formats_for(model: Contestant, exam: Exam) -> dict[str, PromptFormat]:
+def formats_for(model: EvalModel, eval_set: EvalSet) -> dict[str, PromptFormat]:
     model.require_head(LM_HEAD, model.only_objective)
-    trained, asked = model.card.prompt_format if model.card else None, exam.rows.prompt_format
+    trained, asked = model.metadata.prompt_format if model.metadata else None, eval_set.rows.prompt_format
     # A format says nothing about rows of another kind.
     if trained and "text" not in (trained.task, asked.task):
-        name, usual = OWN_TEMPLATE, _trained_format(trained, exam.rows, model.title)
+        name, usual = OWN_TEMPLATE, _trained_format(trained, eval_set.rows, model.title)
     else:
         keeps_own = model.is_in_service and has_chat_template(model.tokenizer_folder)
         name, usual = DATA_TEMPLATE, asked.model_copy(update={"chat_template": None}) if keeps_own else asked
-    return {name: usual} | {name: with_prompt(usual, prompt) for name, prompt in exam.templates.items()}
+    return {name: usual} | {name: with_prompt(usual, prompt) for name, prompt in eval_set.templates.items()}
 
 
 def _trained_format(own: PromptFormat, rows: RowSet, title: str) -> PromptFormat:
@@ -79,24 +76,26 @@ def with_prompt(prompt_format: PromptFormat, prompt: str) -> PromptFormat:
     return prompt_format.model_copy(update={"prompt": prompt, "completion": prompt_format.completion or "{completion}"})
 
 
-def check_metrics(exam: Exam) -> None:
-    for name in exam.metrics:
+def check_metrics(eval_set: EvalSet) -> None:
+    for name in eval_set.metrics:
         if name in OF_EMBEDDERS:
-            raise InputError(f"{exam.section}: {name} is for embedders. Set task: embedding, or use another metric.")
-        if find_metric(name).needs != "loss" and exam.rows.prompt_format.task == "text":
             raise InputError(
-                f"{exam.section}: {metric_name(name)} needs prompts with answers, but the task is 'text'. "
+                f"{eval_set.section}: {name} is for embedders. Set task: embedding, or use another metric."
+            )
+        if find_metric(name).needs != "loss" and eval_set.rows.prompt_format.task == "text":
+            raise InputError(
+                f"{eval_set.section}: {metric_name(name)} needs prompts with answers, but the task is 'text'. "
                 "Use loss or perplexity, in the metrics and in the gate."
             )
 
 
-def check_prompts(exam: Exam) -> None:
-    usual = exam.rows.prompt_format
-    if exam.templates and usual.task == "text":
+def check_prompts(eval_set: EvalSet) -> None:
+    usual = eval_set.rows.prompt_format
+    if eval_set.templates and usual.task == "text":
         raise InputError("evaluate.templates are prompts, but the task is 'text'. Remove them.")
-    for name, prompt in exam.templates.items():
+    for name, prompt in eval_set.templates.items():
         template, layout = Template(prompt, f"evaluate.templates.{name}"), Layout(with_prompt(usual, prompt))
-        for held in read_eval_rows(exam.rows.path):
+        for held in read_eval_rows(eval_set.rows.path):
             try:
                 template.values(held.fields)
                 layout.read(held.fields)
@@ -104,18 +103,20 @@ def check_prompts(exam: Exam) -> None:
                 raise held.row.error(error) from None
 
 
-def check_references(exam: Exam, tokenizer_folder: Path, trust_remote_code: bool) -> None:
+def check_references(eval_set: EvalSet, tokenizer_folder: Path, trust_remote_code: bool) -> None:
     """Finds, before any training, the references that a metric could never be right about."""
-    if not _CHECKED.intersection(exam.metrics):
+    if not _CHECKED.intersection(eval_set.metrics):
         return
-    encoder = Encoder(load_tokenizer(tokenizer_folder, trust_remote_code), exam.rows.prompt_format, exam.max_length)
-    questions = list(_questions(exam, encoder))
-    if LABEL_METRICS.intersection(exam.metrics):
+    encoder = Encoder(
+        load_tokenizer(tokenizer_folder, trust_remote_code), eval_set.rows.prompt_format, eval_set.max_length
+    )
+    questions = list(_questions(eval_set, encoder))
+    if LABEL_METRICS.intersection(eval_set.metrics):
         closed_set(question.answer for _, question in questions)
     for row, question in questions:
-        if "final_number" in exam.metrics and find_final_number(question.answer) is None:
+        if "final_number" in eval_set.metrics and find_final_number(question.answer) is None:
             raise row.error("final_number finds no number in this row's answer. Correct the row, or use another metric")
-        if "tool_call" in exam.metrics:
+        if "tool_call" in eval_set.metrics:
             calls = read_calls(question.answer)
             if calls is None or len(calls) < question.tool_calls:
                 raise row.error(
@@ -124,6 +125,6 @@ def check_references(exam: Exam, tokenizer_folder: Path, trust_remote_code: bool
                 )
 
 
-def _questions(exam: Exam, encoder: Encoder) -> Iterator[tuple[Row, Question]]:
-    rows = (held.row for held in read_eval_rows(exam.rows.path))
+def _questions(eval_set: EvalSet, encoder: Encoder) -> Iterator[tuple[Row, Question]]:
+    rows = (held.row for held in read_eval_rows(eval_set.rows.path))
     return ((row, question) for row in rows if (question := encoder.encode(row).question))

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from regraft.data.serving_template import serving_template, text_around_column
-from regraft.models.card import CARD, Card, PromptFormat, read_card
-from regraft.models.jobs import MergeJob
+from regraft.data.chat import with_fixed_date
+from regraft.data.rows import Template
+from regraft.data.tokenize import TextCodec
+from regraft.merge.jobs import MergeJob
+from regraft.models.metadata import METADATA_FILE, ModelMetadata, PromptFormat, read_metadata
 from regraft.models.tokenizer import declared_stop_ids, has_chat_template, has_tokenizer, load_tokenizer
 from regraft.records import read_json_object
-from regraft.tracking.flavor import MLMODEL, TOKENIZER, WEIGHTS, installed_version, write_environment
+from regraft.registry.versions import MLMODEL, TOKENIZER, WEIGHTS, installed_version, write_environment
 
 if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
@@ -19,14 +22,15 @@ if TYPE_CHECKING:
 _TOKENIZER_FILES = ["config.json", "*token*", "vocab*", "merges.txt", "*.model", "*.jinja", "*.py"]
 # As `regraft predict` answers, whatever the base's generation config says.
 _GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": 256}
+_SLOT = "\0"
 
 
 def save_merged(model: Any, tokenizer: Tokenizer, job: MergeJob) -> None:
-    from regraft.models.merging import save_weights
+    from regraft.merge.merging import save_weights
 
     generation = model.generation_config
-    if (job.adapter / CARD).is_file():
-        generation.eos_token_id = Card.load(job.adapter / CARD).vocabulary.stop_ids
+    if (job.adapter / METADATA_FILE).is_file():
+        generation.eos_token_id = ModelMetadata.load(job.adapter / METADATA_FILE).vocabulary.stop_ids
     elif has_tokenizer(job.adapter):  # A trainer that brings a chat template changes the token that ends an answer.
         generation.eos_token_id = list(dict.fromkeys([tokenizer.eos_token_id, *declared_stop_ids(job.base.folder)]))
     # Many published models set sampling values without do_sample. transformers loads that, but refuses to save it.
@@ -37,37 +41,39 @@ def save_merged(model: Any, tokenizer: Tokenizer, job: MergeJob) -> None:
     tokenizer.save_pretrained(job.out)
 
 
-def prepare_export(card: Card, source: Path, out: Path, trust_remote_code: bool) -> None:
+def prepare_export(metadata: ModelMetadata, source: Path, out: Path, trust_remote_code: bool) -> None:
     tokenizer = load_tokenizer(source, trust_remote_code)
-    if template := serving_template(card.prompt_format, tokenizer):
+    if template := serving_template(metadata.prompt_format, tokenizer):
         (out / "chat_template.jinja").write_text(template, encoding="utf-8")
-    if card.prompt_format.task == "chat":  # regraft applies the format itself, and must not get it twice.
-        own = {"chat_template": card.prompt_format.chat_template or tokenizer.get_chat_template()}
-        card.model_copy(update={"prompt_format": card.prompt_format.model_copy(update=own)}).save(out / CARD)
+    if metadata.prompt_format.task == "chat":  # regraft applies the format itself, and must not get it twice.
+        own = {"chat_template": metadata.prompt_format.chat_template or tokenizer.get_chat_template()}
+        metadata.model_copy(update={"prompt_format": metadata.prompt_format.model_copy(update=own)}).save(
+            out / METADATA_FILE
+        )
 
 
 def write_mlflow_flavor(model: Path, out: Path, trust_remote_code: bool) -> None:
-    card = read_card(model)
+    metadata = read_metadata(model)
     write_environment(out)
-    _copy_tokenizer(model, card, out / TOKENIZER, trust_remote_code)
-    _describe(model, card).save(str(out / MLMODEL))
+    _copy_tokenizer(model, metadata, out / TOKENIZER, trust_remote_code)
+    _describe(model, metadata).save(str(out / MLMODEL))
 
 
-def _copy_tokenizer(model: Path, card: Card | None, out: Path, trust_remote_code: bool) -> None:
+def _copy_tokenizer(model: Path, metadata: ModelMetadata | None, out: Path, trust_remote_code: bool) -> None:
     out.mkdir(parents=True)
     for path in {path for pattern in _TOKENIZER_FILES for path in model.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, out / path.name)
-    if card and card.prompt_format.task == "chat":
-        template = serving_template(card.prompt_format, load_tokenizer(model, trust_remote_code))
+    if metadata and metadata.prompt_format.task == "chat":
+        template = serving_template(metadata.prompt_format, load_tokenizer(model, trust_remote_code))
         (out / "chat_template.jinja").write_text(str(template), encoding="utf-8")
 
 
-def _describe(model: Path, card: Card | None) -> Any:
+def _describe(model: Path, metadata: ModelMetadata | None) -> Any:
     from mlflow import pyfunc
     from mlflow.models import Model, ModelSignature
     from mlflow.types import llm
 
-    config, prompt_format = read_json_object(model / "config.json"), card.prompt_format if card else None
+    config, prompt_format = read_json_object(model / "config.json"), metadata.prompt_format if metadata else None
     is_chat = prompt_format.task == "chat" if prompt_format else has_chat_template(model)
     task = "llm/v1/chat" if is_chat else "llm/v1/completions"
     signature = (
@@ -83,7 +89,7 @@ def _describe(model: Path, card: Card | None) -> Any:
         inference_task=task,
         instance_type="TextGenerationPipeline",
         pipeline_model_type=(config.get("architectures") or ["AutoModelForCausalLM"])[0],
-        source_model_name=card.base.source if card else WEIGHTS,  # whose tokenizer reads a request's `stop`
+        source_model_name=metadata.base.source if metadata else WEIGHTS,  # whose tokenizer reads a request's `stop`
         model_binary=WEIGHTS,
         components=["tokenizer"],
         tokenizer_type="AutoTokenizer",
@@ -98,3 +104,42 @@ def _prompt_template(prompt_format: PromptFormat | None) -> dict[str, str]:
     parts = text_around_column(prompt_format) if prompt_format and prompt_format.task == "completion" else None
     escaped = (part.replace("{", "{{").replace("}", "}}") for part in parts or ())
     return {"prompt_template": "{prompt}".join(escaped)} if parts else {}
+
+
+def serving_template(prompt_format: PromptFormat, tokenizer: Tokenizer) -> str | None:
+    """It takes the last message as `regraft predict` takes a text. None for a model of documents."""
+    if prompt_format.task == "text":
+        return None
+    question = " + messages[-1]['content'] + ".join(map(_literal, text_around_column(prompt_format) or ["", ""]))
+    if prompt_format.task == "completion":
+        return f"{{{{- {_literal(_start_text(TextCodec(tokenizer)))} + {question} -}}}}"
+    arguments = prompt_format.chat_template_args.items()
+    rules = [_rule(f"{name} is not defined", name, repr(value)) for name, value in arguments if name.isidentifier()]
+    if prompt_format.prompt:
+        asked = f"messages[:-1] + [{{'role': 'user', 'content': {question}}}]"
+        rules.append(_rule("messages[-1]['role'] == 'user'", "messages", asked))
+    if prompt_format.system:
+        prompted = f"[{{'role': 'system', 'content': {_literal(prompt_format.system)}}}] + messages"
+        rules.append(_rule("messages[0]['role'] != 'system'", "messages", prompted))
+    return "".join(rules) + with_fixed_date(prompt_format.chat_template or tokenizer.get_chat_template())
+
+
+def text_around_column(prompt_format: PromptFormat) -> list[str] | None:
+    """The fixed parts of a prompt that has one column. With several, the client has to write the whole prompt."""
+    template = Template(prompt_format.prompt or "", "data.prompt")
+    return template.render({template.columns[0]: _SLOT}).split(_SLOT) if len(template.columns) == 1 else None
+
+
+def _start_text(codec: TextCodec) -> str:
+    """A template writes its own BOS, behind which SentencePiece leaves out the space that starts a text."""
+    start = codec.decode(codec.start_ids)
+    return start if codec.encode(f"{start}a") == codec.start_ids + codec.encode("a") else f"{start} "
+
+
+def _rule(condition: str, name: str, value: str) -> str:
+    # An expression ends the rule, since a block would swallow the white space with which the template may begin.
+    return f"{{% if {condition} %}}{{% set {name} = {value} %}}{{% endif %}}{{{{ '' }}}}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

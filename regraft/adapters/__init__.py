@@ -1,1 +1,0 @@
-"""`regraft adapter`: each tool reads adapters by name, and writes something new."""

@@ -1,0 +1,183 @@
+"""`merge`, `evaluate`, `predict` and `export`: the commands that take any model."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from regraft.cli.common import (
+    Command,
+    Output,
+    Verbatim,
+    count_argument,
+    loading_arguments,
+    loading_of,
+    model_arguments,
+    precision_argument,
+)
+from regraft.config.loading import load_config_without_training
+from regraft.errors import InputError
+from regraft.objectives.interface import PredictRequest
+from regraft.system.folders import using_cache
+
+_OWN_PRECISION = "the one it was trained or merged in; for other models bf16 on a GPU, and fp32 on a CPU"
+_LABELS_SHOWN = 5
+
+
+def _merge_arguments(command: ArgumentParser) -> None:
+    command.add_argument(
+        "source", type=Path, metavar="SOURCE", help="a run folder, a checkpoint, or a PEFT or trainer's folder"
+    )
+    command.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder for the merged model")
+    precision_argument(command, "the precision it was trained in")
+    loading_arguments(command)
+
+
+@using_cache()
+def merge(arguments: Namespace) -> Output:
+    from regraft.merge.jobs import merge_source
+
+    report = merge_source(arguments.source, arguments.out, arguments.dtype, arguments.base, arguments.trust_remote_code)
+    document = {"merged_dir": str(arguments.out.resolve()), "merge": report.content()}
+    return Output(document, show_merge(document))
+
+
+def show_merge(document: dict[str, Any]) -> list[RenderableType]:
+    report = document["merge"]
+    compared = report.get("compared", "logits")
+    tokens = f", and {report['top1_agreement']:.1%} of the top tokens agree" if compared == "logits" else ""
+    difference = f"its {report['dtype']} {compared} differ by at most {report['max_logit_diff']:.2g}"
+    return [Text(f"Merged model: {document['merged_dir']}"), Text(f"Against base + adapter, {difference}{tokens}.")]
+
+
+def _evaluate_arguments(command: ArgumentParser) -> None:
+    model_arguments(command)
+    command.add_argument("configs", nargs="*", metavar="CONFIG", help="YAML files that name the rows and the metrics")
+    precision_argument(command, _OWN_PRECISION)
+
+
+@using_cache()
+def evaluate(arguments: Namespace) -> Output:
+    config = load_config_without_training(arguments.configs, arguments.overrides)
+    if not (config.data.eval or config.data.train):
+        raise InputError("There are no rows to evaluate on. Set data.eval, in a config file or as --data.eval=FILE.")
+    from regraft.evaluation.results import EvalFolder
+    from regraft.registry.lookup import locate
+    from regraft.runs.result import Evaluation
+    from regraft.runs.standalone_evaluation import evaluate_model
+
+    folder = evaluate_model(locate(arguments.model, loading_of(arguments, config)), config)
+    document = {"eval_dir": str(folder), **Evaluation.read(EvalFolder(root=folder), ("candidate",)).model_dump()}
+    return Output(document, _show_evaluation(document))
+
+
+def _show_evaluation(document: dict[str, Any]) -> list[RenderableType]:
+    return [
+        *score_tables(document, {"candidate": "score"}),
+        *_templates(document["details"]["candidate"]),
+        *_labels(document["details"]["candidate"]["labels"]),
+        Text(f"Each row's prediction and scores: {document['eval_dir']}"),
+    ]
+
+
+def score_tables(document: dict[str, Any], titles: Mapping[str, str]) -> Iterator[RenderableType]:
+    """One for the held-out rows, and one for each set."""
+    for heading, by_role in [("metric", document["metrics"]), *document["metrics"]["sets"].items()]:
+        columns = {
+            title: by_role[role] for role, title in {"bm25": "BM25", **titles}.items() if by_role.get(role) is not None
+        }
+        yield _table(heading, columns) if by_role["candidate"] else Text("There were no rows to evaluate on.")
+
+
+def _table(heading: str, columns: Mapping[str, Mapping[str, float]]) -> Table:
+    table = Table(heading, *(Column(title, justify="right") for title in columns), box=box.SIMPLE)
+    for name in dict.fromkeys(name for values in columns.values() for name in values):
+        table.add_row(Text(name), *(f"{values[name]:.4f}" if name in values else "" for values in columns.values()))
+    return table
+
+
+def _templates(details: dict[str, Any]) -> Iterator[RenderableType]:
+    if by_template := details["templates"]:
+        marks = {details["template"]: " (selected)"}
+        yield _table("template", {name + marks.get(name, ""): values for name, values in by_template.items()})
+
+
+def _labels(labels: dict[str, Any] | None) -> Iterator[RenderableType]:
+    if labels is None:
+        return
+    yield Text(f"Answers that are no label: {labels['no_label']:.1%}.")
+    lowest = sorted(labels["recall"].items(), key=lambda item: item[1])[:_LABELS_SHOWN]
+    yield Text(f"Lowest recall: {', '.join(f'{label!r} {recall:.2f}' for label, recall in lowest)}.")
+    for confusion in labels["confusions"][:_LABELS_SHOWN]:
+        yield Text("{reference!r} was taken for {prediction!r}: {rows:,}.".format(**confusion))
+
+
+def _predict_arguments(command: ArgumentParser) -> None:
+    model_arguments(command)
+    command.add_argument("text", nargs="?", metavar="TEXT", help="the prompt's column, or a JSON object of its columns")
+    command.add_argument("--file", metavar="FILE", help="a data file of rows, or a .txt file with one TEXT a line")
+    command.add_argument("--max-new-tokens", type=count_argument, default=256, metavar="N", help="default: 256")
+    command.add_argument("--out", type=Path, metavar="FILE", help="a .parquet file for an embedder's vectors")
+    command.add_argument(
+        "--as", dest="role", choices=["query", "passage"], help="default: TEXT is a query, and a file holds passages"
+    )
+    command.add_argument(
+        "--dimensions", type=count_argument, metavar="N", help="to which an embedder's vectors are cut"
+    )
+    precision_argument(command, _OWN_PRECISION)
+
+
+@using_cache()
+def predict(arguments: Namespace) -> Output:
+    if (arguments.text is None) == (arguments.file is None):
+        raise InputError("Give either a TEXT to answer or --file. See 'regraft predict --help'.")
+    if not arguments.max_new_tokens:
+        raise InputError("--max-new-tokens is 0, which leaves no room for an answer. Raise it.")
+    from regraft.registry.lookup import find_version, locate, of_version
+
+    # The alias is read once, so the stamp is true even if the champion changes meanwhile.
+    version = find_version(arguments.model) if arguments.model.startswith("models:") else None
+    model = of_version(version, loading_of(arguments)) if version else locate(arguments.model, loading_of(arguments))
+    given = {key: getattr(arguments, key) for key in ("text", "file", "max_new_tokens", "out", "role", "dimensions")}
+    request = PredictRequest(**given, registered_as=(version.name, version.number) if version else None)
+    document, lines = model.objective.predict(model, request)
+    return Output(document, list(map(Verbatim, lines)))
+
+
+def _export_arguments(command: ArgumentParser) -> None:
+    model_arguments(command)
+    command.add_argument("--out", required=True, metavar="DIR_OR_URL", help="{version} in it becomes the version")
+    command.add_argument("--adapter", action="store_true", help="only the adapter, for vLLM's LoRA serving")
+
+
+@using_cache()
+def export(arguments: Namespace) -> Output:
+    from regraft.serving.export import export as export_model
+
+    exported = export_model(
+        arguments.model, arguments.out, "adapter" if arguments.adapter else "model", loading_of(arguments)
+    )
+    return Output(exported.content(), _show_export(exported.content()))
+
+
+def _show_export(document: dict[str, Any]) -> list[RenderableType]:
+    what = f"version {document['version']} of {document['name']}" if document["version"] else "the model"
+    return [
+        Text(f"Exported {'the adapter of ' if document['kind'] == 'adapter' else ''}{what} to {document['out']}."),
+        Text(f"To serve it{', from a local copy' if '://' in document['out'] else ''}: {document['serve_command']}"),
+    ]
+
+
+COMMANDS = [
+    Command("merge", "merge an adapter into its base, and verify the files", _merge_arguments, merge),
+    Command(
+        "evaluate", "score any model on a config's evaluation rows", _evaluate_arguments, evaluate, takes_overrides=True
+    ),
+    Command("predict", "ask a model in the format that it was trained on", _predict_arguments, predict),
+    Command("export", "write a model's files for an inference server", _export_arguments, export),
+]

@@ -1,0 +1,102 @@
+"""The whole config. Layers below a run import only the sections that they need."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PrivateAttr, model_validator
+
+from regraft.config.schema.embedding import EmbeddingConfig
+from regraft.config.schema.evaluation import EvaluateConfig, GateConfig
+from regraft.config.schema.training import (
+    PROMPT_KEYS,
+    DataConfig,
+    LoraConfig,
+    MergeConfig,
+    ModelConfig,
+    RetrainConfig,
+    SweepConfig,
+    TrainConfig,
+    TuneConfig,
+)
+from regraft.config.schema.types import NAME_PATTERN, Count, Section, Task, Text
+from regraft.config.yaml_text import map_text
+from regraft.errors import suggest
+from regraft.redaction import redact, redact_tokens
+
+TASK_SECTIONS = {"embedding": ["corpus"]}
+"""The tasks that have a section of their name, and the keys of `data` that only they read."""
+
+
+class Config(Section):
+    name: Annotated[str, Field(pattern=NAME_PATTERN, max_length=100)] = "regraft"
+    """The MLflow experiment and registered model, and the start of the run's name."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """For the adapter's start, the order of rows, and dropout."""
+    task: Task | None = None
+    """`text`, `completion`, `chat` or `embedding`. Left out, it is inferred from the data."""
+    storage: Text | None = None
+    """A folder or fsspec URL in which runs are [mirrored](scheduling.md#machines-that-vanish)."""
+    keep_runs: Count | Literal["all"] = 3
+    """How many runs of this name [keep their large files](scheduling.md#disk), or `all`."""
+    model: ModelConfig
+    data: DataConfig
+    embedding: EmbeddingConfig = EmbeddingConfig()
+    lora: LoraConfig = LoraConfig()
+    train: TrainConfig = TrainConfig()
+    merge: MergeConfig = MergeConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+    gate: GateConfig = GateConfig()
+    retrain: RetrainConfig = RetrainConfig()
+    tune: TuneConfig = TuneConfig()
+    sweep: SweepConfig = SweepConfig()
+
+    _references: Mapping[tuple[str, ...], Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _guards_name_sets(self) -> Self:
+        sets = self.evaluate.sets
+        for name in (guard.set for guard in self.gate.guards if guard.set and guard.set not in sets):
+            remedy = suggest(name, sets).rstrip(".") if sets else "Add it there"
+            raise ValueError(f"gate.guards: evaluate.sets has no '{name}'. {remedy}")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_fit_the_task(self) -> Self:
+        for key, task in self._keys_of_one_task():
+            if task != self.stated_task:
+                raise ValueError(f"{key} has no effect on the task '{self.stated_task}'. Remove it")
+        return self
+
+    @property
+    def stated_task(self) -> str | None:
+        """`task`, or the one that a key implies."""
+        return self.task or next((task for _, task in self._keys_of_one_task()), None)
+
+    def _keys_of_one_task(self) -> Iterator[tuple[str, str]]:
+        for task, data_keys in TASK_SECTIONS.items():
+            yield from ((f"{task}.{key}", task) for key in getattr(self, task).model_dump(exclude_defaults=True))
+            yield from ((f"data.{key}", task) for key in data_keys if getattr(self.data, key))
+
+    def as_written(self) -> dict[str, Any]:
+        """With text from the environment left as its `${NAME}` reference."""
+        content = self.model_dump(mode="json")
+        for (*sections, key), written in self._references.items():
+            section = content
+            for name in sections:
+                section = section[name]
+            if not isinstance(section[key], int | float):
+                section[key] = written
+        return content
+
+    def shareable(self) -> dict[str, Any]:
+        """As it may be shown or stored."""
+        content = self.as_written()
+        hidden: dict[str, Any] = map_text(content, redact)
+        # A URL in a prompt is the user's text, and the saved config must give the same prompt again.
+        for clear, section in zip(_with_prompts(content), _with_prompts(hidden), strict=True):
+            section |= {key: map_text(clear[key], redact_tokens) for key in PROMPT_KEYS.intersection(clear)}
+        return hidden
+
+
+def _with_prompts(content: dict[str, Any]) -> list[dict[str, Any]]:
+    return [*(content[name] for name in ("data", "evaluate", *TASK_SECTIONS)), *content["evaluate"]["sets"].values()]

@@ -1,0 +1,243 @@
+"""Turns a row into token ids, and decides which of them are trained: the label mask."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from regraft.config.yaml_text import map_text
+from regraft.data.chat import ChatTemplate, Message, is_trained
+from regraft.data.formats import Chat, Document, Layout, Pair, Sample
+from regraft.data.rows import Row, RowError, as_text, short_hash
+from regraft.models.metadata import PromptFormat
+
+if TYPE_CHECKING:
+    from regraft.models.tokenizer import Tokenizer
+
+UNTRAINED = -100
+# A Unicode noncharacter, set inside a special token's spelling so that the tokenizer no longer finds it.
+_SHIELD = "\ufdd0"
+
+
+@dataclass(frozen=True)
+class Example:
+    """One sequence for the model. Labels are not shifted: each is its own token's id, or UNTRAINED."""
+
+    input_ids: list[int]
+    labels: list[int]
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @cached_property
+    def label_count(self) -> int:
+        return len(self.labels) - self.labels.count(UNTRAINED)
+
+    def followed_by(self, context: list[int], answer: list[int]) -> Example:
+        return Example(self.input_ids + context + answer, self.labels + [UNTRAINED] * len(context) + answer)
+
+
+EMPTY = Example([], [])
+
+
+@dataclass(frozen=True)
+class Question:
+    """What to generate from, and the answer to compare with."""
+
+    prompt_ids: list[int]
+    answer: str
+    answer_tokens: int
+    tool_calls: int = 0
+
+
+@dataclass(frozen=True)
+class Encoded:
+    examples: list[Example] = field(default_factory=list)
+    """Usually one; several for a long document, or a chat whose template rewrites earlier turns; none if dropped."""
+    question: Question | None = None
+    prompt_hashes: list[int] = field(default_factory=list)
+    """One for each trained answer, by which the same prompt is recognised in another row."""
+    label_bytes: int = 0
+    """The size of the trained text in UTF-8. A EOS token counts as one byte."""
+    truncated: bool = False
+    uses_tools: bool = False
+    has_special_text: bool = False
+    dropped_because: str | None = None
+
+
+class TextCodec:
+    def __init__(self, tokenizer: Tokenizer, own_tokens: Collection[str] = ()) -> None:
+        """`own_tokens` are meant as tokens wherever they stand, even if the tokenizer calls them special."""
+        self._tokenizer, self._own_tokens = tokenizer, set(own_tokens)
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._special = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
+        self._adds_leading_space = self.decode(self.encode("a") + self.encode("b")) != "ab"
+        framed, bare = tokenizer.encode("a"), self.encode("a")
+        self.start_ids: list[int] = framed[: framed.index(bare[0])] if bare and bare[0] in framed else []
+        """What the tokenizer puts before a prompt at inference, such as a BOS token."""
+
+    def shield(self, value: Any) -> Any:
+        """Marks special-token text in a row's values, so that `encode` keeps it as text."""
+        return map_text(value, lambda text: self._special.sub(self._shielded, text))
+
+    def encode(self, text: str) -> list[int]:
+        if _SHIELD not in text:
+            return self._encode(text)
+        ids: list[int] = []
+        for number, piece in enumerate(self._special.split(text)):
+            ids += self._encode(unshield(piece), split_special_tokens=number % 2 == 0)
+        return ids
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """The ids of `text` as a model would write it after `before`, whose own ids stay as they are."""
+        if self._adds_leading_space:
+            # SentencePiece starts every text with a space, so the text is tokenised behind something else.
+            for anchor in (before, "\n"):
+                lead, joined = self.encode(anchor), self.encode(anchor + text)
+                if joined[: len(lead)] == lead:
+                    return joined[len(lead) :]
+        return self.encode(text)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def _encode(self, text: str, split_special_tokens: bool = False) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=split_special_tokens, verbose=False
+        )
+        return ids
+
+    def _shielded(self, token: re.Match[str]) -> str:
+        return token[0] if token[0] in self._own_tokens else token[0][0] + _SHIELD + token[0][1:]
+
+
+def unshield(text: str) -> str:
+    return text.replace(_SHIELD, "")
+
+
+class Encoder:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_format: PromptFormat, max_length: int, own_tokens: Collection[str] = ()
+    ) -> None:
+        self.codec = TextCodec(tokenizer, own_tokens)
+        self.layout = Layout(prompt_format)
+        self.chat_template = (
+            ChatTemplate(tokenizer, prompt_format.chat_template, prompt_format.chat_template_args)
+            if prompt_format.task == "chat"
+            else None
+        )
+        self._format, self.max_length = prompt_format, max_length
+        self._eos: int = tokenizer.eos_token_id
+
+    def encode(self, row: Row) -> Encoded:
+        try:
+            raw = self.layout.read(row.fields)
+            sample = raw if self._format.allow_special_tokens else self.layout.read(row.fields, self.codec.shield)
+            return replace(self._encode(sample), has_special_text=sample != raw)
+        except RowError as error:
+            raise row.error(error) from None
+
+    def stop_ids(self, declared: list[int]) -> list[int]:
+        """The tokens that end an answer in this format, followed by those that the model declares."""
+        end_of_turn_token = self.chat_template.end_of_turn_id if self.chat_template else None
+        return list(dict.fromkeys([*([] if end_of_turn_token is None else [end_of_turn_token]), self._eos, *declared]))
+
+    def _encode(self, sample: Sample) -> Encoded:
+        if isinstance(sample, Document):
+            return self._document(sample)
+        return self._pair(sample) if isinstance(sample, Pair) else self._chat(sample)
+
+    def _document(self, document: Document) -> Encoded:
+        if not document.text.strip():
+            return Encoded(dropped_because="the text is empty")
+        if document.after:
+            ids = self.codec.encode(document.after)[-1:] + self.codec.encode_after(document.after, document.text)
+        else:
+            ids = self.codec.start_ids + self.codec.encode(document.text)
+        if document.is_last and ids[-1:] != [self._eos]:
+            ids.append(self._eos)
+        # Nothing predicts a window's first token, so each window begins with the last token of the one before.
+        windows = (ids[start : start + self.max_length] for start in range(0, len(ids) - 1, self.max_length - 1))
+        examples = [EMPTY.followed_by(window[:1], window[1:]) for window in windows]
+        if not examples:
+            return Encoded(dropped_because="the text is empty")
+        size = _bytes(document.text) + document.is_last
+        return Encoded(examples, prompt_hashes=[_prompt_hash(map(as_text, document.inputs))], label_bytes=size)
+
+    def _pair(self, pair: Pair) -> Encoded:
+        prompt = self.codec.start_ids + self.codec.encode(pair.prompt)
+        if not (pair.prompt and prompt) or not pair.completion.strip():
+            return Encoded(dropped_because="the prompt or the completion is empty")
+        room = self.max_length - len(prompt)
+        if room <= 0:
+            return Encoded(dropped_because=f"the prompt alone fills data.max_length ({self.max_length} tokens)")
+        answer = self.codec.encode_after(pair.prompt, pair.completion)
+        if answer[-1:] != [self._eos]:
+            answer.append(self._eos)
+        question = Question(prompt, unshield(pair.completion), len(answer))
+        return Encoded(
+            [EMPTY.followed_by(prompt, answer[:room])],
+            question,
+            [_prompt_hash(pair.inputs)],
+            label_bytes=_bytes(self.codec.decode(answer[:room]) if len(answer) > room else pair.completion) + 1,
+            truncated=len(answer) > room,
+        )
+
+    def _chat(self, chat: Chat) -> Encoded:
+        examples: list[Example] = []
+        questions: list[Question] = []
+        hashes, truncated = [], False
+        for index, question, answer in self._turns(chat):
+            if truncated := len(question.prompt_ids) + len(answer) > self.max_length:
+                break
+            _add_turn(examples, question.prompt_ids, answer)
+            questions.append(question)
+            hashes.append(_prompt_hash([*map(as_text, chat.tools), *chat.own_texts[:index]]))
+        if not questions:
+            too_long = f"the first answer ends beyond data.max_length ({self.max_length} tokens)"
+            return Encoded(dropped_because=too_long if truncated else "there is no question with an answer to train")
+        size = sum(_bytes(question.answer) + 1 for question in questions)
+        return Encoded(examples, questions[-1], hashes, size, truncated, uses_tools=chat.uses_tools)
+
+    def _turns(self, chat: Chat) -> Iterator[tuple[int, Question, list[int]]]:
+        """Each trained answer's place, the prompt that inference would give, and its ids up to the end of the turn."""
+        template = self.chat_template
+        assert template
+        for index, message in enumerate(chat.messages):
+            if not (is_trained(message) and _has_content(message) and any(map(_has_content, chat.messages[:index]))):
+                continue
+            prompt = template.render(chat.messages[:index], chat.tools, for_answer=True)
+            whole = template.render(chat.messages[: index + 1], chat.tools, for_answer=False)
+            if not whole.startswith(prompt):
+                raise RowError(
+                    f"the chat template writes message {index + 1} differently from how it asks for it (its prompt "
+                    f"ends in {prompt[-40:]!r}). Set data.chat_template_args or data.chat_template so that they agree"
+                )
+            text = whole[len(prompt) :].removesuffix(template.trailer)
+            answer = self.codec.encode_after(prompt, text)
+            reference = unshield(text.removesuffix(template.end_of_turn_token or ""))
+            calls = len(message.get("tool_calls", []))
+            yield index, Question(self.codec.encode(prompt), reference, len(answer), calls), answer
+
+
+def _prompt_hash(texts: Iterable[str]) -> int:
+    """Of the row's own words, so that a prompt is recognised under any tokenizer, template or layout."""
+    return short_hash(unshield(" ".join(texts)).split())
+
+
+def _bytes(text: str) -> int:
+    return len(unshield(text).encode())
+
+
+def _add_turn(examples: list[Example], prompt: list[int], answer: list[int]) -> None:
+    """Where the template rewrites earlier turns, an answer needs a sequence of its own to see what inference would."""
+    extends = examples and prompt[: len(examples[-1])] == examples[-1].input_ids
+    so_far = examples.pop() if extends else EMPTY
+    examples.append(so_far.followed_by(prompt[len(so_far) :], answer))
+
+
+def _has_content(message: Message) -> bool:
+    return bool(message["content"].strip()) or "tool_calls" in message

@@ -1,0 +1,57 @@
+"""Every metric, by its name in the config."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from regraft.evaluation.metrics import labels, text
+from regraft.evaluation.metrics.custom import custom_metric
+from regraft.evaluation.metrics.ranking import OF_EMBEDDERS
+from regraft.evaluation.metrics.text import CorpusMetric, tool_call
+from regraft.evaluation.results import Metric, Numbers, Rows, mean_metric, ratio
+
+
+def find_metric(name: str) -> Metric:
+    return BUILT_IN.get(name) or custom_metric(name)
+
+
+def _likelihood(unit: str, total: Callable[[Numbers], Numbers]) -> Metric:
+    def statistics(rows: Rows) -> Numbers:
+        return np.array([(row.loss_sum, getattr(row, unit)) for row in rows])
+
+    return Metric(lambda rows: total(statistics(rows)).tolist(), statistics, total, "loss", higher_is_better=False)
+
+
+def _perplexity(sums: Numbers) -> Numbers:
+    return np.exp(np.minimum(ratio(sums), 700))  # beyond that a float overflows
+
+
+def _share(compare: Callable[[str, str], float]) -> Metric:
+    return mean_metric(compare.__name__, lambda row: compare(row.prediction, row.reference))
+
+
+def _corpus(name: str) -> Metric:
+    corpus = CorpusMetric(name)
+    return Metric(corpus.row_scores, corpus.statistics, corpus.total, "answers", span=100)
+
+
+_EXACT_MATCH = _share(text.exact_match)
+
+BUILT_IN: dict[str, Metric] = {
+    "loss": _likelihood("label_tokens", ratio),
+    "perplexity": _likelihood("label_tokens", _perplexity),
+    "loss_per_byte": _likelihood("label_bytes", ratio),
+    "exact_match": _EXACT_MATCH,
+    "token_f1": _share(text.token_f1),
+    "rouge_l": _share(text.rouge_l),
+    "bleu": _corpus("bleu"),
+    "chrf": _corpus("chrf"),
+    "final_number": _share(text.final_number),
+    "json_valid": _share(text.json_valid),
+    "tool_call": _share(tool_call),
+    "macro_f1": Metric(_EXACT_MATCH.row_scores, labels.macro_f1_statistics, labels.macro_f1, "answers", span=1),
+    "choice_accuracy": mean_metric(
+        "choice_accuracy", lambda row: text.exact_match(row.choice, row.reference), needs="choices"
+    ),
+    **OF_EMBEDDERS,
+}

@@ -1,0 +1,179 @@
+"""How a model did on each row and on each set, the files that hold that, and what a metric is.
+
+A metric is numbers for each row, and a function of their sums. So any metric can be bootstrapped.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from regraft.data.rows import Fields
+from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
+
+SCORES = "scores.json"
+USERS_TEXT = {"row", "prompt", "reference", "thinking", "prediction", "choice"}
+"""The fields of an outcome that may quote the data."""
+Numbers = NDArray[np.float64]
+Needs = Literal["loss", "answers", "choices", "rankings", "similarities"]
+
+
+class Ranking(Record):
+    hits: list[tuple[int, int]]
+    """The rank, from 1, and the grade of each relevant passage among the first hundred."""
+    grades: list[int]
+    """Of all the relevant ones, the highest first."""
+
+
+class Outcome(Record):
+    row_id: str
+    group: str
+    in_training: bool = False
+    """Whether the model or an ancestor was trained on this row or its prompt."""
+    earlier_turn_in_training: bool = False
+    turns: int = 1
+    """The answers that fit `data.max_length`."""
+    truncated: bool = False
+    loss_sum: float
+    label_tokens: int
+    label_bytes: int
+    row: Fields | None = None
+    prompt: str = ""
+    reference: str = ""
+    thinking: str = ""
+    """What the model wrote up to `</think>`, which no metric sees."""
+    prediction: str = ""
+    cut_short: bool = False
+    """Whether the prediction ran out of new tokens before it ended."""
+    choice: str = ""
+    """The likeliest label."""
+    ranking: Annotated[Ranking | None, ABSENT_IF_NONE] = None
+    similarity_and_score: Annotated[tuple[float, float] | None, ABSENT_IF_NONE] = None
+    scores: dict[str, float] = {}
+
+
+class Outcomes(StoredRecord):
+    """One model on one set of rows, before any metric is applied."""
+
+    rows: list[Outcome]
+    too_long: int
+    """Rows left out because this tokenizer cannot fit them into `data.max_length`."""
+    labels: list[str]
+    vocabulary: str
+    """A digest of the tokenizer's tokens."""
+
+
+def write_outcomes(path: Path, rows: Iterable[Outcome], leave_out: Iterable[str] = ()) -> None:
+    with path.open("w", encoding="utf-8") as lines:
+        lines.writelines(row.model_dump_json(exclude_unset=True, exclude=set(leave_out)) + "\n" for row in rows)
+
+
+def read_outcomes(path: Path) -> list[Outcome]:
+    with path.open("rb") as lines:
+        return [Outcome.model_validate_json(line) for line in lines]
+
+
+class Confusion(Record):
+    reference: str
+    prediction: str
+    rows: int
+
+
+class LabelReport(Record):
+    no_label: float
+    """The share of answers that are none of the labels."""
+    recall: dict[str, float]
+    confusions: list[Confusion]
+
+
+class Details(Record):
+    in_training: int
+    too_long: int
+    cut_short: int
+    vocabulary: str
+    labels: LabelReport | None = None
+    template: str | None = None
+    """The one that the model's metrics are for."""
+    templates: dict[str, dict[str, float]] = {}
+
+    def without_text(self) -> "Details":
+        labels = self.labels and LabelReport(no_label=self.labels.no_label, recall={}, confusions=[])
+        return self.model_copy(update={"labels": labels})
+
+
+class Scores(StoredRecord):
+    """Of one set of rows. Each field is by model: candidate, base or champion."""
+
+    metrics: dict[str, dict[str, float]]
+    rows: dict[str, int]
+    details: dict[str, Details] = {}
+    bm25: Annotated[dict[str, float] | None, ABSENT_IF_NONE] = None
+    """The metrics of the objective's baseline, which needs no model."""
+
+    def without_text(self) -> "Scores":
+        return self.model_copy(update={"details": {role: item.without_text() for role, item in self.details.items()}})
+
+
+class EvalFolder(Record):
+    root: Path
+
+    def of_set(self, name: str | None) -> Path:
+        return self.root / "sets" / name if name else self.root
+
+    def scores(self, set_name: str | None = None) -> Scores:
+        return Scores.load(self.of_set(set_name) / SCORES)
+
+    def set_scores(self) -> dict[str, Scores]:
+        return {path.name: self.scores(path.name) for path in sorted(self.root.glob("sets/*"))}
+
+    def outcomes(self, role: str, set_name: str | None = None) -> list[Outcome]:
+        return read_outcomes(self.of_set(set_name) / f"{role}.jsonl")
+
+    def copy_without_text(self, out: Path) -> None:
+        for path in self.root.rglob("*"):
+            copy = out / path.relative_to(self.root)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if path.name == SCORES:
+                Scores.load(path).without_text().save(copy)
+            elif path.suffix == ".jsonl" and path.is_file():
+                write_outcomes(copy, read_outcomes(path), leave_out=USERS_TEXT)
+
+
+Rows = Sequence[Outcome]
+
+
+@dataclass(frozen=True)
+class Metric:
+    row_scores: Callable[[Rows], list[float]]
+    statistics: Callable[[Rows], Numbers]
+    """One line of numbers for each row, whose `scores` are filled in."""
+    total: Callable[[Numbers], Numbers]
+    """The metric from summed statistics, along the last axis."""
+    needs: Needs
+    higher_is_better: bool = True
+    span: float = 0.0
+    """The distance from the worst score to the best, or 0 if that is unknown."""
+
+    def value(self, rows: Rows) -> float:
+        return float(self.total(self.statistics(rows).sum(axis=0)))
+
+
+def ratio(sums: Numbers) -> Numbers:
+    return sums[..., 0] / sums[..., 1]
+
+
+def mean_metric(
+    name: str,
+    score: Callable[[Outcome], float],
+    needs: Needs = "answers",
+    higher_is_better: bool = True,
+    span: float = 1.0,
+) -> Metric:
+    return Metric(
+        lambda rows: [float(score(row)) for row in rows],
+        lambda rows: np.array([(row.scores[name], 1.0) for row in rows]),
+        *(ratio, needs, higher_is_better, span),
+    )

@@ -1,0 +1,1 @@
+"""The forward pass, for training and evaluation: the plain path, and the fast path on packed rows."""

@@ -1,0 +1,250 @@
+"""Attention over a pack, in which a token sees only its own row: by the flash kernel, in tiles, or by branch.
+
+Queries, keys and values are [tokens, heads, width]. A window counts the token itself.
+"""
+
+import inspect
+import math
+from dataclasses import dataclass, fields, replace
+from itertools import groupby
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import varlen
+
+from regraft.forward.packing import Tree
+
+_WIDEST_HEAD, _WIDTH_STEP = 256, 8
+_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+_TILE = 32
+_LANES = 16  # of a vector register: the kernel is slow on a remainder
+# A tile holds a copy of all the keys that it sees, which costs the square of a row's length.
+_LONGEST_TILED = 512
+
+
+def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def takes_heads(query: Tensor, value: Tensor) -> bool:
+    """Gemma 4's global layers have wider ones."""
+    return max(query.shape[-1], value.shape[-1]) <= _WIDEST_HEAD
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    starts: tuple[Tensor, Tensor],
+    longest: int,
+    scale: float | None,
+    window: tuple[int, int],
+) -> Tensor:
+    """`starts` are those of each row's queries and keys. `window` is how far a query sees back and ahead, or -1."""
+    value_width = value.shape[-1]
+    options: dict[str, Any] = {"scale": query.shape[-1] ** -0.5 if scale is None else scale, "window_size": window}
+    if _GROUPS_HEADS:
+        options["enable_gqa"] = True
+    else:
+        key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
+    query, key, value = _equally_wide(query, key, value)
+    output: Any = varlen.varlen_attn(query, key, value, *starts, longest, longest, **options)
+    return output if output.shape[-1] == value_width else output[..., :value_width]  # type: ignore[no-any-return]
+
+
+def _equally_wide(*parts: Tensor) -> list[Tensor]:
+    """The kernel has one width for all, but DeepSeek's values are narrower than its queries. Zeros change no score."""
+    width = -(-max(part.shape[-1] for part in parts) // _WIDTH_STEP) * _WIDTH_STEP
+    return [part if part.shape[-1] == width else functional.pad(part, (0, width - part.shape[-1])) for part in parts]
+
+
+class UnpackableError(Exception):
+    """Its message completes "the model …"."""
+
+
+@dataclass(frozen=True)
+class OnDevice:
+    def to(self, device: torch.device, non_blocking: bool = True) -> Self:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{name: _moved(value, device) for name, value in values.items() if hasattr(value, "to")})
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    """Only a copy from pinned memory leaves the host free to go on."""
+    is_upload = isinstance(value, Tensor) and value.is_cpu and torch.device(device).type == "cuda"
+    return (value.pin_memory() if is_upload else value).to(device, non_blocking=is_upload)
+
+
+class Layout(OnDevice):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        raise NotImplementedError
+
+
+def lay_out(tree: Tree, device: torch.device, dtype: torch.dtype) -> Layout:
+    if has_kernel(device, dtype):
+        return Varlen.of(tree)
+    return Tiles.of(tree) if tree.positions.max() < _LONGEST_TILED else Branches.of(tree)
+
+
+@dataclass(frozen=True)
+class Tiles(Layout):
+    """Equal runs of the pack, as one batch. Depth first, a tile sees only itself and its first token's ancestors."""
+
+    keys: Tensor
+    distances: Tensor
+    """[tiles, 1, queries, keys]: how far back in the query's row the key lies, or -1 if it is not in that row."""
+
+    @classmethod
+    def of(cls, tree: Tree) -> Self:
+        last_descendants, paths = np.empty(len(tree), np.int64), []
+        for path, added in tree.branches:
+            last_descendants[path] = path[-1]
+            paths += [path] * added
+        starts = range(0, len(tree), _TILE)
+        queries = np.minimum(np.add.outer(starts, np.arange(_TILE)), len(tree) - 1)
+        keys = np.full((len(starts), _TILE + math.ceil(tree.positions[starts].max() / _LANES) * _LANES), -1)
+        for tile, start in enumerate(starts):
+            seen = [*paths[start][: tree.positions[start]], *range(start, min(start + _TILE, len(tree)))]
+            keys[tile, : len(seen)] = seen
+        query, key = queries[:, None, :, None], keys[:, None, None, :]
+        is_seen = (key >= 0) & (key <= query) & (query <= last_descendants[key])
+        distances = np.where(is_seen, tree.positions[query] - tree.positions[key], -1).astype(np.int16)
+        return cls(torch.from_numpy(keys.clip(min=0).ravel()), torch.from_numpy(distances))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        tiles, tokens = len(self.distances), len(query)
+        is_seen = self.distances >= 0
+        if window and window < _LONGEST_TILED:
+            is_seen = is_seen & (self.distances < window)
+        padded = functional.pad(query, (0, 0, 0, 0, 0, tiles * _TILE - tokens))
+        parts = padded, _Gather.of(key, self.keys), _Gather.of(value, self.keys)
+        query, key, value = (part.unflatten(0, (tiles, -1)) for part in parts)
+        return _attend(query, key, value, is_seen, scale).flatten(0, 1)[:tokens]
+
+
+@dataclass(frozen=True)
+class Varlen(Layout):
+    """For the flash kernel: each branch's own queries against its whole row's keys, with the ends aligned."""
+
+    branches: "Branches"
+    """Its keys are gathered even when nothing is shared, so that the compiled graph that was checked serves every pack.
+    It also takes the layers that the kernel does not."""
+    query_starts: Tensor
+    key_starts: Tensor
+    longest: int
+
+    @classmethod
+    def of(cls, tree: Tree) -> Self:
+        branches = Branches.of(tree)
+        counts = branches.query_counts, branches.key_counts
+        starts = (torch.tensor(np.cumsum([0, *own]), dtype=torch.int32) for own in counts)
+        return cls(branches, next(starts), next(starts), max(branches.key_counts))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        if not takes_heads(query, value):
+            return self.branches.attend(query, key, value, scale, window)  # type: ignore[no-any-return]
+        key, value = _Gather.of(key, self.branches.keys), _Gather.of(value, self.branches.keys)
+        starts, back = (self.query_starts, self.key_starts), window - 1 if window else -1
+        return attend(query, key, value, starts, self.longest, scale, window=(back, 0))
+
+
+@dataclass(frozen=True)
+class Branches(Layout):
+    """The same as `Varlen`, with one ordinary call for each branch."""
+
+    keys: Tensor
+    query_counts: list[int]
+    key_counts: list[int]
+
+    @classmethod
+    def of(cls, tree: Tree) -> Self:
+        paths, added = zip(*tree.branches, strict=True)
+        return cls(torch.from_numpy(np.concatenate(paths)), list(added), list(map(len, paths)))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each pack has its own number of branches.
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        keys, values = (_Gather.of(part, self.keys).split(self.key_counts) for part in (key, value))
+        branches = zip(query.split(self.query_counts), keys, values, strict=True)
+        return torch.cat([_attend_to_row(*branch, scale, window) for branch in branches])
+
+
+def _attend_to_row(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    """The queries are the row's last."""
+    shared, is_windowed = len(key) - len(query), window is not None and window < len(key)
+    if shared < len(query) and not is_windowed:
+        # Without a mask the kernel skips half its work, which more than pays for blank queries.
+        blank = functional.pad(query, (0, 0, 0, 0, shared, 0))
+        return _attend(blank[None], key[None], value[None], None, scale)[0, shared:]
+    is_seen = query.new_ones((len(query), len(key)), dtype=torch.bool).tril(shared)
+    is_seen = is_seen.triu(shared - (window or len(key)) + 1)
+    return _attend(query[None], key[None], value[None], is_seen, scale)[0]
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor | None, scale: float | None) -> Tensor:
+    """On batches. Without `is_seen` it is causal."""
+    if query.is_cuda:  # There, grouped heads would rule out the memory-efficient kernel.
+        key, value = (part.repeat_interleave(query.shape[2] // key.shape[2], dim=2) for part in (key, value))
+    by_head = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    options: dict[str, Any] = {"is_causal": is_seen is None, "scale": scale, "enable_gqa": not query.is_cuda}
+    return functional.scaled_dot_product_attention(*by_head, is_seen, **options).transpose(1, 2)
+
+
+class _Gather(torch.autograd.Function):
+    """Sums a shared key's gradients in fp32: in bf16, the sum over a hundred rows is off by a percent."""
+
+    @classmethod
+    def of(cls, source: Tensor, index: Tensor) -> Tensor:
+        return _Gather.apply(source, index)  # type: ignore[no-any-return, no-untyped-call]
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.tokens = source.shape[0]
+        return source.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        summed = gradient.new_zeros((ctx.tokens, *gradient.shape[1:]), dtype=torch.float32)
+        return summed.index_add_(0, ctx.saved_tensors[0], gradient.float()).to(gradient.dtype), None
+
+
+@dataclass(frozen=True)
+class Bidirectional(Layout):
+    runs: list[tuple[int, int]]
+    """Neighbours of one length, which are one batch without any copy: how many, and that length."""
+    longest: int
+    starts: Tensor | None
+    """For the flash kernel, where there is one."""
+
+    @classmethod
+    def of(cls, tree: Tree, device: torch.device, dtype: torch.dtype) -> Self:
+        lengths = [length for _, length in tree.branches]
+        starts = torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32) if has_kernel(device, dtype) else None
+        return cls([(len(list(run)), length) for length, run in groupby(lengths)], max(lengths), starts)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        longest = self.longest
+        if window and window < longest:
+            raise UnpackableError("attends within a window in both directions")
+        if self.starts is None or not takes_heads(query, value):
+            return self._run_by_run(query, key, value, scale)  # type: ignore[no-any-return]
+        # Without a window, torch 2.14 would hand the call to cuDNN, which plans anew for each pack.
+        return attend(query, key, value, (self.starts, self.starts), longest, scale, window=(longest, longest))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each pack has its own runs.
+    def _run_by_run(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        if key.shape != query.shape:
+            key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
+        if len(self.runs) == 1:
+            return _within_rows(query, key, value, self.longest, scale)
+        parts = (part.split([count * length for count, length in self.runs]) for part in (query, key, value))
+        runs = zip(*parts, self.runs, strict=True)
+        return torch.cat([_within_rows(query, key, value, length, scale) for query, key, value, (_, length) in runs])
+
+
+def _within_rows(query: Tensor, key: Tensor, value: Tensor, length: int, scale: float | None) -> Tensor:
+    query, key, value = (part.unflatten(0, (-1, length)).transpose(1, 2) for part in (query, key, value))
+    return functional.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2).flatten(0, 1)

@@ -1,0 +1,98 @@
+"""LoRA layers and RMS normalisation that pass over memory less often than PEFT's and autograd's do."""
+
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from regraft.forward.matmul import matmul
+from regraft.models.loading import Forward, Model, find_blocks, replace_classes, replaced_forwards
+
+
+def fused_lora(model: Model) -> ExitStack:
+    return replace_classes(filter(_can_fuse, model.modules()), lambda own: _FusedLinear)
+
+
+def fuses_every_matrix(model: Model) -> bool:
+    """Of a sharded model's blocks. Autograd keeps views of any other, which ZeRO-3 then cannot release."""
+    fused = {layer.base_layer.weight for layer in filter(_can_fuse, model.modules())}
+    weights: list[Any] = [weight for block in find_blocks(model) for weight in block.parameters()]
+    return all(weight in fused for weight in weights if len(weight.ds_shape) > 1)
+
+
+def _can_fuse(layer: Any) -> bool:
+    if type(layer) is not lora.Linear or type(layer.base_layer) not in (nn.Linear, Conv1D):
+        return False
+    return not layer.lora_variant and isinstance(layer.lora_dropout["default"], nn.Identity)
+
+
+class _FusedLinear(lora.Linear):
+    def forward(self: Any, x: Tensor, *_: Any, **__: Any) -> Tensor:
+        base, down, up = self.base_layer, self.lora_A["default"].weight, self.lora_B["default"].weight
+        flat, frozen = x.reshape(-1, x.shape[-1]), (base.weight, base.bias, isinstance(base, Conv1D))
+        output: Tensor = _Lora.apply(flat, down, up, self.scaling["default"], *frozen)  # type: ignore[no-untyped-call]
+        return output.view(*x.shape[:-1], output.shape[-1])
+
+
+class _Lora(torch.autograd.Function):
+    """It saves the base's parameter and no view of it, so that ZeRO-3 can release the weights between the passes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        down: Tensor,
+        up: Tensor,
+        scale: float,
+        weight: Tensor,
+        bias: Tensor | None,
+        is_transposed: bool,
+    ) -> Tensor:
+        narrow = matmul(inputs, down.T).mul_(scale)
+        ctx.save_for_backward(inputs, narrow, down, up, weight)
+        ctx.scale, ctx.is_transposed = scale, is_transposed
+        output = matmul(inputs, weight if is_transposed else weight.T, bias)
+        return output.addmm_(narrow, up.T.contiguous())  # The copy costs less than a thin transposed product.
+
+    @staticmethod
+    def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, narrow, down, up, weight = ctx.saved_tensors
+        of_narrow, of_inputs = matmul(of_output, up).mul_(ctx.scale), None
+        if ctx.needs_input_grad[0]:
+            of_inputs = matmul(of_output, weight.T if ctx.is_transposed else weight).addmm_(of_narrow, down)
+        return of_inputs, matmul(of_narrow.T, inputs), matmul(narrow.T, of_output).T, None, None, None, None
+
+
+def fused_norms(model: Model) -> AbstractContextManager[None]:
+    return replaced_forwards(filter(_can_fuse_norm, model.modules()), _fused)
+
+
+def _can_fuse_norm(layer: Any) -> bool:
+    """Llama's layer and its copies. Gemma's adds one to its weight, and has another name for its epsilon."""
+    if not type(layer).__name__.endswith("RMSNorm") or not hasattr(layer, "variance_epsilon"):
+        return False
+    weight = getattr(layer, "weight", None)
+    return weight is not None and weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad
+
+
+def _fused(layer: Any) -> Forward:
+    return lambda inputs: _Norm.apply(inputs, layer.weight, layer.variance_epsilon)  # type: ignore[no-untyped-call]
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        lengths: Tensor = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
+        factors = lengths.square_().div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(inputs, factors, weight)
+        return (inputs * factors).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, factors, weight = ctx.saved_tensors
+        of_normed = of_output * weight
+        along_inputs = (of_normed * inputs).mean(-1, keepdim=True).mul_(factors.square())
+        return of_normed.addcmul_(inputs, along_inputs, value=-1).mul_(factors), None, None

@@ -1,0 +1,75 @@
+"""Matrix products by the faster of torch's two CPU libraries. Its default, MKL, can run at half speed on AMD's."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from regraft.models.loading import replace_classes
+from regraft.system.hardware import is_amd
+
+_PREFERS_ONEDNN = is_amd() and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right + bias`, without a gradient."""
+    if _suits_onednn(left) and left.numel():
+        return (_opaque if torch.compiler.is_compiling() else _by_onednn)(left, right, bias)
+    return left @ right if bias is None else torch.addmm(bias, left, right)
+
+
+def _suits_onednn(tensor: Tensor) -> bool:
+    return _PREFERS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+# The compiler takes oneDNN's own operator only with constant weights.
+_opaque = torch.library.custom_op("regraft::matmul", _by_onednn, mutates_args=())
+_opaque.register_fake(lambda left, right, _: left.new_empty((left.shape[0], right.shape[1])))
+
+
+def use_fast_matmul(model: nn.Module) -> ExitStack:
+    """Has the model's frozen linear layers use `matmul`, until the result is closed."""
+    return replace_classes(filter(_suits_fast_matmul, model.modules()), _FAST_CLASSES.__getitem__)
+
+
+def _suits_fast_matmul(layer: Any) -> bool:
+    return type(layer) in _FAST_CLASSES and _suits_onednn(layer.weight)
+
+
+class _FastMatmul(nn.Module):
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and self.weight.requires_grad:
+            return super().forward(x)  # type: ignore[no-any-return]
+        flat = x.reshape(-1, x.shape[-1])
+        output: Tensor = _Frozen.apply(flat, self.weight, self.bias, isinstance(self, Conv1D))  # type: ignore[no-untyped-call]
+        return output.view(*x.shape[:-1], output.shape[-1])
+
+
+class _FastLinear(_FastMatmul, nn.Linear):
+    pass
+
+
+class _FastConv1D(_FastMatmul, Conv1D):
+    pass
+
+
+_FAST_CLASSES: dict[type, type] = {nn.Linear: _FastLinear, Conv1D: _FastConv1D}
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.is_transposed = is_transposed
+        return matmul(inputs, weight if is_transposed else weight.T, bias)
+
+    @staticmethod
+    def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        return matmul(of_output, weight.T if ctx.is_transposed else weight), None, None, None

@@ -1,0 +1,1 @@
+"""Runs a trained model: generation, label scoring and prediction."""

@@ -1,0 +1,141 @@
+"""`regraft predict` for a language model: reads the questions, and gives each the prompt that training would."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from regraft.data.chat import is_trained, read_messages
+from regraft.data.readers import LINES, read_rows, rows_of
+from regraft.data.rows import Fields, Row, RowError, Template
+from regraft.data.sources import find_files
+from regraft.data.tokenize import Encoder
+from regraft.errors import InputError
+from regraft.inference.eval_model import EvalModel
+from regraft.models.metadata import PromptFormat
+from regraft.objectives.interface import PredictRequest
+from regraft.records import Record, StoredRecord
+from regraft.system.jobs import run_with_progress
+
+log = logging.getLogger(__name__)
+
+# The row gets a stand-in answer and then takes training's own path, so that the two cannot drift apart.
+_ANSWER = "a"
+
+
+class Asked(Record):
+    given: str | Fields
+    origin: str = "TEXT"
+
+
+class PredictionJob(Record):
+    eval_model: EvalModel
+    questions: list[Asked]
+    max_new_tokens: int
+    out: Path
+
+
+class Prediction(Record):
+    input: str | Fields
+    prediction: str
+    cut_short: bool
+
+
+class Predictions(StoredRecord):
+    predictions: list[Prediction]
+
+
+def predict(model: EvalModel, request: PredictRequest) -> tuple[dict[str, Any], list[str]]:
+    if request.out or request.role or request.dimensions is not None:
+        raise InputError(f"--out, --as and --dimensions are for embedders, and {model.title} is none. Remove them.")
+    asked = read_questions(request.file) if request.file else [Asked(given=request.text or "")]
+    rows = [found.model_dump() for found in answer_questions(model, asked, request.max_new_tokens)]
+    lines = [json.dumps(row, ensure_ascii=False) if request.file else row["prediction"] for row in rows]
+    return {"predictions": rows}, lines
+
+
+def read_questions(source: str) -> list[Asked]:
+    """The rows of any data file. In a plain text file, each line is one."""
+    questions = []
+    for file in find_files(source, "eval", "--file"):
+        if file.suffix.startswith((".txt", ".md")):
+            rows = read_rows(file.path, LINES, file.label)
+            questions += [Asked(given=row.fields["text"], origin=row.origin) for row in rows]
+        else:
+            questions += [Asked(given=row.fields, origin=row.origin) for row in rows_of(file)]
+    if not questions:
+        raise InputError(f"--file: {source} has no rows. Give one question on each line.")
+    return questions
+
+
+def answer_questions(eval_model: EvalModel, questions: list[Asked], max_new_tokens: int) -> list[Prediction]:
+    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
+        out = Path(scratch, "predictions.json")
+        job = PredictionJob(eval_model=eval_model, questions=questions, max_new_tokens=max_new_tokens, out=out)
+        run_with_progress("Prediction", "regraft.inference.generation:answer_all", job)
+        predictions = Predictions.load(out).predictions
+    if cut_short := sum(prediction.cut_short for prediction in predictions):
+        log.warning("%d of %d answers were cut short. See --max-new-tokens.", cut_short, len(predictions))
+    return predictions
+
+
+class PromptBuilder:
+    def __init__(self, prompt_format: PromptFormat, encoder_for: Callable[[PromptFormat], Encoder]) -> None:
+        self._format = prompt_format
+        source = (prompt_format.text or "{text}") if prompt_format.task == "text" else prompt_format.prompt
+        self._template = Template(source or "{prompt}", "the model's prompt template")
+        self.encoder = encoder_for(prompt_format.model_copy(update={"completion": _ANSWER}))
+
+    def prompt_ids(self, given: str | Fields, origin: str) -> list[int]:
+        row = Row(self._fields_of(given, origin) if isinstance(given, str) else given, origin)
+        try:
+            if self._format.task == "text":
+                return self._opening(row)
+            if self._format.prompt:
+                self._template.values(row.fields)  # so that the error names the model's template, not a config key
+            encoded = self.encoder.encode(Row(row.fields if self._format.prompt else _answered(row.fields), origin))
+        except RowError as error:
+            raise row.error(error) from None
+        # A chat that was truncated would be answered at an earlier turn.
+        if encoded.question is None or (encoded.truncated and self._format.task == "chat"):
+            raise row.error("the prompt is empty, or longer than the model takes. Change it")
+        return encoded.question.prompt_ids
+
+    def _fields_of(self, text: str, origin: str) -> Fields:
+        columns = self._template.columns
+        if len(columns) <= 1:
+            return dict.fromkeys(columns, text)
+        try:
+            fields = json.loads(text)
+        except ValueError:
+            fields = None
+        if not isinstance(fields, dict):
+            example = json.dumps(dict.fromkeys(columns, "..."))
+            raise InputError(f"{origin}: this model's prompt has several columns. Give them as JSON: {example}.")
+        return fields
+
+    def _opening(self, row: Row) -> list[int]:
+        """A document's beginning, for the model to go on with."""
+        codec = self.encoder.codec
+        text = self._template.render(row.fields if self._format.allow_special_tokens else codec.shield(row.fields))
+        ids = codec.start_ids + codec.encode(text)
+        if not text.strip() or len(ids) >= self.encoder.max_length:
+            raise RowError("the text is empty, or longer than the model takes. Change it")
+        return ids
+
+
+def _answered(fields: Fields) -> Fields:
+    """A row of a well-known layout, with the stand-in as its last answer."""
+    answer = {"role": "assistant", "content": _ANSWER}
+    for name in ("messages", "conversations"):
+        if fields.get(name) is not None:
+            messages = read_messages(fields[name])
+            asked = messages[:-1] if messages and is_trained(messages[-1]) else messages
+            return fields | {name: [*asked, answer]}
+    if "instruction" in fields:
+        return fields | {"output": _ANSWER}
+    if "prompt" not in fields:
+        raise RowError("this row has none of the columns 'prompt', 'messages' and 'instruction'. Add one")
+    return fields | {"completion": [answer] if isinstance(fields["prompt"], list) else _ANSWER}

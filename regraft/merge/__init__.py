@@ -1,0 +1,1 @@
+"""Merges an adapter into its base, and verifies the files."""

@@ -1,0 +1,123 @@
+"""What travels with an adapter and a merged model: regraft.json, and hashes of the rows that it was trained on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import field_serializer
+
+from regraft.config.schema.training import Quantization
+from regraft.config.schema.types import Task
+from regraft.errors import InputError
+from regraft.models.base import TRAINED_ROWS, Pin
+from regraft.models.sentence_transformers import EmbeddingFormat
+from regraft.objectives.interface import Objective
+from regraft.objectives.registry import objective_for
+from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
+from regraft.system.hardware import Precision
+
+METADATA_FILE = "regraft.json"
+
+
+class PromptFormat(Record):
+    """How a row becomes the text that a model sees."""
+
+    task: Task
+    prompt: str | None = None
+    completion: str | None = None
+    text: str | None = None
+    system: str | None = None
+    chat_template: str | None = None
+    """Jinja source, where the tokenizer's own template is not the one in use."""
+    chat_template_args: dict[str, Any] = {}
+    allow_special_tokens: bool = False
+    embedding: Annotated[EmbeddingFormat | None, ABSENT_IF_NONE] = None
+
+    @property
+    def objective(self) -> Objective:
+        """The one that scores and serves a model of this format, whichever one trained it."""
+        return objective_for(self.task)
+
+    def summary(self) -> str:
+        """As JSON, without what is long or quotes the rows."""
+        left_out: Any = {"chat_template": True, "embedding": {"examples"}}
+        return self.model_dump_json(indent=2, exclude_defaults=True, exclude=left_out)
+
+
+class Vocabulary(Record):
+    """What training does to the base's tokens."""
+
+    new_tokens: list[str]
+    trained_ids: list[int]
+    """The embedding rows that this run's config has trained. The adapter may hold a parent's beside them."""
+    stop_ids: list[int]
+
+
+class Origin(Record):
+    """The run that trained a model."""
+
+    name: str
+    run: str
+    data_digest: str
+    train_rows: int
+    unfinished_at_step: int | None = None
+
+    @property
+    def model_id(self) -> str:
+        """Two trainings of one run count as one model, although their last bits may differ."""
+        return self.run if self.unfinished_at_step is None else f"{self.run}-step-{self.unfinished_at_step}"
+
+
+class ModelMetadata(StoredRecord):
+    format_version: int = 2
+    """2 added `quantization`, without which an adapter would be merged into the wrong weights."""
+    newest_format: ClassVar[int] = 3
+    """3 added `prompt_format.embedding`. A file without that stays at 2, which earlier releases read."""
+    base: Pin
+    prompt_format: PromptFormat
+    vocabulary: Vocabulary
+    precision: Precision | None = None
+    """What it was trained in; None before training."""
+    quantization: Quantization | None = None
+    """What the base was rounded to for training."""
+    origin: Origin | None = None
+
+    @field_serializer("format_version")
+    def _format_needed(self, version: int) -> int:
+        return self.newest_format if self.prompt_format.embedding else version
+
+    @property
+    def objective(self) -> Objective:
+        return self.prompt_format.objective
+
+    def at_step(self, step: int, last_step: int) -> "ModelMetadata":
+        unfinished = {"unfinished_at_step": None if step == last_step else step}
+        return self.model_copy(update={"origin": self.origin and self.origin.model_copy(update=unfinished)})
+
+
+def read_metadata(folder: Path) -> ModelMetadata | None:
+    return ModelMetadata.load_if_there(folder / METADATA_FILE)
+
+
+def save_trained_rows(folder: Path, *hashes: ArrayLike) -> None:
+    np.save(folder / TRAINED_ROWS, np.unique(np.concatenate([np.asarray(part, "<u8") for part in hashes])))
+
+
+class TrainedRows:
+    """Empty for a model that does not say what it was trained on."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / TRAINED_ROWS
+        try:
+            self.hashes = np.load(path) if path.is_file() else np.empty(0, "<u8")
+        except (ValueError, EOFError):
+            raise InputError(f"{path} is damaged. Restore the file.") from None
+
+    def has_any(self, hashes: Sequence[int]) -> bool:
+        return bool(is_among(np.array(hashes, "<u8"), self.hashes).any())
+
+
+def is_among(wanted: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    return ordered.searchsorted(wanted, "left") < ordered.searchsorted(wanted, "right")

@@ -1,0 +1,256 @@
+"""Prepares a language model's data: settles the prompt format, and writes the tokens and the rows to be scored."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import regraft
+from regraft.config import Config
+from regraft.config.schema.evaluation import SetConfig
+from regraft.config.schema.training import DataConfig
+from regraft.config.schema.types import Task
+from regraft.data.chat import ChatTemplate, read_chat_template
+from regraft.data.formats import Layout, infer_task
+from regraft.data.readers import DataFile, rows_of, unchanged
+from regraft.data.rows import Row, RowError
+from regraft.data.sources import DataFiles
+from regraft.data.split import Grouper, sided_rows
+from regraft.data.stats import NOTHING_HELD_OUT, OVERLAP, SUMMARY, DataCounts, DataSummary, RowWarnings
+from regraft.data.store import EVAL_ROWS, EvalRow, RowSet, StoreWriter, TokenStore, digest_of, read_eval_rows
+from regraft.data.tokenize import Encoded, Encoder
+from regraft.errors import InputError
+from regraft.lora.parents import Parents
+from regraft.models.base import Base
+from regraft.models.metadata import PromptFormat, TrainedRows, Vocabulary, save_trained_rows
+from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
+from regraft.records import digest
+from regraft.system import folders
+
+if TYPE_CHECKING:
+    from regraft.models.tokenizer import Tokenizer
+
+ROW_FORMATS = ("text", "completion", "chat")
+"""The tasks that say how a language model's rows are laid out. Under any other, that is inferred."""
+_TASKS_BY_KEY = {
+    "prompt": ["completion", "chat"],
+    "text": ["text"],
+    "system": ["chat"],
+    "chat_template": ["chat"],
+    "chat_template_args": ["chat"],
+}
+
+
+def choose_format(task: str | None, data: DataConfig, first_row: Row) -> PromptFormat:
+    try:
+        return _format_for(task if task in ROW_FORMATS else infer_task(first_row.fields, data), data)
+    except RowError as error:
+        raise first_row.error(error) from None
+
+
+def stated_format(task: str | None, data: DataConfig) -> PromptFormat | None:
+    """The format that the config gives without a look at the data, if it gives one."""
+    if task in ROW_FORMATS or data.prompt or data.text:
+        return _format_for(task if task in ROW_FORMATS else infer_task({}, data), data)
+    return _format_for("chat", data) if data.system or data.chat_template or data.chat_template_args else None
+
+
+def _format_for(task: Task, data: DataConfig) -> PromptFormat:
+    _refuse_idle_settings(task, data)
+    settings = data.model_dump(include=set(PromptFormat.model_fields))
+    return PromptFormat(task=task, **settings | {"chat_template": read_chat_template(data.chat_template)})
+
+
+def exported_format(chosen: PromptFormat, template: ChatTemplate | None, uses_tools: bool) -> PromptFormat:
+    """The format with the chat template that the data turned out to need, where that is not the model's own."""
+    if template is None:
+        return chosen
+    source = template.source_with_tools if uses_tools else template.source
+    return chosen.model_copy(update={"chat_template": None if source == template.models_own else source})
+
+
+def plan_vocabulary(
+    encoder: Encoder, tokenizer: Tokenizer, base: Base, new_tokens: list[str], to_train: list[str]
+) -> Vocabulary:
+    """Which of a parent's tokens go on training is settled when the adapter is created."""
+    ids, template = tokenizer.get_vocab(), encoder.chat_template
+    trained = {ids[token] for token in to_train}
+    declared = [tokenizer.eos_token_id, *declared_stop_ids(base.folder)]
+    end_of_turn_token = template.end_of_turn_id if template else None
+    # A base model has seldom or never seen this token end an answer, and LoRA alone cannot change its row.
+    if end_of_turn_token is not None and (end_of_turn_token not in declared or not tokenizer.chat_template):
+        trained.add(end_of_turn_token)
+    return Vocabulary(new_tokens=new_tokens, trained_ids=sorted(trained), stop_ids=encoder.stop_ids(declared))
+
+
+def format_warnings(chosen: PromptFormat, template: ChatTemplate | None, uses_tools: bool) -> Iterator[str]:
+    if "\\n" in (chosen.prompt or ""):
+        yield "data.prompt holds a backslash and an n. For a line break, use \"...\" in YAML or $'...' in a shell."
+    if template is None:
+        return
+    if not (chosen.chat_template or template.models_own):
+        yield "The base has no chat template, so regraft's default one is used and saved with the model."
+    elif uses_tools and template.source_with_tools != template.source:
+        yield "The chat template would drop tools, so it is extended to write them as text, and saved that way."
+    if not template.end_of_turn_token:
+        yield "The chat template ends answers with no EOS token, so generation will not stop. Add {{ eos_token }}."
+
+
+def _refuse_idle_settings(task: Task, data: DataConfig) -> None:
+    for key, tasks in _TASKS_BY_KEY.items():
+        if getattr(data, key) and task not in tasks:
+            raise InputError(f"data.{key} has no effect on the task '{task}'. Remove it, or set task: {tasks[0]}.")
+
+
+class DataBuilder:
+    def __init__(self, config: Config, base: Base, files: DataFiles, parents: Parents) -> None:
+        self._data, self._train, self._held_out = config.data, files.train, files.held_out
+        self._format = choose_format(config.task, config.data, files.first_row())
+        self._max_length = min(config.data.max_length, base.shape.max_positions or config.data.max_length)
+        new_tokens = list(dict.fromkeys([*parents.tokens, *config.model.new_tokens]))
+        tokenizer = load_tokenizer(parents.tokenizer or base.folder, base.trust_remote_code, new_tokens)
+        self._encoder = Encoder(tokenizer, self._format, self._max_length, new_tokens)
+        self._vocabulary = plan_vocabulary(self._encoder, tokenizer, base, new_tokens, config.model.new_tokens)
+        self._row_warnings = RowWarnings()
+        self._trained_prompts, self._held_out_prompts = array("Q"), array("Q")
+        self._uses_tools = False
+
+    def write(self, out: Path) -> None:
+        grouper = Grouper(self._encoder.layout, self._data.group_by)
+        with StoreWriter(out) as writer, (out / EVAL_ROWS).open("w", encoding="utf-8") as eval_lines:
+            for row, weight, is_held_out in sided_rows(self._data, grouper, self._train, self._held_out):
+                encoded = self._encoder.encode(row)
+                self._row_warnings.count(row, encoded)
+                if encoded.examples and is_held_out:
+                    eval_lines.write(grouper.for_evaluation(row).to_line())
+                    self._held_out_prompts.append(encoded.prompt_hashes[-1])
+                elif encoded.examples:
+                    self._train_on(row, encoded, weight, writer)
+        if not self._trained_prompts:
+            raise self._nothing_left("train")
+        if self._held_out and not self._held_out_prompts:
+            raise self._nothing_left("eval")
+        store = TokenStore(out)
+        save_trained_rows(out, store.row_ids(), self._trained_prompts)
+        self._summarise(store, out).save(out / SUMMARY)
+
+    def _train_on(self, row: Row, encoded: Encoded, weight: float, writer: StoreWriter) -> None:
+        writer.add(encoded.examples, row.id, weight)
+        self._trained_prompts.extend(encoded.prompt_hashes)
+        self._uses_tools |= encoded.uses_tools
+
+    def _count_overlap(self, out: Path) -> int:
+        trained, count = TrainedRows(out), 0
+        for held, prompt in zip(read_eval_rows(out / EVAL_ROWS), self._held_out_prompts, strict=True):
+            if trained.has_any([prompt]):
+                count += 1
+                self._row_warnings.note(held.origin, OVERLAP)
+        return count
+
+    def _summarise(self, store: TokenStore, out: Path) -> DataSummary:
+        counts = DataCounts(
+            train_rows=len(store.row_ids()),
+            eval_rows=len(self._held_out_prompts),
+            dropped_rows=self._row_warnings.dropped,
+            truncated_rows=self._row_warnings.truncated,
+            overlapping_rows=self._count_overlap(out),
+            train_sequences=len(store),
+            train_tokens=int(store.index["length"].sum()),
+            label_tokens=int(store.index["labels"].sum()),
+            digest=store.rows_digest(),
+        )
+        return DataSummary(
+            counts=counts,
+            prompt_format=exported_format(self._format, self._encoder.chat_template, self._uses_tools),
+            vocabulary=self._vocabulary,
+            max_length=self._max_length,
+            tokens_digest=store.tokens_digest(),
+            eval_digest=digest_of(read_eval_rows(out / EVAL_ROWS)),
+            warnings=list(self._warnings(counts)),
+        )
+
+    def _warnings(self, counts: DataCounts) -> Iterator[str]:
+        yield from format_warnings(self._format, self._encoder.chat_template, self._uses_tools)
+        yield from self._row_warnings.sentences()
+        if self._max_length < self._data.max_length:
+            yield f"data.max_length is lowered to {self._max_length}, the most that the base takes."
+        if not counts.eval_rows:
+            yield NOTHING_HELD_OUT
+
+    def _nothing_left(self, side: str) -> InputError:
+        reasons = " ".join(self._row_warnings.sentences())
+        return InputError(f"data.{side}: no rows are left. {reasons} Raise data.max_length, or correct the rows.")
+
+
+def prepare_held_out(config: Config, files: DataFiles, models_own: PromptFormat | None) -> RowSet:
+    """The rows that a run of this config would hold out."""
+    data = config.data
+    train, held_out = [] if data.eval else files.train, files.held_out
+    first_row = next(rows_of([*train, *held_out][0]))
+    if models_own and not (data.prompt or data.text) and _can_read(models_own, first_row):
+        prompt_format = models_own
+    else:
+        prompt_format = choose_format(config.task, data, first_row)
+    grouper = Grouper(Layout(prompt_format), data.group_by)
+
+    def rows() -> Iterable[EvalRow]:
+        return (
+            grouper.for_evaluation(row) for row, _, is_held in sided_rows(data, grouper, train, held_out) if is_held
+        )
+
+    settings = data.settings(), bool(held_out)
+    return _stored(rows, train + held_out, prompt_format, settings)
+
+
+def prepare_set(section: str, settings: SetConfig, files: list[DataFile], held_out: RowSet) -> RowSet:
+    if settings.task not in (None, *ROW_FORMATS):
+        raise InputError(f"{section}.task is '{settings.task}', but the model is a language model. Remove the set.")
+    usual = held_out.prompt_format
+    prompt_format = _format_of(settings, usual, next(rows_of(files[0])), section)
+    grouper = Grouper(Layout(prompt_format, section), settings.group_by, section)
+
+    def rows() -> Iterable[EvalRow]:
+        return (grouper.for_evaluation(row) for file in files for row in rows_of(file))
+
+    stored = _stored(rows, files, prompt_format, settings.group_by)
+    imposed = {"imposes_format": prompt_format != usual, "imposes_system": settings.system is not None}
+    return stored.model_copy(update=imposed)
+
+
+def _format_of(settings: SetConfig, usual: PromptFormat, first_row: Row, section: str) -> PromptFormat:
+    """The usual format if the set states no other and its rows fit; else the set's, over what it leaves open."""
+    stated = settings.model_dump(include={"task", "system"}, exclude_none=True)
+    templates = settings.model_dump(include={"prompt", "completion", "text"})
+    if not any(templates.values()) and _can_read(chosen := usual.model_copy(update=stated), first_row):
+        return chosen
+    try:
+        task = settings.task or infer_task(first_row.fields, DataConfig(**templates, system=settings.system), section)
+    except RowError as error:
+        raise first_row.error(error) from None
+    # A model that was trained on chats is asked in a chat, whatever the columns.
+    task = "chat" if (task, usual.task) == ("completion", "chat") else task
+    return usual.model_copy(update={"task": task} | templates | stated)
+
+
+def _can_read(prompt_format: PromptFormat, row: Row) -> bool:
+    try:
+        Layout(prompt_format).read(row.fields)
+    except RowError:
+        return False
+    return True
+
+
+def _stored(
+    rows: Callable[[], Iterable[EvalRow]], files: list[DataFile], prompt_format: PromptFormat, settings: object
+) -> RowSet:
+    @unchanged(files)
+    def build(out: Path) -> None:
+        with (out / EVAL_ROWS).open("w", encoding="utf-8") as lines:
+            lines.writelines(held.to_line() for held in rows())
+
+    key = digest(regraft.__version__, [(file.label, file.content) for file in files], prompt_format, settings)
+    folder = folders.cached("sets", key, build)
+    path = folder / EVAL_ROWS
+    return RowSet(path=path, digest=digest_of(read_eval_rows(path)), prompt_format=prompt_format)

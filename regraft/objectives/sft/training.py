@@ -1,0 +1,105 @@
+"""What a process does for a language model: its paths through the model, its batches and its objective."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from regraft.data.store import TokenStore
+from regraft.data.tokenize import EMPTY, Example
+from regraft.forward.packing import grow_tree
+from regraft.forward.paths import FastPath, ModelPath, PlainPath
+from regraft.forward.startup_check import changes_logits, packing_fallback_reason, rows_to_compare
+from regraft.training.distributed import World
+from regraft.training.engine_setup import EngineSettings
+from regraft.training.loop import Term
+from regraft.training.schedule import BatchOrder, Plan
+from regraft.training.task import TrainingTask
+from regraft.training.trainable_model import TrainableModel
+
+_FILLER = EMPTY.followed_by([0], [0])
+
+MicroBatchLoss = Callable[[ModelPath, Sequence[Example], Sequence[Example]], Term]
+
+
+@dataclass(frozen=True)
+class ExampleLoss:
+    """A sum over a step's examples, however they fall among processes and micro-batches."""
+
+    of_micro_batch: MicroBatchLoss
+    path: ModelPath
+    micro_batch_tokens: int
+    rank: int = 0
+    ranks: int = 1
+    in_lockstep: bool = False
+    """Under ZeRO-3 a pass needs every process's shards, so one with fewer micro-batches runs weightless ones."""
+
+    def terms(self, batch: Sequence[Example]) -> list[Term]:
+        shards = [[batch[number] for number in shard] for shard in self.path.shard(batch, self.ranks)]
+        own = [self.of_micro_batch(self.path, examples, batch) for examples in self._micro_batches(shards[self.rank])]
+        passes = max(len(self._micro_batches(shard)) for shard in shards) if self.in_lockstep else len(own)
+        fillers = (self.of_micro_batch(self.path, [_FILLER], batch) for _ in range(passes - len(own)))
+        return own + [partial(_weightless, filler) for filler in fillers]
+
+    def _micro_batches(self, shard: list[Example]) -> list[list[Example]]:
+        return [[shard[number] for number in group] for group in self.path.split(shard, self.micro_batch_tokens)]
+
+
+def _weightless(term: Term) -> Tensor:
+    return term() * 0.0
+
+
+class LanguageModelTask(TrainingTask):
+    def __init__(
+        self, trainable: TrainableModel, store: TokenStore, plan: Plan, world: World, loss: MicroBatchLoss
+    ) -> None:
+        self._of_micro_batch = loss
+        self._store, self._plan, self._order = store, plan, BatchOrder(store, plan.seed, plan.batch_size)
+        super().__init__(trainable, PlainPath(trainable.model), _examples_to_check(store), world)
+
+    def batch(self, step: int) -> list[Example]:
+        return [self._store[position] for position in self._order.positions(step)]
+
+    def loss(self, path: ModelPath, engine_settings: EngineSettings) -> ExampleLoss:
+        assert engine_settings.micro_batch_tokens
+        place = self._world.rank, self._world.size, self._trainable.is_sharded
+        return ExampleLoss(self._of_micro_batch, path, engine_settings.micro_batch_tokens, *place)
+
+    def label_count(self, batch: Sequence[Example]) -> int:
+        return sum(example.label_count for example in batch)
+
+    def chunks_logits(self, path: ModelPath) -> bool:
+        return isinstance(path, FastPath) and path.in_chunks
+
+    def _with_compiled_loss(self, path: FastPath) -> FastPath:
+        return replace(path, loss_kernel=torch.compile(path.loss_kernel, dynamic=True))
+
+    def _row(self, input_ids: list[int]) -> Example:
+        return EMPTY.followed_by(input_ids[:-1], input_ids[-1:])
+
+    def _packing_test(self) -> str | None:
+        return packing_fallback_reason(self._trainable.model, self._examples)
+
+    def _fast_path(self) -> FastPath:
+        model = self._trainable.model
+        # Under ZeRO-3 each call of the head gathers it, and processes with more chunks would call it more often.
+        in_chunks = not (self._trainable.is_sharded or changes_logits(model, self._examples[-1]))
+        return FastPath(model, in_chunks, shares_prefixes=not self._has_dropout)
+
+    def computed_tokens_of(self, batch: Sequence[Example], path: ModelPath) -> int:
+        if not isinstance(path, FastPath):
+            return len(batch) * max(map(len, batch))
+        return len(grow_tree([example.input_ids for example in batch], path.shares_prefixes))
+
+    def _computed_tokens(self, path: FastPath) -> float:
+        first = self.batch(1)
+        computed_share = self.computed_tokens_of(first, path) / sum(map(len, first))
+        return float(computed_share * self._store.index["length"].mean() * len(first) * self._plan.steps)
+
+
+def _examples_to_check(store: TokenStore) -> list[Example]:
+    order = store.canonical_order()
+    by_length = order[store.index["length"][order].argsort(kind="stable")]
+    return rows_to_compare(store[by_length[-1]].input_ids, store[by_length[len(store) // 4]].input_ids)

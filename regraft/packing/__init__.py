@@ -1,1 +1,0 @@
-"""The fast path, for training and evaluation: rows laid end to end, each shared prefix computed once."""

@@ -1,1 +1,0 @@
-"""Child processes, which do all the heavy work and never outlive the flow."""

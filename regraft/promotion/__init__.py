@@ -1,1 +1,0 @@
-"""Puts the gate, the runs and the registry together: who the champion is, and how that changes."""

@@ -1,0 +1,1 @@
+"""MLflow's model registry: its versions, who the champion is, and how that changes."""

@@ -1,0 +1,200 @@
+"""One registered model in MLflow: reading it and its status, and changing it under its lock."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
+
+from regraft.config.schema.types import valid_name
+from regraft.errors import InputError, TransientError
+from regraft.records import Record
+from regraft.registry.versions import CHALLENGER, CHAMPION, Action, Event, RegistryState, Version
+from regraft.system.environment import overridden
+from regraft.system.lease import LEASE_SECONDS, Lease, hold_lease
+from regraft.tracking.store import explained, open_client, tracking_uri
+from regraft.tracking.tracker import latest_runs
+
+FORMAT_VERSION = 1
+_FORMAT, _MODEL, _CONTENT, _EVENT = "regraft.format", "regraft.run", "regraft.content", "regraft.event."
+_BEAT, _LOCK = "beat_version", "regraft.lock."
+_WRITE_SECONDS = int(LEASE_SECONDS / 2)
+_LONGEST_REASON, _LONGEST_DESCRIPTION = 1000, 5000
+_RUNS_SHOWN = 5
+
+
+class Entry(Record):
+    """An uploaded model that is about to become a version."""
+
+    source: str
+    mlflow_run_id: str
+    model: str | None
+    content: str
+    beat: int | None
+    lineage: dict[str, str]
+    description: str
+
+
+class Registry:
+    def __init__(self, name: str) -> None:
+        self.name, self._client = name, open_client()
+
+    def read(self) -> RegistryState:
+        """Empty only when MLflow itself says that it has no such model. Any other failure is an error."""
+        with explained():
+            try:
+                model = self._client.get_registered_model(self.name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST" or self.name not in error.message:
+                    raise
+                return RegistryState()
+            if model.name != self.name:
+                raise MlflowException("its answer is not the registered model that was asked for")
+            numbers = {alias: int(number) for alias, number in model.aliases.items()}
+            versions = {int(found.version): _version(found) for found in self._all_versions()}
+            for number in set(numbers.values()) - versions.keys():  # A search may lag behind a write.
+                versions[number] = _version(self._client.get_model_version(self.name, str(number)))
+        return RegistryState(versions=dict(sorted(versions.items())), aliases=numbers)
+
+    @contextmanager
+    def locked(self) -> Iterator["Editor"]:
+        with explained():
+            try:
+                self._client.create_registered_model(self.name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+        # MLflow's client waits two minutes and then tries again, by when the lock would be another's.
+        in_time = {"MLFLOW_HTTP_REQUEST_TIMEOUT": str(_WRITE_SECONDS), "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
+        claims = _LockTags(self._client, self.name)
+        with hold_lease(claims, f"the model {self.name}") as lease, overridden(os.environ, in_time), explained():
+            yield Editor(self._client, self.name, self.read(), lease)
+
+    def _all_versions(self) -> Iterator[ModelVersion]:
+        token = None
+        while True:
+            page = self._client.search_model_versions(f"name = '{self.name}'", max_results=1000, page_token=token)
+            yield from page
+            if not (token := page.token):
+                return
+
+
+@dataclass(frozen=True)
+class _LockTags:
+    """Claims on a registered model. They are never renewed."""
+
+    client: MlflowClient
+    model: str
+
+    @explained()
+    def read(self) -> dict[str, str]:
+        tags = self.client.get_registered_model(self.model).tags
+        return {tag.removeprefix(_LOCK): value for tag, value in tags.items() if tag.startswith(_LOCK)}
+
+    @explained()
+    def write(self, name: str) -> None:
+        self.client.set_registered_model_tag(self.model, _LOCK + name, "held")
+
+    @explained()
+    def delete(self, name: str) -> None:
+        self.client.delete_registered_model_tag(self.model, _LOCK + name)
+
+
+class Editor:
+    """Makes one change. The alias is written before its event, so the history never tells what did not happen."""
+
+    def __init__(self, client: MlflowClient, name: str, standings: RegistryState, lease: Lease) -> None:
+        self._client, self._name, self._lease = client, name, lease
+        self.standings = standings
+        """As read under the lock."""
+
+    def register(self, entry: Entry) -> int:
+        """The version with this content, which is created unless an interrupted attempt left it."""
+        own = {_FORMAT: FORMAT_VERSION, _MODEL: entry.model, _CONTENT: entry.content, _BEAT: entry.beat or "none"}
+        tags = entry.lineage | {key: str(value) for key, value in own.items() if value}
+        description = entry.description[:_LONGEST_DESCRIPTION]
+        self._require_time_left()
+        if left := self.standings.with_content(entry.content):
+            self._client.set_model_version_tag(self._name, str(left.number), _BEAT, tags[_BEAT])
+            self._client.update_model_version(self._name, str(left.number), description)
+            return left.number
+        created = self._client.create_model_version(
+            self._name, entry.source, entry.mlflow_run_id, tags, description=description
+        )
+        return int(created.version)
+
+    def appoint(self, number: int, action: Action, reason: str) -> None:
+        alias = CHALLENGER if action == "challenger" else CHAMPION
+        self._require_time_left()
+        self._client.set_registered_model_alias(self._name, alias, str(number))
+        self.record(number, action, self.standings.aliases.get(alias), reason)
+        if alias == CHAMPION and self.standings.aliases.get(CHALLENGER) == number:
+            self._client.delete_registered_model_alias(self._name, CHALLENGER)
+
+    def _require_time_left(self) -> None:
+        """Called before a write. The other half of the lease is for that write to arrive."""
+        if self._lease.is_half_spent:
+            raise TransientError("MLflow answers too slowly to change the champion safely. Run the command again.")
+
+    def record(self, number: int, action: Action, replaced: int | None, reason: str) -> None:
+        gone = self.standings.versions.get(replaced or 0)
+        event = Event(
+            number=max((event.number for event in self.standings.history), default=0) + 1,
+            time=datetime.now(UTC).replace(microsecond=0),
+            action=action,
+            version=number,
+            replaced=replaced,
+            replaced_model=gone.model if gone else None,
+            reason=reason[:_LONGEST_REASON],
+        )
+        self._client.set_model_version_tag(self._name, str(number), f"{_EVENT}{event.number}", event.model_dump_json())
+
+
+def versions_stored_in(folder_name: str) -> list[str]:
+    """The titles of versions, of any model, whose source is in a folder of this name."""
+    with explained():
+        found = open_client().search_model_versions(f"source_path LIKE '%/{folder_name}%'", max_results=10)
+    return [f"version {version.version} of {version.name}" for version in found]
+
+
+def _version(found: ModelVersion) -> Version:
+    tags = found.tags
+    if int(tags.get(_FORMAT, FORMAT_VERSION)) > FORMAT_VERSION:
+        raise InputError(f"Version {found.version} of {found.name} was registered by a newer regraft. Upgrade it.")
+    return Version(
+        name=found.name,
+        number=int(found.version),
+        source=found.source or "",
+        created=found.creation_timestamp,
+        model=tags.get(_MODEL),
+        content=tags.get(_CONTENT),
+        beat=int(tags[_BEAT]) if tags.get(_BEAT, "").isdecimal() else None,
+        mlflow_run_id=found.run_id or None,
+        lineage={key: value for key, value in tags.items() if not key.startswith(("regraft.", "mlflow."))},
+        events=[Event.model_validate_json(value) for key, value in tags.items() if key.startswith(_EVENT)],
+    )
+
+
+def read_status(name: str) -> dict[str, Any]:
+    standings, runs = Registry(valid_name(name)).read(), latest_runs(name, _RUNS_SHOWN)
+    if not (standings.versions or runs):
+        raise InputError(f"MLflow at {tracking_uri()} has nothing called '{name}'. Use the name in your config.")
+    return {
+        "name": name,
+        "champion": _summary(standings.champion),
+        "challenger": _summary(standings.holder_of(CHALLENGER)),
+        "history": [event.model_dump(mode="json", exclude={"number", "replaced_model"}) for event in standings.history],
+        "latest_runs": [run.model_dump(mode="json") for run in runs],
+    }
+
+
+def _summary(version: Version | None) -> dict[str, Any] | None:
+    if version is None:
+        return None
+    identity = {"version": version.number, "run": version.model, "mlflow_run_id": version.mlflow_run_id}
+    return version.lineage | identity | {"beat_version": version.beat}

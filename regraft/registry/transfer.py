@@ -1,0 +1,180 @@
+"""Uploads a model to MLflow with its lineage and model card, and downloads a version."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import mlflow.artifacts
+
+from regraft import redaction
+from regraft.errors import InputError, TransientError
+from regraft.gate.policy import Verdict
+from regraft.lora.files import ADAPTER_CONFIG, Ancestor, Start, read_start
+from regraft.models.base import Pin, model_files
+from regraft.models.metadata import Origin, read_metadata
+from regraft.objectives.registry import default_objective
+from regraft.records import StoredRecord, digest
+from regraft.registry.client import Entry
+from regraft.registry.versions import MLMODEL, TOKENIZER, WEIGHTS, Version
+from regraft.system import folders
+from regraft.tracking.store import explained, open_client, tracking_uri
+from regraft.training.checkpoints import OPTIMIZER
+
+log = logging.getLogger(__name__)
+
+_ADAPTER = "adapter"
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+    """Published, and so with a manifest."""
+    adapter: Path | None
+    """That was merged into it."""
+    trust_remote_code: bool
+
+
+def upload_model(files: ModelFiles, mlflow_run_id: str, documents: Mapping[str, str]) -> str:
+    """Stores a model, with `documents` by file name beside it. Returns its address.
+
+    The place depends on the content, so that no later upload can change a registered version.
+    """
+    client, model, place = open_client(), files.folder, f"models/{folders.content_digest(files.folder)[:12]}"
+    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, explained():
+        wrapper = Path(scratch, "wrapper")
+        card = read_metadata(model)
+        (card.objective if card else default_objective()).write_mlflow_flavor(model, wrapper, files.trust_remote_code)
+        if files.adapter:
+            with folders.publish(wrapper / _ADAPTER) as out:
+                for path in (path for path in model_files(files.adapter) if path.name != OPTIMIZER):
+                    shutil.copyfile(path, out / path.name)
+        last = (wrapper / MLMODEL).rename(Path(scratch, MLMODEL))  # Its presence says that the weights arrived whole.
+        for name, text in documents.items():
+            (wrapper / name).write_text(text, encoding="utf-8")
+        if f"{place}/{MLMODEL}" not in {found.path for found in client.list_artifacts(mlflow_run_id, place)}:
+            log.info("Uploading the model to MLflow.")
+            client.log_artifacts(mlflow_run_id, str(model), f"{place}/{WEIGHTS}")
+        client.log_artifacts(mlflow_run_id, str(wrapper), place)
+        client.log_artifact(mlflow_run_id, str(last), place)
+        return f"{client.get_run(mlflow_run_id).info.artifact_uri}/{place}"
+
+
+def download_version(version: Version) -> Path:
+    """A folder that transformers loads, or a PEFT adapter. It is cached."""
+    key = version.content or digest(tracking_uri(), version.name, version.number, version.source, version.created)
+    return folders.cached("versions", key, lambda out: _download(version, out))
+
+
+def download_adapter(version: Version) -> Path:
+    """Without the merged weights. It is cached."""
+    key = digest(version.source, version.content, version.created)
+    return folders.cached("adapters", key, lambda out: _download_adapter(version, out))
+
+
+def _download_adapter(version: Version, out: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=out) as scratch:
+        with explained():
+            address = open_client().get_model_version_download_uri(version.name, str(version.number))
+            place = {"tracking_uri": tracking_uri()}
+            if _ADAPTER not in {Path(found.path).name for found in mlflow.artifacts.list_artifacts(address, **place)}:
+                raise InputError(
+                    f"{version.title.capitalize()} of {version.name} was registered as a whole model, and has no "
+                    "adapter. Export it without --adapter; to train on top of it, name that export as model.base."
+                )
+            adapter = Path(mlflow.artifacts.download_artifacts(f"{address}/{_ADAPTER}", dst_path=scratch, **place))
+        if damage := folders.find_damage(adapter):
+            raise TransientError(
+                f"The adapter of {version.title} is damaged: {damage}. Restore it in {version.source}."
+            )
+        _move_files(adapter, out)
+
+
+def _move_files(folder: Path, out: Path) -> None:
+    (folder / folders.MANIFEST).unlink(missing_ok=True)
+    for path in list(folder.iterdir()):
+        path.rename(out / path.name)
+
+
+def _download(version: Version, out: Path) -> None:
+    log.info("Downloading %s of %s.", version.title, version.name)
+    with tempfile.TemporaryDirectory(dir=out) as scratch:
+        with explained():
+            address = open_client().get_model_version_download_uri(version.name, str(version.number))
+            root = Path(mlflow.artifacts.download_artifacts(address, dst_path=scratch, tracking_uri=tracking_uri()))
+        model = _checked(root / WEIGHTS, version) if version.content else _find_model(root, version)
+        _move_files(model, out)
+        if not version.content and (root / TOKENIZER).is_dir():
+            shutil.copytree(root / TOKENIZER, out, dirs_exist_ok=True)
+
+
+def _checked(model: Path, version: Version) -> Path:
+    damage = folders.find_damage(model)
+    if damage or folders.content_digest(model) != version.content:
+        raise TransientError(
+            f"The files of {version.title} of {version.name} are not those that were registered: "
+            f"{damage or 'their manifest differs'}. Restore them in {version.source}, or promote another model."
+        )
+    return model
+
+
+def _find_model(root: Path, version: Version) -> Path:
+    """In a version that another tool registered."""
+    for folder in (root / "peft", root / WEIGHTS, root / "pipeline", root):
+        if (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file():
+            return folder
+    raise InputError(
+        f"Version {version.number} of {version.name} holds no transformers weights. "
+        "Register the model's folder or hub id with 'regraft promote'."
+    )
+
+
+class Lineage(StoredRecord):
+    name: str
+    base: Pin | None
+    origin: Origin | None
+    """None for a model that regraft did not train."""
+    config: dict[str, Any] | None
+    continued_from: Ancestor | None = None
+    stacked_on: list[Ancestor] = []
+    taken_from: str | None = None
+    """What was named, for a promotion by hand."""
+    beat_version: int | None = None
+    verdict: Verdict | None = None
+    metrics: dict[str, dict[str, float]] = {}
+
+    def tags(self) -> dict[str, str]:
+        base = {"base": self.base.source, "base_revision": self.base.revision} if self.base else {}
+        return base | ({"data_digest": self.origin.data_digest} if self.origin else {})
+
+
+def upload_entry(files: ModelFiles, mlflow_run_id: str, lineage: Lineage) -> Entry:
+    start = read_start(files.adapter) if files.adapter else Start()
+    lineage = lineage.model_copy(update={"continued_from": start.continued, "stacked_on": start.stack})
+    card = _model_card(files.folder, lineage)
+    documents = {"README.md": card, "lineage.json": lineage.model_dump_json(indent=2) + "\n"}
+    return Entry(
+        source=upload_model(files, mlflow_run_id, documents),
+        mlflow_run_id=mlflow_run_id,
+        model=lineage.origin.model_id if lineage.origin else None,
+        content=folders.content_digest(files.folder),
+        beat=lineage.beat_version,
+        lineage=lineage.tags(),
+        description=card,
+    )
+
+
+def _model_card(model: Path, lineage: Lineage) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("regraft.registry", ""), trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"plain": redaction.plain, "code": redaction.code}
+    template = environment.get_template("model_card.jinja")
+    card = read_metadata(model)
+    wording = (card.objective if card else default_objective()).wording
+    # Indented JSON is one code block in Markdown, whatever the user's templates hold.
+    return str(template.render(dict(lineage), prompt_format=card and card.prompt_format.summary(), wording=wording))

@@ -1,0 +1,127 @@
+"""What the registry knows of one model: its versions and their files, its aliases, and its history."""
+
+import platform
+from datetime import datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+import yaml
+
+from regraft.records import Record
+
+WEIGHTS, TOKENIZER, MLMODEL = "model", "components/tokenizer", "MLmodel"
+"""In a version's folder."""
+CHAMPION, CHALLENGER = "champion", "challenger"
+Action = Literal["promoted", "promoted by hand", "challenger", "rolled back"]
+
+
+class Event(Record):
+    number: int
+    """Events are ordered by this, since the clocks of two machines may disagree."""
+    time: datetime
+    action: Action
+    version: int
+    replaced: int | None
+    replaced_model: str | None = None
+    """Kept here so that a rollback holds even if the version that it took out is deleted."""
+    reason: str = ""
+
+
+class Version(Record):
+    name: str
+    number: int
+    source: str
+    created: int
+    model: str | None
+    """The run that trained it, if regraft did."""
+    content: str | None
+    beat: int | None
+    mlflow_run_id: str | None
+    lineage: dict[str, str]
+    events: list[Event]
+
+    @property
+    def title(self) -> str:
+        return f"version {self.number}"
+
+    @property
+    def first_rival(self) -> int | None:
+        """The version that it beat, or else the one that it replaced by hand."""
+        by_hand = (event.replaced for event in self.events if event.action == "promoted by hand")
+        return self.beat or next(by_hand, None)
+
+
+class RegistryState(Record):
+    """The registry at one moment."""
+
+    versions: dict[int, Version] = {}
+    aliases: dict[str, int] = {}
+
+    @property
+    def champion(self) -> Version | None:
+        return self.holder_of(CHAMPION)
+
+    def holder_of(self, alias: str) -> Version | None:
+        return self.versions[self.aliases[alias]] if alias in self.aliases else None
+
+    @property
+    def history(self) -> list[Event]:
+        return sorted((event for version in self.versions.values() for event in version.events), key=lambda e: e.number)
+
+    def with_content(self, content: str) -> Version | None:
+        return next((version for version in self.versions.values() if version.content == content), None)
+
+    def registered_version(self, model: str, content: str) -> Version | None:
+        """The version that this model already is. One that a kill left without its alias does not count."""
+        known = {*self.aliases.values(), *(n for event in self.history for n in (event.version, event.replaced))}
+        same = [v for v in self.versions.values() if v.number in known and (v.model == model or v.content == content)]
+        return max(same, key=lambda version: (version == self.champion, version.number), default=None)
+
+    def was_rolled_back(self, model: str | None) -> bool:
+        return any(event.action == "rolled back" and event.replaced_model == model for event in self.history)
+
+    def is_withdrawn(self, version: Version) -> bool:
+        """Whether the last that happened to it is that a rollback took it out."""
+        own = [event for event in self.history if version.number in (event.version, event.replaced)]
+        taken_out = own and own[-1].action == "rolled back" and own[-1].replaced == version.number
+        return bool(taken_out) and version != self.champion
+
+    def standing_of(self, version: Version) -> str:
+        """Words that follow the version's title in a sentence."""
+        if version == self.champion:
+            return "the champion"
+        if version == self.holder_of(CHALLENGER):
+            return "which waits for approval"
+        return "which was rolled back" if self.was_rolled_back(version.model) else "which is not in service"
+
+    def predecessor(self) -> Version | None:
+        """Champions form a stack, so that one rollback after another goes further back."""
+        stack: list[int | None] = []
+        for event in self.history:
+            if event.action == "rolled back":
+                stack = stack[: _last_place(stack, event.version)]
+            elif event.action == "challenger":
+                continue
+            elif event.replaced not in stack[-1:]:  # The alias was moved in MLflow itself.
+                stack.append(event.replaced)
+            stack.append(event.version)
+        earlier = (self.versions.get(number or 0) for number in reversed(stack) if number != self.aliases.get(CHAMPION))
+        return next(filter(None, earlier), None)
+
+
+def _last_place(stack: list[int | None], version: int) -> int:
+    return max((place for place, number in enumerate(stack) if number == version), default=0)
+
+
+def write_environment(out: Path, *more_packages: str) -> None:
+    """The packages that MLflow installs to serve a model."""
+    pins = (f"{name}=={installed_version(name)}\n" for name in ("mlflow", "transformers", "torch", *more_packages))
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "requirements.txt").write_text("".join(pins))
+    environment = {"python": platform.python_version(), "dependencies": ["-r requirements.txt"]}
+    (out / "python_env.yaml").write_text(yaml.safe_dump(environment | {"build_dependencies": ["pip"]}))
+
+
+def installed_version(package: str) -> str:
+    return metadata.version(package).partition("+")[0]

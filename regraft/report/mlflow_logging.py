@@ -1,0 +1,56 @@
+"""Sends a finished run to MLflow, without the text of its rows if the config says so."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from regraft.evaluation.results import EvalFolder, Scores
+from regraft.report.page import render_report
+from regraft.runs.folder import RunFolder
+from regraft.runs.result import ROLES, Evaluation, Result
+from regraft.runs.run import Run
+from regraft.system import folders
+from regraft.tracking.tracker import Tracker
+from regraft.training.checkpoints import read_history
+
+
+def log_result(run: Run, result: Result, tracker: Tracker) -> None:
+    tracker.log_steps(read_history(run.folder.history))
+    tracker.log_metrics(dict(_figures(EvalFolder(root=run.folder.eval), result)), step=run.plan.steps)
+    if result.gate:
+        tracker.log_decision(result.gate.outcome, result.gate.reason, replace=result.gate.outcome != "unchanged")
+    tracker.log_folder(run.folder.adapter)
+    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
+        shared = run.folder if run.config.evaluate.log_text else _without_text(run, result, Path(scratch))
+        tracker.log_folder(shared.eval)
+        tracker.log_file(shared.report)
+        tracker.log_file(shared.result)
+
+
+def _without_text(run: Run, result: Result, scratch: Path) -> RunFolder:
+    copy = RunFolder(root=scratch)
+    with folders.publish(copy.eval) as out:
+        EvalFolder(root=run.folder.eval).copy_without_text(out)
+    result.model_copy(update=dict(Evaluation.read(EvalFolder(root=copy.eval), ROLES))).save(copy.result)
+    copy.report.write_text(render_report(run, result, with_text=False), encoding="utf-8")
+    return copy
+
+
+def _figures(folder: EvalFolder, result: Result) -> Iterator[tuple[str, float]]:
+    yield from _scores("", folder.scores())
+    for name, scores in folder.set_scores().items():
+        yield from _scores(f"sets/{name}/", scores)
+    yield from ((f"merge/{name}", value) for name, value in result.merge.items() if isinstance(value, float))
+    gains = result.gate.model_dump(include={"gain", "gain_low", "gain_high", "rows"}) if result.gate else {}
+    yield from ((f"gate/{name}", value) for name, value in gains.items() if value is not None)
+
+
+def _scores(prefix: str, scores: Scores) -> Iterator[tuple[str, float]]:
+    yield from ((f"{prefix}bm25/{name}", value) for name, value in (scores.bm25 or {}).items())
+    for role, values in scores.metrics.items():
+        details = scores.details[role]
+        yield from ((f"{prefix}{role}/{name}", value) for name, value in values.items())
+        if details.labels:
+            yield f"{prefix}{role}/no_label", details.labels.no_label
+        for template, by_metric in details.templates.items():
+            yield from ((f"templates/{template}/{role}/{name}", value) for name, value in by_metric.items())

@@ -1,0 +1,183 @@
+"""Decides whether tonight's data calls for a run: it may be unchanged, hardly grown, or suspiciously small."""
+
+import io
+import logging
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from regraft.config import Config
+from regraft.config.schema.training import RetrainConfig
+from regraft.data.readers import DataFile
+from regraft.data.row_ids import distinct_rows, rows_digest
+from regraft.data.sources import DataFiles, corpus_files
+from regraft.errors import InputError
+from regraft.gate.policy import Decision
+from regraft.models.base import Pin
+from regraft.objectives.interface import Objective
+from regraft.records import digest
+from regraft.registry.client import Registry
+from regraft.registry.parents import parents_in_a_request
+from regraft.registry.versions import RegistryState
+from regraft.runs.folder import RunFolder
+from regraft.runs.identity import settings_digest, training_digest
+from regraft.runs.result import Result
+from regraft.system import folders
+from regraft.system.folders import home
+from regraft.tracking.tracker import Answered, Request, Tracker, latest_answer
+
+log = logging.getLogger(__name__)
+
+_ROW_IDS = "row_ids.npy"
+
+
+def describe_request(config: Config, objective: Objective, base: Pin, files: DataFiles) -> Request:
+    """It needs no tokenizer and no weights."""
+    found = {"data.train": files.train, "data.eval": files.held_out, **files.sets}
+    # A changed document calls for a new evaluation, although no row has changed.
+    corpora = {f"{key}.corpus": corpus_files([], own) for key, own in files.sets.items()}
+    found |= {key: own for key, own in {"data.corpus": files.all_corpora, **corpora}.items() if own}
+    rows, parents = (
+        {key: rows_digest(own) for key, own in found.items() if own},
+        parents_in_a_request(config.name, config.lora),
+    )
+    trained_on = objective.training_rows(config, files, rows)
+    return Request(
+        settings=settings_digest(config, base, parents),
+        rows=digest(rows | {"data.train": trained_on[0]}),
+        training=training_digest(config, base, parents, trained_on),
+        sources={key: digest(written) for key, written in _written_sources(config).items() if key in found},
+        row_counts=count_rows(found),
+    )
+
+
+def count_rows(found: dict[str, list[DataFile]]) -> dict[str, dict[int, int]]:
+    return {
+        key: {
+            n: len(distinct_rows([file for file in files if file.entry == n])) for n in {file.entry for file in files}
+        }
+        for key, files in found.items()
+    }
+
+
+def _written_sources(config: Config) -> dict[str, Any]:
+    """With references unresolved, so that `exports/${DAY}.csv` is the same source every night."""
+    written = config.shareable()
+    sets = {f"evaluate.sets.{name}": settings["path"] for name, settings in written["evaluate"]["sets"].items()}
+    data = written["data"]
+    corpus = data["corpus"] or [data["train"], data["eval"]]
+    return {"data.train": data["train"], "data.eval": data["eval"], "data.corpus": corpus, **sets}
+
+
+def find_reason_to_skip(name: str, retrain: RetrainConfig, request: Request, train: list[DataFile]) -> Result | None:
+    """An earlier run's result, saying why it still stands. None when there is work to do."""
+    if retrain.force:
+        return None
+    same = latest_answer(name, request, "key")
+    if same and same.is_finished and (result := _unchanged(name, same)):
+        return result
+    require_whole_export(name, request, retrain.max_shrink)
+    return None if same else _too_few_new_rows(name, request, train, retrain.min_new_rows)
+
+
+def keep_skip(earlier: Result, cached: list[str]) -> Result:
+    """result.json stays what the command prints, unless a process is at work in its folder."""
+    result = earlier.model_copy(update={"cached": cached})
+    if result.run_dir:
+        with folders.if_free(result.run_dir) as is_free:
+            if is_free:
+                result.save(RunFolder(root=result.run_dir).result)
+    return result
+
+
+def remember_rows(tracker: Tracker, train: list[DataFile]) -> None:
+    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
+        np.save(Path(scratch, _ROW_IDS), distinct_rows(train))
+        tracker.log_file(Path(scratch, _ROW_IDS))
+
+
+def _unchanged(name: str, past: Answered) -> Result | None:
+    result = None if _needs_repair(past) else _result_of(past)
+    if not (result and result.gate):
+        return None
+    fate = _fate(past, result.gate, Registry(name).read())
+    return _skipped(result, f"The rows and settings are those of {past.run}. {fate}") if fate else None
+
+
+def _fate(past: Answered, decision: Decision, standings: RegistryState) -> str | None:
+    """What became of that run's model. None if the registry has changed so that its decision no longer holds."""
+    if decision.version:
+        version = standings.versions.get(decision.version)
+        is_same = version and version.model == past.run
+        return f"That model is {version.title}, {standings.standing_of(version)}." if version and is_same else None
+    champion = standings.champion
+    return "That model was not promoted." if decision.compared_with == (champion and champion.number) else None
+
+
+def _too_few_new_rows(name: str, request: Request, train: list[DataFile], wanted: int) -> Result | None:
+    past = latest_answer(name, request, "settings") if wanted else None
+    if not past or past.request.sources != request.sources:
+        return None
+    known, result = past.read_artifact(_ROW_IDS), _result_of(past)
+    if not (known and result):
+        log.warning("MLflow has lost files of %s, so new rows cannot be counted and the run goes ahead.", past.run)
+        return None
+    new = len(np.setdiff1d(distinct_rows(train), np.load(io.BytesIO(known)), assume_unique=True))
+    reason = f"New rows since {past.run}: {new:,}. retrain.min_new_rows asks for {wanted:,}."
+    return _skipped(result, reason) if new < wanted else None
+
+
+def _folder_of(past: Answered) -> RunFolder:
+    return RunFolder(root=home("runs") / Path(past.run).name)
+
+
+def _needs_repair(past: Answered) -> bool:
+    """A run folder that is here should be whole, unless it was trimmed."""
+    folder = _folder_of(past)
+    if not folder.root.exists() or folder.trimmed.exists():
+        return False
+    intact = all(map(folders.looks_intact, (folder.adapter, folder.merged, folder.eval)))
+    return not (intact and folder.report.is_file() and _local_result(past))
+
+
+def _local_result(past: Answered) -> Result | None:
+    with suppress(OSError, ValueError):
+        result = Result.load(_folder_of(past).result)
+        return result if result.request == past.request.key else None
+    return None
+
+
+def _result_of(past: Answered) -> Result | None:
+    """With the folders that this machine has of it."""
+    folder, result = _folder_of(past), _local_result(past)
+    if not result and (stored := past.read_artifact(folder.result.name)):
+        result = Result.parse(stored, f"The result of {past.run}")
+    places = {"run_dir": folder.root, "adapter_dir": folder.adapter, "merged_dir": folder.merged}
+    return result and result.model_copy(update={key: path if path.is_dir() else None for key, path in places.items()})
+
+
+def _skipped(result: Result, reason: str) -> Result:
+    gate = result.gate and result.gate.model_copy(update={"outcome": "unchanged", "promoted": False, "reason": reason})
+    return result.model_copy(update={"gate": gate, "skipped": True, "notice": None})
+
+
+def require_whole_export(name: str, request: Request, max_shrink: float) -> None:
+    """Only a source that is named as before is compared: naming another one is a decision, not an accident."""
+    if past := latest_answer(name, request, "train_source"):
+        alike = [key for key, source in request.sources.items() if source == past.request.sources.get(key)]
+        require_unshrunk({key: request.row_counts[key] for key in alike}, past.request, past.run, max_shrink)
+
+
+def require_unshrunk(counts: dict[str, dict[int, int]], earlier: Request, run: str, max_shrink: float) -> None:
+    for key, by_entry in counts.items():
+        for entry, count in by_entry.items():
+            before = earlier.row_counts.get(key, {}).get(entry, 0)
+            if before - count > before * max_shrink:
+                source = f"Source {entry + 1} of {key}" if len(by_entry) > 1 else key
+                raise InputError(
+                    f"{source} has {count:,} distinct rows, but had {before:,} in {run}, so the export may be broken. "
+                    "Repair it. If it is right, run once with retrain.force: true, or raise retrain.max_shrink."
+                )

@@ -1,0 +1,42 @@
+"""`regraft evaluate`: scores any model on the rows that a config names, without a run or a gate."""
+
+from pathlib import Path
+
+from regraft.config.schema import Config
+from regraft.data.readers import rows_of
+from regraft.data.rows import Fields
+from regraft.data.sources import DataFiles
+from regraft.errors import InputError
+from regraft.evaluation.eval_sets import plan_eval_sets, prepare_sets
+from regraft.evaluation.runner import ensure_evaluated, evaluation_key
+from regraft.inference.eval_model import EvalModel
+from regraft.objectives.interface import Objective
+from regraft.objectives.registry import resolve_objective, stated_objective
+from regraft.system import folders
+from regraft.system.folders import home
+
+
+def evaluate_model(eval_model: EvalModel, config: Config) -> Path:
+    """Returns the folder with the scores and every row's outcome."""
+    files = DataFiles(config.data, config.evaluate.sets)
+    held_out = _objective_to_score_by(eval_model, config, files).prepare_held_out(config, files, eval_model)
+    if not held_out.path.stat().st_size:
+        raise InputError("The split holds out no rows to evaluate on. Set data.eval, or raise data.eval_fraction.")
+    sets = prepare_sets(config.evaluate.sets, files, held_out)
+    eval_sets = plan_eval_sets(config.evaluate, config.gate, config.data.max_length, held_out, sets)
+    for eval_set in eval_sets:
+        held_out.objective.check_references(eval_set, eval_model.tokenizer_folder, eval_model.trust_remote_code)
+    eval_models = {"candidate": eval_model}
+    target = home("evaluations") / evaluation_key(eval_models, eval_sets)[:12]
+    with folders.locked(target):
+        ensure_evaluated(eval_models, eval_sets, target)
+    return target
+
+
+def _objective_to_score_by(eval_model: EvalModel, config: Config, files: DataFiles) -> Objective:
+    """The config decides, or else what the model is known to be, or else the columns."""
+
+    def first_row() -> Fields:
+        return next(rows_of((files.held_out if config.data.eval else files.train)[0])).fields
+
+    return stated_objective(config) or eval_model.only_objective or resolve_objective(config, first_row)

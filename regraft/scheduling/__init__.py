@@ -1,1 +1,0 @@
-"""What unattended runs need: knowing when there is nothing to do, surviving their machine, and keeping disks clear."""

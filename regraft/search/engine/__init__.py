@@ -1,1 +1,0 @@
-"""`regraft tune`: the fastest engine settings that fit this machine."""

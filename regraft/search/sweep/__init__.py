@@ -1,1 +1,0 @@
-"""`regraft sweep`: the settings that give the best model on a validation split."""

@@ -1,1 +1,0 @@
-"""Stores behind an fsspec URL, which have neither atomic renames nor locks."""

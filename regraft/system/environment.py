@@ -1,0 +1,40 @@
+"""This process's environment variables and garbage collector.
+
+`python -m regraft.system.environment MODULE [ARGUMENT...]` runs the module with a slower collector. At its default
+pace, the collector takes a third of the time of importing the large libraries.
+"""
+
+import atexit
+import gc
+import runpy
+import sys
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+
+
+@contextmanager
+def overridden(mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    """Such as `os.environ`. Afterwards it is as before, whatever else has changed it inside."""
+    before = dict(mapping)
+    mapping.update(values)
+    try:
+        yield
+    finally:
+        for key in mapping.keys() - before.keys():
+            del mapping[key]
+        mapping.update(before)
+
+
+def collect_seldom() -> None:
+    """Only for a process without tensors, of which a few in a cycle can hold much memory."""
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # spares the last collection
+
+
+if __name__ == "__main__":
+    collect_seldom()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

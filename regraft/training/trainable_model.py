@@ -1,0 +1,88 @@
+"""Puts the base and the adapter on a process's device: whole, in 4 bits, or sharded."""
+
+import logging
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from regraft.lora.adapter import Adapter, split
+from regraft.lora.apply_adapter import add_updates, attach_adapter, write_rows
+from regraft.lora.files import read_start
+from regraft.lora.jobs import PARAMETER_COUNTS, ParameterCounts
+from regraft.models.base import BYTES
+from regraft.models.embedding_matrices import grow_embeddings
+from regraft.models.loading import TORCH_DTYPES, MappedModel, Model, load_model
+from regraft.models.metadata import METADATA_FILE, ModelMetadata
+from regraft.models.quantization import quantize_onto
+from regraft.models.tokenizer import load_tokenizer
+from regraft.system.hardware import Precision
+from regraft.training.deepspeed import FlatAdapter
+from regraft.training.distributed import World
+from regraft.training.engine_setup import EngineSetup
+from regraft.training.launch import TrainJob
+from regraft.training.memory import MOST_MEMORY_FOR_THE_BASE
+from regraft.training.zero3 import shard_base
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainableModel:
+    model: Model
+    """In evaluation mode, which keeps the base's own dropout off."""
+    adapter: FlatAdapter
+    setup: EngineSetup
+    """With its stage settled."""
+    weights: int
+    release: Callable[[], None] = lambda: None
+    """To be called after each pass."""
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.setup.zero == 3
+
+
+def load_trainable(job: TrainJob, precision: Precision, world: World) -> TrainableModel:
+    base, dtype = job.base, TORCH_DTYPES[precision]
+    weights = ParameterCounts.load(job.initial_adapter / PARAMETER_COUNTS).total
+    setup = choose_zero_stage(job.setup, weights * BYTES[precision], world.device_memory(), world.device.type)
+    if setup.zero < 3 and not ModelMetadata.load(job.initial_adapter / METADATA_FILE).quantization:
+        model = load_model(base.folder, precision, base.trust_remote_code, world.device, base.head)
+        model = _with_adapter(model, job, keep=lambda weight: weight.to(dtype))
+        return TrainableModel(model, FlatAdapter(model, dtype), setup, weights)
+    mapped = MappedModel.of(base, precision, scratch=job.history.parent)
+    model = _with_adapter(mapped.model, job, keep=lambda weight: mapped.spill(weight.to(dtype)))
+    mapped.fetch((parameter for parameter in model.parameters() if parameter.requires_grad), world.device)
+    adapter = FlatAdapter(model, dtype)
+    if setup.zero == 3:
+        return TrainableModel(model, adapter, setup, weights, shard_base(mapped, setup.deepspeed, dtype, world))
+    quantize_onto(world.device, mapped, dtype)
+    return TrainableModel(model, adapter, setup, weights)
+
+
+def choose_zero_stage(setup: EngineSetup, base_bytes: int, device_memory: float, device_type: str) -> EngineSetup:
+    room = device_memory * MOST_MEMORY_FOR_THE_BASE
+    offload = device_type == "cuda" and base_bytes / setup.ranks > room
+    if not setup.may_shard or base_bytes <= room or not (offload or setup.ranks > 1):
+        return setup
+    sizes = base_bytes / 2**30, device_memory / 2**30, ", and kept in main memory" if offload else ""
+    log.info("The base takes %.1f GiB and a device has %.1f, so it is sharded with ZeRO-3%s.", *sizes)
+    return setup.sharded(offload)
+
+
+def _with_adapter(model: Model, job: TrainJob, keep: Callable[[Tensor], Tensor]) -> Model:
+    """The adapter's frozen part is merged into the base, where it costs nothing. `keep` takes each changed weight."""
+    tokens = len(load_tokenizer(job.initial_adapter, job.base.trust_remote_code))
+    start = read_start(job.initial_adapter)
+    if not (start.has_frozen_part or start.stacked_ids):
+        return attach_adapter(model, job.initial_adapter, tokens, trainable=True)
+    frozen, trained = split(Adapter.read(job.initial_adapter), start)
+    grow_embeddings(model, tokens)
+    write_rows(model, frozen.rows)
+    add_updates(model, frozen.updates, keep)
+    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
+        trained.save(Path(scratch))
+        return attach_adapter(model, Path(scratch), tokens, trainable=True)

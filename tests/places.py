@@ -1,0 +1,12 @@
+"""Where the checkout is, for tests that read its files or start its code in a child."""
+
+import os
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+
+
+def importing(test_file):
+    """The environment in which a child can import that test module, and the tests' helpers."""
+    return {"PYTHONPATH": os.pathsep.join([str(Path(test_file).parent), str(TESTS)])}

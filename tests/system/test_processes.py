@@ -1,0 +1,127 @@
+"""Child processes and the folders that they publish. This module is also the children's code."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import psutil
+import pytest
+
+from regraft import InputError
+from regraft.errors import CrashError, DiskFullError, OutOfMemoryError, TransientError
+from regraft.records import Record
+from regraft.search.trials import failure_of
+from regraft.system import folders, jobs
+from regraft.system.jobs import run_job, start_child, worker_on_standby
+
+from places import ROOT
+
+
+class Job(Record):
+    pid: int = 0
+
+
+def act(job: Job):
+    logging.getLogger("regraft.child").warning("hello")
+    print("error: noise from a library")
+    yield Job(pid=os.getpid())
+    Path(f"began-{os.getpid()}").touch()
+    while len(list(Path().glob("began-*"))) < int(os.environ.get("TOGETHER", 0)):
+        time.sleep(0.01)
+    match os.environ["ACTION"]:
+        case "refuse":
+            raise InputError("bad input")
+        case "crash":
+            raise KeyError("surprise")
+        case "exhaust":
+            bytearray(2**60)
+        case "fill":
+            Path("/dev/full").write_text("more")
+        case "grow":
+            sys.modules["__main__"]._MOST_BYTES_KEPT = 0
+        case "die":
+            signal.raise_signal(signal.SIGKILL)
+        case "hang":
+            time.sleep(600)
+
+
+def run(*actions, on_event=lambda event: None, together=False):
+    common = {"PYTHONPATH": str(Path(__file__).parent), "TOGETHER": str(len(actions) * together)}
+    environments = [common | {"ACTION": action} for action in actions]
+    run_job("Acting", "test_processes:act", Job(), on_event, environments)
+
+
+def test_events_and_logs_come_back_and_noise_stays_in_the_debug_log(caplog):
+    events = []
+    with caplog.at_level(logging.DEBUG, "regraft"):
+        run("finish", "finish", on_event=events.append)
+    assert len({event["pid"] for event in events}) == 2
+    assert [record.message for record in caplog.records if record.levelno > logging.DEBUG] == ["hello"]
+    assert "noise from a library" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "message"),
+    [
+        ("refuse", InputError, "^bad input$"),
+        ("crash", CrashError, "Acting failed with KeyError: 'surprise'"),
+        ("exhaust", OutOfMemoryError, "Acting ran out of memory"),
+        ("fill", DiskFullError, "The disk is full"),
+        ("die", TransientError, "ended by SIGKILL.*memory"),
+    ],
+)
+def test_a_failure_keeps_its_kind_and_ends_the_other_children(action, error, message):
+    with pytest.raises(error, match=message) as raised:
+        run("hang", action, together=True)
+    assert raised.type is error
+    if error is DiskFullError:  # A search must not hold it against the trial.
+        with pytest.raises(DiskFullError):
+            failure_of(raised.value)
+    assert [psutil.pid_exists(int(file.name.partition("-")[2])) for file in Path().glob("began-*")] == [False, False]
+
+
+def test_a_child_on_standby_does_job_after_job_until_it_fails_or_grows(monkeypatch):
+    monkeypatch.setattr("regraft.system.jobs._IMPORTS", ())
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    pids = []
+    with worker_on_standby():
+        for action in ("finish", "finish", "grow", "finish", "refuse", "finish"):
+            with pytest.raises(InputError) if action == "refuse" else nullcontext():
+                run(action, on_event=lambda event: pids.append(event["pid"]))
+    assert [pids.index(pid) for pid in pids] == [0, 0, 0, 3, 3, 5]
+    assert not any(map(psutil.pid_exists, pids))
+
+
+def test_a_child_ends_when_its_input_is_closed():
+    with start_child({}) as child:
+        child.stdin.close()
+        assert child.wait(60) == 0
+
+
+def test_only_the_children_of_a_checkout_get_it_on_their_path(monkeypatch, tmp_path):
+    assert jobs._with_checkout({"PYTHONPATH": "mine"}) == {"PYTHONPATH": f"mine:{ROOT}"}
+    monkeypatch.setattr(jobs, "_ABOVE_PACKAGE", tmp_path)
+    assert jobs._with_checkout({}) == {}
+
+
+def test_a_failed_build_leaves_the_earlier_folder_whole(tmp_path):
+    def fail(out):
+        (out / "file").write_text("half")
+        raise OSError("No space left on device")
+
+    target = tmp_path / "outputs" / "target"
+    assert not folders.ensure(target, "one", lambda out: (out / "file").write_text("whole"))
+    with pytest.raises(OSError, match="No space"):
+        folders.ensure(target, "two", fail)
+    assert folders.ensure(target, "one", fail)
+    assert [path.name for path in target.parent.iterdir()] == ["target"]
+
+
+def test_published_files_are_as_readable_as_any_other(tmp_path):
+    folders.ensure(tmp_path / "target", "key", lambda out: (out / "weights").touch(mode=0o600))
+    (tmp_path / "ordinary").touch()
+    assert (tmp_path / "target" / "weights").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
