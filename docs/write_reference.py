@@ -19,6 +19,15 @@ INTRODUCTION = """<!-- Written by `make reference`. Edit the docstrings in regra
 
 # Config reference
 
+This page lists every config key with its default. A dotted name stands for nested YAML, so `train.lr` is set like this:
+
+```yaml
+train:
+  lr: 3e-4
+```
+
+You can also set it on the command line, as `--train.lr=3e-4`. A key with an empty default is unset. A run needs only
+`model.base` and `data.train`, plus templates if your columns have no [well-known layout](data.md#layouts).
 [Config](config.md) explains files, overrides and secrets.
 """
 SECTIONS: dict[keys.Key, type[Section]] = {

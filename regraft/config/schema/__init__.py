@@ -29,15 +29,15 @@ TASK_SECTIONS = {"embedding": ["corpus"]}
 
 class Config(Section):
     name: Annotated[str, Field(pattern=NAME_PATTERN, max_length=100)] = "regraft"
-    """The MLflow experiment and registered model, and the start of the run's name."""
+    """The name of the MLflow experiment and of the registered model. Each run's name begins with it."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """For the adapter's start, the order of rows, and dropout."""
+    """The random seed for the adapter's initial weights, the order of the rows, and dropout."""
     task: Task | None = None
-    """`text`, `completion`, `chat` or `embedding`. Left out, it is inferred from the data."""
+    """What to train: `text`, `completion`, `chat` or `embedding`. By default it is inferred from the data."""
     storage: Text | None = None
-    """A folder or fsspec URL in which runs are [mirrored](scheduling.md#machines-that-vanish)."""
+    """A folder or fsspec URL to [copy checkpoints to](scheduling.md#machines-that-vanish), to resume elsewhere."""
     keep_runs: Count | Literal["all"] = 3
-    """How many runs of this name [keep their large files](scheduling.md#disk), or `all`."""
+    """How many runs of this name [keep their large files](scheduling.md#disk) on disk, or `all`."""
     model: ModelConfig
     data: DataConfig
     embedding: EmbeddingConfig = EmbeddingConfig()

@@ -19,38 +19,39 @@ class SolvedExample(Section):
 
 
 class EmbeddingConfig(Section):
-    """[Embedders](embedders.md) explains these. Changing one starts a new run."""
+    """How an embedder is trained. [Embedders](embedders.md) explains these keys. Changing one starts a new run."""
 
     pooling: Pooling | Auto = "auto"
-    """`mean`, `cls`, `lasttoken`, `max`, `weightedmean` or `mean_sqrt_len_tokens`."""
+    """How token states become one vector: `mean`, `cls`, `lasttoken`, `max`, `weightedmean` or `mean_sqrt_len_tokens`.
+    `auto` chooses by the base model."""
     query_prompt: str | None = None
-    """What stands before a query, in place of the model's own prompt."""
+    """The text to put before each query. By default, the model's own query prompt."""
     passage_prompt: str | None = None
-    """Likewise before a passage."""
+    """The text to put before each passage. By default, the model's own passage prompt."""
     instruction: Text | None = None
-    """For queries whose row has no `prompt`."""
+    """The task instruction for queries whose row has no `prompt` field."""
     in_context: bool = False
-    """Solved examples before each query, for a decoder."""
+    """Put solved examples before each query, as bge-en-icl does. The base must be a decoder."""
     examples: Annotated[int, Field(ge=0)] | list[SolvedExample] = 2
-    """The fixed examples: so many training rows, or a list of `{query, response}`."""
+    """The in-context examples used outside training: a number of training rows, or a list of `{query, response}`."""
     most_examples: Annotated[int, Field(ge=0)] = 5
-    """Before a query in training."""
+    """The maximum number of in-context examples before a query in training."""
     example_length: Count = 64
-    """Tokens to which a row's query and response are each cut as an example."""
+    """When a row serves as an in-context example, its query and response are each cut to this many tokens."""
     group_size: Count = 8
-    """A row's passages in a step: one positive, and negatives."""
+    """The maximum number of passages for each row in a step: one positive, and the rest negatives."""
     in_batch_negatives: bool = True
-    """Whether the other rows' passages are negatives too."""
+    """Also use the passages of the batch's other rows as negatives."""
     temperature: Positive | Auto = "auto"
-    """0.02, or 1 for a model that compares by dot product."""
+    """The contrastive loss's temperature. `auto` is 0.02, or 1 for a model that compares by dot product."""
     distillation: Annotated[float, Field(ge=0)] = 1.0
-    """The weight of the teacher's scores, where rows have them."""
+    """The weight of the distillation loss, for rows that have a teacher's scores."""
     dimensions: Annotated[list[Count], Listed] = []
-    """Matryoshka lengths, as in `64,128`."""
+    """Shorter vector lengths to train as well (Matryoshka), as in `64,128`."""
     mine_negatives: Annotated[int, Field(ge=0)] = 0
-    """Hard negatives to mine for each row."""
+    """The number of hard negatives to mine for each row."""
     mining_margin: Fraction = 0.05
-    """How far they must score below the positives, as a share."""
+    """A mined negative must score at least this share below the query's weakest positive. `0.05` is 5%."""
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:

@@ -57,50 +57,51 @@ Metrics = Annotated[list[Metric], Listed]
 
 class SetConfig(Section):
     path: Paths
-    """As `data.eval`."""
+    """The evaluation set's rows: a file, folder, glob, URL, `{sql, url}`, or a list of those."""
     task: Task | None = None
-    """As `task`, for these rows."""
+    """The task of this set's rows: `text`, `completion`, `chat` or `embedding`."""
     prompt: Text | None = None
-    """As `data.prompt`, for these rows."""
+    """The template for the model's input in this set, like `data.prompt`."""
     completion: Text | None = None
-    """As `data.completion`, for these rows."""
+    """The template for the reference answer in this set, like `data.completion`."""
     text: Text | None = None
-    """As `data.text`, for these rows."""
+    """The template for each document in this set, like `data.text`."""
     system: str | None = None
-    """As `data.system`, for these rows."""
+    """A system prompt for this set's chat rows that have none."""
     group_by: Text | None = None
-    """As `data.group_by`, for these rows."""
+    """A column of this set. Rows with the same value count as one observation."""
     metrics: Metrics | None = None
-    """As `evaluate.metrics`, for these rows."""
+    """The metrics to compute on this set, like `evaluate.metrics`."""
     labels: Annotated[list[Text], Listed] | None = None
-    """As `evaluate.labels`, for these rows."""
+    """Valid labels that none of this set's rows has as its answer."""
     max_new_tokens: Count | Auto | None = None
-    """As `evaluate.max_new_tokens`, for these rows."""
+    """The maximum number of tokens in a generated answer for this set, or `auto`."""
     limit: Count | None = None
-    """As `evaluate.limit`, for these rows."""
+    """Score only this many of the set's rows. By default, `evaluate.limit`."""
 
 
 class EvaluateConfig(Section):
-    """What is [scored](evaluation.md). Changing one retrains nothing."""
+    """How models are [scored](evaluation.md). Changing these keys does not repeat the training."""
 
     metrics: Metrics | None = None
-    """[Metrics](evaluation.md#metrics), or your own as `module:function`. Left out, `exact_match`; for text
-    `perplexity`; for an embedder [all of its own](embedders.md#evaluation). `loss` and those of the gate are always
-    reported."""
+    """The [metrics](evaluation.md#metrics) to compute, or your own as `module:function`. The default is `exact_match`,
+    or `perplexity` for text, or all of an [embedder's metrics](embedders.md#evaluation). The gate's metrics are always
+    added, and so is `loss`, except on an embedder's scored pairs."""
     labels: Annotated[list[Text], Listed] = []
-    """Valid labels that no evaluation row has."""
+    """Valid labels that no evaluation row has as its answer, for `macro_f1` and `choice_accuracy`."""
     max_new_tokens: Count | Auto = "auto"
-    """`auto` is the longest reference plus 8, at most 512."""
+    """The maximum number of tokens in a generated answer. `auto` is the longest reference plus 8, up to 512."""
     limit: Count | None = None
-    """Score only this many rows, chosen by their prompts' hash and not from the top of the file."""
+    """Score only this many rows. They are chosen by a hash of their prompt, not from the top of the file."""
     sets: Annotated[dict[str, SetConfig], Removable] = {}
-    """More [sets](evaluation.md#sets) by name: each a path, or the keys below. A later `null` removes one."""
+    """More [evaluation sets](evaluation.md#sets) by name, each a path or a mapping of the keys below. Set one to `null`
+    in a later file to remove it."""
     templates: Annotated[dict[str, Text], Removable, BeforeValidator(_numbered)] = {}
-    """More [prompts](evaluation.md#prompts) to score under, by name or as a list."""
+    """More [prompt templates](evaluation.md#prompts) to score each model with, by name or as a list."""
     template: Text | None = None
-    """The one that counts for a model without a format of its own. Left out, the best."""
+    """The name of the template that counts for a model with no prompt format of its own. By default, the best."""
     log_text: bool = True
-    """`false` keeps the rows' text out of MLflow."""
+    """Send the evaluation rows and the answers to MLflow. With `false`, it gets the scores without that text."""
 
     @model_validator(mode="after")
     def _names_fit(self) -> Self:
@@ -119,17 +120,17 @@ class EvaluateConfig(Section):
 
 class Guard(Section):
     metric: Metric
-    """Any metric."""
+    """The metric that this guard limits."""
     set: Text | None = None
-    """One of `evaluate.sets`, in place of the held-out rows."""
+    """The name of the set in `evaluate.sets` to check. By default, the held-out rows."""
     floor: float | None = None
-    """The lowest score that passes."""
+    """The lowest score that passes the guard."""
     ceiling: float | None = None
-    """The highest score that passes."""
+    """The highest score that passes the guard."""
     max_drop: Annotated[float, Field(ge=0)] | None = None
-    """How much worse than its rival the candidate may be."""
+    """How much worse the candidate may score than the model that `against` names."""
     against: Literal["champion", "base"] = "champion"
-    """That rival: `champion` or `base`."""
+    """The model that `max_drop` compares with: `champion` or `base`."""
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:
@@ -139,15 +140,15 @@ class Guard(Section):
 
 
 class GateConfig(Section):
-    """[The gate](gate.md) explains these. Changing one retrains nothing."""
+    """When a model is promoted. [The gate](gate.md) explains these keys. Changing them does not repeat the training."""
 
     metric: Metric = "loss"
-    """What decides. An embedder's default is `ndcg_at_10`, or on scored pairs `spearman`."""
+    """The metric that decides promotion. For an embedder the default is `ndcg_at_10`, or `spearman` on scored pairs."""
     min_gain: float = 0.0
-    """What the gain's lower bound must clear, in the metric's units. May be negative."""
+    """The lower confidence bound of the gain must exceed this, in the metric's units. It may be negative."""
     confidence: Annotated[float, Field(ge=0.5, le=0.999)] = 0.95
-    """One-sided, from 0.5 to 0.999."""
+    """The one-sided confidence level of the gain's lower bound, from 0.5 to 0.999."""
     guards: list[Guard] = []
-    """[Limits](gate.md#guards) on other metrics and sets."""
+    """[Limits](gate.md#guards) on other metrics and evaluation sets. Breaking one blocks the promotion."""
     approval: Literal["auto", "manual"] = "auto"
-    """With `manual`, a winner waits as `challenger`."""
+    """With `auto`, a model that passes is promoted. With `manual`, it waits as `challenger` for `regraft promote`."""

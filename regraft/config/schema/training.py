@@ -57,16 +57,16 @@ class ModelConfig(Section):
     """The base model."""
 
     base: Text
-    """A hub id or a folder. For a gated model, set `HF_TOKEN`."""
+    """The model to fine-tune, as a Hugging Face hub id or a folder. For a gated model, set `HF_TOKEN`."""
     revision: Text | None = None
-    """A branch, tag or commit on the hub, in place of the main branch."""
+    """The branch, tag or commit to take from the hub. By default, the main branch."""
     trust_remote_code: bool = False
-    """Run the code that comes with the model."""
+    """Allow the model's own Python code to run."""
     new_tokens: Annotated[list[Text], Listed] = []
-    """Tokens to add. Only their rows of the input embeddings and the head are trained, each starting as the mean of
-    the tokens that spelled it. A padded embedding matrix that has spare rows keeps its size."""
+    """Tokens to add to the vocabulary. Only their rows of the embedding matrices are trained, each starting as the mean
+    of the tokens that used to spell it. A padded matrix with enough spare rows keeps its size."""
     quantization: Quantization | None = None
-    """`nf4` for [QLoRA](scaling.md#qlora)."""
+    """Set it to `nf4` to train on a 4-bit base model ([QLoRA](scaling.md#qlora))."""
 
     @property
     def rounding(self) -> list[str]:
@@ -75,41 +75,43 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    """The rows, and how they become tokens. [Data](data.md) explains these."""
+    """Where the rows come from, and how they become tokens. [Data](data.md) explains these keys."""
 
     train: Sources | None = None
-    """A file, folder, glob or URL, `{path, weight}`, `{sql, url, weight}`, or a list of them. A run needs it."""
+    """The training data: a file, folder, glob, URL, `{path, weight}`, `{sql, url, weight}`, or a list of those. A run
+    needs it."""
     eval: Paths | None = None
-    """The same, without weights. Left out, rows are [held out](data.md#the-held-out-split) by a hash."""
+    """The evaluation data: a file, folder, glob, URL, `{sql, url}`, or a list of those. By default, rows are
+    [held out](data.md#the-held-out-split) from `data.train`."""
     corpus: Paths | None = None
-    """What an [embedder](embedders.md#evaluation) searches, given as `data.eval` is. Left out, every passage in the
-    data."""
+    """The documents that an [embedder](embedders.md#evaluation) searches, in any form that `data.eval` takes. By
+    default, every passage in the data."""
     encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
-    """Of the [data files](data.md#files-as-they-are-saved) that are not Unicode, such as `cp1251` or `shift_jis`.
-    Left out, they are read as Windows-1252, with a warning."""
+    """The encoding of [data files](data.md#files-as-they-are-saved) that are not Unicode, such as `cp1251` or
+    `shift_jis`. By default they are read as Windows-1252, with a warning."""
     eval_fraction: Fraction = 0.1
-    """The share that the split holds out; `0` for no evaluation."""
+    """The share of `data.train` to hold out when there is no `data.eval`. With `0`, nothing is held out."""
     group_by: Text | None = None
-    """A column whose rows stay on one side of the split, and count as one observation in the gate. Left out, the input
-    fields."""
+    """A column, such as a customer id. Rows with the same value stay on one side of the split, and count as one
+    observation in the gate. By default, rows are grouped by their input."""
     split_by_date: Text | None = None
-    """A date column. The split then holds out the newest rows."""
+    """A date column. If you set it, the newest rows are held out."""
     system: str | None = None
     """A system prompt for chat rows that have none."""
     prompt: Text | None = None
-    """A [template](data.md#layouts) over columns, for what the model is given."""
+    """The [template](data.md#layouts) for the model's input, with columns in braces, such as `Question: {text}`."""
     completion: Text | None = None
-    """Likewise, for what it is to write."""
+    """The template for the answer that the model should write, such as `{category}`."""
     text: Text | None = None
-    """The template for the task `text`, in place of `{text}`."""
+    """The template for each document when the task is `text`. By default, `{text}`."""
     chat_template: Text | None = None
-    """A Jinja file, Jinja text, or `default`, in place of the model's."""
+    """A chat template to use in place of the model's: a Jinja file, Jinja text, or `default` for regraft's own."""
     chat_template_args: FreeForm = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     allow_special_tokens: bool = False
-    """Read special-token text in rows as tokens."""
+    """Read text such as `</s>` in your rows as the special token that it spells, and not as ordinary text."""
     max_length: Annotated[int, Field(ge=2)] = 1024
-    """Tokens in a sequence; never more than the base has positions."""
+    """The maximum number of tokens in a sequence. The base model's context length also limits it."""
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
@@ -127,34 +129,36 @@ class LoraConfig(Section):
     """The adapter. [Adapters](adapters.md) explains the methods, continuing and stacking."""
 
     rank: Count = 16
-    """The rank of each module's update."""
+    """The LoRA rank of each module's update."""
     alpha: Positive = 32.0
-    """The update is scaled by alpha / rank."""
+    """LoRA's alpha. The update is scaled by alpha / rank."""
     dropout: Fraction = 0.0
-    """Above 0, rows share no prefixes, and a run repeats exactly only with the same ranks and micro-batches."""
+    """LoRA dropout. Above 0, a shared prefix is computed again for each row, and a run repeats exactly only with the
+    same process count and micro-batches."""
     targets: Annotated[Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)], _names_or("all-linear")] = (
         "all-linear"
     )
-    """Every linear layer but the head, BERT's pooler and Mamba's `out_proj` and `dt_proj`, or a list of layer names."""
+    """The names of the modules to adapt. `all-linear` is every linear layer except the head, BERT's pooler, and Mamba's
+    `out_proj` and `dt_proj`."""
     layers: Layers | None = None
-    """Only these layers, from 0, as in `0-3,7`. Stacked experts are then left out."""
+    """Adapt only these layers, counted from 0, as in `0-3,7`. Experts stored in one tensor are then left out."""
     ranks: dict[Text, Count] = {}
-    """Other ranks for some targets, as in `{q_proj: 8, layers.0.mlp.up_proj: 32}`. The longest matching name counts,
-    and alpha stays."""
+    """A different LoRA rank for some targets, as in `{q_proj: 8, layers.0.mlp.up_proj: 32}`. The longest matching name
+    wins, and alpha stays the same."""
     whole_modules: Annotated[Literal["all"] | list[Text], _names_or("all")] = []
-    """Modules to train whole, or `all` for full fine-tuning."""
+    """Modules to train fully, without LoRA, such as `[lm_head]`. Use `all` for full fine-tuning."""
     rslora: bool = False
-    """Scale by alpha / √rank."""
+    """Use rsLoRA, which scales the update by alpha / √rank."""
     dora: bool = False
-    """Also train the length of each weight's rows."""
+    """Use DoRA, which also trains the magnitude of each row of a weight."""
     init: Literal["zero", "pissa"] = "zero"
-    """Or `pissa`, to start from each weight's principal rank components."""
+    """How the adapter starts: `zero` as in plain LoRA, or `pissa` from each weight's top singular vectors."""
     lr_ratio: Positive = 1.0
-    """LoRA+: B's learning rate, as a multiple of `train.lr`."""
+    """For LoRA+: the learning rate of the B matrices, as a multiple of `train.lr`."""
     continue_from: Text | None = None
-    """An adapter, a run or `models:/NAME@champion` to go on training."""
+    """An adapter to go on training: a folder, a run, or an address such as `models:/NAME@champion`."""
     stack_on: Annotated[list[Text], Listed] = []
-    """Adapters that are merged into the base first, and stay frozen."""
+    """Adapters to merge into the base and keep frozen, while a new one is trained on top."""
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
@@ -179,25 +183,25 @@ class LoraConfig(Section):
 
 
 class TrainConfig(Section):
-    """Changing a key up to `precision` starts a new run.
+    """Changing a key from `epochs` to `precision` starts a new run.
 
-    The others change [speed](scaling.md), never the experiment, and may differ each time a run is resumed.
+    The later keys affect [speed](scaling.md) and not what is learnt, so you may change them when you resume a run.
     """
 
     epochs: Positive | Auto = "auto"
-    """May be a fraction. `auto` is 1 to 3, enough for 300 steps; for [labels](performance.md#the-defaults) 1 to 5,
-    enough for 700."""
+    """The number of epochs, which may be a fraction. `auto` takes enough for 300 steps, up to 3 epochs; if the answers
+    are [labels](performance.md#the-defaults), enough for 700 steps, up to 5 epochs."""
     max_steps: Count | None = None
-    """When set, it wins over epochs."""
+    """The number of optimizer steps. If you set it, `train.epochs` is ignored."""
     batch_size: Count = 16
-    """Sequences in an optimizer step, over all ranks. An epoch's last, short batch is trained."""
+    """The number of sequences in an optimizer step, over all processes. An epoch's last, short batch is kept."""
     lr: Positive | Auto = "auto"
-    """The peak. `auto` goes by the model's width: 1e-3 up to 576, 2e-4 at 4,096; times 2 for labels, 0.3 for an
-    embedder, and 0.1 for full fine-tuning."""
+    """The peak learning rate. `auto` is 1e-3 up to a hidden size of 576, and falls to 2e-4 at 4,096. That is multiplied
+    by 2 for labels, 0.3 for an embedder, and 0.1 for full fine-tuning."""
     schedule: Schedule = "linear"
-    """After the warm-up: `linear`, `cosine` or `constant`."""
+    """The learning-rate schedule after the warm-up: `linear`, `cosine` or `constant`."""
     warmup_steps: Annotated[int, Field(ge=0)] = 10
-    """The learning rate rises linearly, and peaks at this step."""
+    """The number of steps over which the learning rate rises linearly to its peak."""
     min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
     """The last step's learning rate, as a share of the peak."""
     betas: Annotated[tuple[Fraction, Fraction], Listed] = (0.9, 0.999)
@@ -207,87 +211,91 @@ class TrainConfig(Section):
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     """AdamW's weight decay."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
-    """`0` turns clipping off."""
+    """Gradients are clipped to this norm. `0` turns clipping off."""
     precision: Annotated[Precision | Auto, DtypeName] = "auto"
-    """`fp32` or `bf16`; `auto` follows `bf16.enabled` in `train.deepspeed`, or else is bf16 on a GPU that has it. The
-    adapter's weights and Adam's state are always fp32."""
+    """The compute precision, `fp32` or `bf16`. `auto` follows `bf16.enabled` in `train.deepspeed`, or else is bf16 on a
+    GPU that supports it and fp32 elsewhere. The adapter's weights and Adam's state are always fp32."""
     save_every: Count = 100
-    """Steps between checkpoints."""
+    """The number of steps between checkpoints."""
     save_every_minutes: Positive = 15.0
-    """Also save when this long has passed."""
+    """Also save a checkpoint when this many minutes have passed since the last one."""
     keep_checkpoints: Count = 3
-    """The latest so many stay on disk."""
+    """How many of the latest checkpoints to keep on disk."""
     stall_minutes: Annotated[float, Field(gt=0, le=100_000)] = 30.0
-    """Ranks that finish no step for this long, start-up included, are taken to hang. They are ended, and training
-    resumes from its checkpoint."""
+    """If no step finishes for this many minutes, start-up included, regraft assumes a hang. It ends the training
+    processes, and resumes from the last checkpoint."""
     ranks: Count | Auto = "auto"
-    """What the hostfile or the launcher gives; otherwise the visible GPUs, or 1. Any number works on a CPU."""
+    """The number of training processes. `auto` is what the hostfile or launcher gives, or else one for each visible
+    GPU, or 1 on a CPU, where any number works."""
     zero: Annotated[int, Field(ge=0, le=3)] | Auto = "auto"
-    """ZeRO stage 0 to 3. `auto` goes by the base's size and the devices."""
+    """The ZeRO stage, from 0 to 3. `auto` chooses by the size of the base model and the devices."""
     micro_batch_tokens: Count | Auto = "auto"
-    """`auto` goes by free memory. After running out of it, a run lowers any value."""
+    """The micro-batch size in tokens. `auto` chooses by free memory. If memory runs out, any value is lowered."""
     activation_checkpointing: bool | Auto = "auto"
-    """Likewise by free memory."""
+    """Recompute activations in the backward pass to save memory. `auto` does so if free memory is short."""
     compile: bool | Auto = "auto"
-    """Compile the blocks. `auto` does so on a GPU, for a run of over 2e16 FLOPs a rank, and never under stage 3."""
+    """Compile the transformer blocks. `auto` does so on a GPU if the run takes over 2e16 FLOPs in each process, but
+    never under ZeRO stage 3."""
     fast_path: bool = True
-    """Packed rows and shared prefixes, if the model passes the [start-up check](architecture.md#the-start-up-check)."""
+    """Pack rows without padding and compute shared prefixes once, if the model passes the
+    [start-up check](architecture.md#the-start-up-check)."""
     deepspeed: FreeForm | None = None
     """Your DeepSpeed JSON, as a file or a mapping. `"auto"` leaves a value to regraft. Batch sizes, optimizer,
-    scheduler, clipping and precision come from the keys above, and a contradiction is an error."""
+    scheduler, clipping and precision come from the other `train` keys, and contradicting those is an error."""
     hostfile: Text | None = None
-    """A file of `host slots=N` lines."""
+    """A DeepSpeed hostfile of `host slots=N` lines, to train on several machines."""
     tune: bool = False
-    """[Search](tuning.md#regraft-tune) for the fastest engine settings once, and train with them."""
+    """[Search](tuning.md#regraft-tune) for the fastest engine settings before training. Later runs reuse them."""
 
 
 class MergeConfig(Section):
-    """The [merged model](runs.md#merging). Changing this retrains nothing."""
+    """How the [merged model](runs.md#merging) is saved. Changing this does not repeat the training."""
 
     dtype: Annotated[Dtype | Auto, DtypeName] = "auto"
-    """`fp32`, `bf16` or `fp16`; `auto` is the precision of training."""
+    """The merged model's precision: `fp32`, `bf16` or `fp16`. `auto` is the precision of training."""
 
 
 class RetrainConfig(Section):
     """When a [scheduled run](scheduling.md#each-night) is skipped or stopped."""
 
     min_new_rows: Annotated[int, Field(ge=0)] = 0
-    """Skip the run until `data.train` has this many new rows. With `0`, any change counts."""
+    """Skip runs until this many new rows have arrived since the last training. With `0`, any change starts a run."""
     max_shrink: Annotated[float, Field(ge=0, le=1)] = 0.3
-    """Stop if a source has lost more than this share of its rows; `1` never stops."""
+    """Fail if a data source has lost more than this share of its rows since the last run. `1` turns this off."""
     force: bool = False
-    """Neither skip nor stop. Finished work is still reused."""
+    """Run even if nothing is new or a data source has shrunk. Finished work is still reused."""
 
 
 class TuneConfig(Section):
     """The [search](tuning.md#regraft-tune) for the fastest engine settings."""
 
     space: SpaceByKey = {}
-    """Choices for engine settings. Left out, whatever is on `auto`."""
+    """The values to try for each engine setting. By default, the settings that are on `auto` are searched."""
     steps: Count | Auto = "auto"
-    """Timed steps in a trial. `auto` is 3 to 20: enough for 200,000 tokens on a GPU, or 2,000 on a CPU."""
+    """The number of timed steps in a trial. `auto` is 3 to 20: enough for 200,000 tokens on a GPU, 2,000 on a CPU."""
     trial_minutes: Positive = 10.0
-    """After which a trial is ended."""
+    """The time limit for one trial, in minutes."""
     budget_minutes: Positive = 60.0
-    """For all trials together, also across a resume."""
+    """The time limit for all trials together, in minutes. Resuming the search does not reset it."""
     exhaustive: bool = False
-    """Try every valid, distinct combination, whatever the estimate says."""
+    """Try every valid, distinct combination, even those that are estimated not to fit in memory."""
 
 
 class SweepConfig(Section):
-    """The [search](tuning.md#regraft-sweep) for the best model. Only another winner retrains anything."""
+    """The [hyper-parameter search](tuning.md#regraft-sweep). The final model is retrained only if the winner
+    changes."""
 
     space: SpaceByKey = {}
-    """Choices and ranges, by config key. A sweep needs it."""
+    """The values or the range to try for each config key. A sweep needs it."""
     method: Literal["grid", "random", "tpe"] | Auto = "auto"
-    """`grid`, `random` or `tpe`."""
+    """How to pick trials: `grid`, `random` or `tpe`. `auto` is a grid if that fits in `sweep.trials`, or else TPE."""
     trials: Count | Auto = "auto"
-    """`auto` is 20, or all of a `grid`."""
+    """The number of trials. `auto` is 20, or every combination of a grid."""
     metric: Metric | None = None
-    """What selects on the validation rows, in place of `gate.metric`."""
+    """The metric that picks the winner on the validation rows. By default, `gate.metric`."""
     validation_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.1
-    """Of the training rows."""
+    """The share of the training rows that is set aside to score the trials."""
     stop_early: bool = True
-    """Whether weak trials are stopped before their last step."""
+    """Stop a trial early if it scores worse than the median of the finished ones."""
     parallel: Count | Auto = "auto"
-    """Trials at a time. `auto` is as many as the GPUs allow, or 1 on a CPU."""
+    """How many trials run at once. `auto` is as many as the GPUs allow, or 1 on a CPU."""
