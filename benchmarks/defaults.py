@@ -66,7 +66,7 @@ def regraft(*words: object, settings: dict[str, Any]) -> dict[str, Any]:
 def show(name: str, trials: Trials) -> None:
     config = scratch(f"{name}.yaml")
     config.write_text(json.dumps(trials.config | {"name": name}, default=str))
-    print(f"\n| {name} | Steps | Peak rate | {trials.metric} | Loss |\n|---|---|---|---|---|", flush=True)
+    print(f"\n| {name} | Steps | Peak learning rate | {trials.metric} | Loss |\n|---|---|---|---|---|", flush=True)
     for recipe in trials.recipes:
         settings = UNSCORED | {f"train.{key}": value for key, value in recipe.items()}
         plan, run = regraft("check", config, settings=settings)["plan"], regraft("run", config, settings=settings)

@@ -15,7 +15,7 @@ from regraft.config.schema.evaluation import GateConfig
 from regraft.evaluation.metrics import find_metric
 from regraft.evaluation.results import Outcome
 from regraft.gate.comparison import Interval, pair_rows, paired_bootstrap
-from regraft.gate.policy import weigh
+from regraft.gate.policy import compare_with_rival
 
 Random = np.random.Generator
 Answers = NDArray[np.bool_]
@@ -87,7 +87,7 @@ def _outcome(row: int, loss: float, tokens: int, reference: str, prediction: str
 def false_promotion_rate(metric: str, rows: int, trials: int) -> float:
     random, gate = np.random.default_rng(rows), GateConfig(metric=metric)
     pairs = (pair_rows(*equal_models(random, metric, rows), metric) for _ in range(trials))
-    return sum(weigh(gate, pair, "the champion").passed for pair in pairs) / trials
+    return sum(compare_with_rival(gate, pair, "the champion").passed for pair in pairs) / trials
 
 
 RULES: dict[str, Rule] = {

@@ -35,6 +35,6 @@ def measure(source: Path, count: int) -> str:
 
 
 if __name__ == "__main__":
-    print("| Rows | Processor, s | Peak, GiB |\n|---|---|---|")
+    print("| Rows | CPU time, s | Peak memory, GiB |\n|---|---|---|")
     for rows in sys.argv[2:] or (1_000, 100_000, 1_000_000):
         print(measure(Path(sys.argv[1]), int(rows)), flush=True)

@@ -15,7 +15,7 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 from pydantic import ValidationError
 
-from regraft.config.loading import Carried
+from regraft.config.loading import DeployedConfig
 from regraft.errors import InputError, suggest
 from regraft.flows.retraining import retrain
 from regraft.flows.searching import sweep, tune
@@ -36,7 +36,7 @@ _START_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class Placement:
+class DeploymentOptions:
     pool: str
     cron: str | None = None
     timezone: str = "UTC"
@@ -45,30 +45,30 @@ class Placement:
     flow: str = "retrain"
 
 
-def deploy(config: Carried, placement: Placement) -> dict[str, Any]:
-    schedules = [DeploymentScheduleCreate(schedule=_schedule(placement))] if placement.cron else []
-    if placement.flow == "sweep" and not config.content.get("sweep", {}).get("space"):
+def deploy(config: DeployedConfig, options: DeploymentOptions) -> dict[str, Any]:
+    schedules = [DeploymentScheduleCreate(schedule=_schedule(options))] if options.cron else []
+    if options.flow == "sweep" and not config.content.get("sweep", {}).get("space"):
         raise InputError("sweep.space is not set, so there is nothing to search. Give a key choices there.")
     require_own_server()
     with get_client(sync_client=True) as client:
-        pool = _read_pool(client, placement.pool)
-        variables = _job_variables(pool, placement.job_variables)
+        pool = _read_pool(client, options.pool)
+        variables = _job_variables(pool, options.job_variables)
         if pool.type != "process":
             _require_portable(config, pool, variables)
-        identity = _create(client, config, placement, variables, schedules)
-        ensure_automations(client, identity, title_of(placement.flow, config.name), _HEARTBEAT_SECONDS)
-    schedule = {"cron": placement.cron, "timezone": placement.timezone}
-    return {"deployment": f"{placement.flow}/{config.name}", "id": identity, "pool": pool.name, **schedule}
+        identity = _create(client, config, options, variables, schedules)
+        ensure_automations(client, identity, title_of(options.flow, config.name), _HEARTBEAT_SECONDS)
+    schedule = {"cron": options.cron, "timezone": options.timezone}
+    return {"deployment": f"{options.flow}/{config.name}", "id": identity, "pool": pool.name, **schedule}
 
 
 def _create(
     client: SyncPrefectClient,
-    config: Carried,
-    placement: Placement,
+    config: DeployedConfig,
+    options: DeploymentOptions,
     variables: dict[str, Any],
     schedules: list[DeploymentScheduleCreate],
 ) -> str:
-    flow = _FLOWS[placement.flow]
+    flow = _FLOWS[options.flow]
     one_at_a_time = ConcurrencyOptions(
         collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW, grace_period_seconds=_START_SECONDS
     )
@@ -78,9 +78,9 @@ def _create(
             config.name,
             description=flow.description,
             entrypoint=f"{flow.fn.__module__}.{flow.fn.__name__}",
-            parameters={"config": config.content, "overrides": {}, "resubmissions": placement.resubmissions},
+            parameters={"config": config.content, "overrides": {}, "resubmissions": options.resubmissions},
             parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
-            work_pool_name=placement.pool,
+            work_pool_name=options.pool,
             job_variables=variables,
             schedules=schedules,
             concurrency_limit=1,
@@ -91,13 +91,13 @@ def _create(
     return str(identity)
 
 
-def _schedule(placement: Placement) -> CronSchedule:
+def _schedule(options: DeploymentOptions) -> CronSchedule:
     try:
-        return CronSchedule(cron=str(placement.cron), timezone=placement.timezone)
+        return CronSchedule(cron=str(options.cron), timezone=options.timezone)
     except ValidationError as error:
         if error.errors()[0]["loc"] == ("timezone",):
-            raise InputError(f"--timezone: '{placement.timezone}' is unknown. Name one like Europe/Oslo.") from None
-        raise InputError(f"--cron: '{placement.cron}' is no schedule. Write five fields, as in '0 2 * * *'.") from None
+            raise InputError(f"--timezone: '{options.timezone}' is unknown. Name one like Europe/Oslo.") from None
+        raise InputError(f"--cron: '{options.cron}' is no schedule. Write five fields, as in '0 2 * * *'.") from None
 
 
 def _read_pool(client: SyncPrefectClient, name: str) -> WorkPool:
@@ -137,7 +137,7 @@ def _pool_variables(pool: WorkPool) -> dict[str, Any]:
     return {"env": {}} | {name: schema.get("default") for name, schema in properties.items()}
 
 
-def _require_portable(config: Carried, pool: WorkPool, variables: dict[str, Any]) -> None:
+def _require_portable(config: DeployedConfig, pool: WorkPool, variables: dict[str, Any]) -> None:
     where, defaults = f"The {pool.type} pool '{pool.name}' runs on other machines", _pool_variables(pool)
     for key, path in config.local_paths.items():
         raise InputError(

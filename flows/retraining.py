@@ -57,10 +57,10 @@ def retrain(
         take_turn(resubmissions)
         resolved = resolve_config(config or {}, configs or [], overrides or {})
         with scope.of(resolved):
-            return carry_out(resolved, scope.debug_log).model_dump(mode="json")
+            return run_pipeline(resolved, scope.debug_log).model_dump(mode="json")
 
 
-def carry_out(config: Config, debug_log: DebugLog) -> Result:
+def run_pipeline(config: Config, debug_log: DebugLog) -> Result:
     inputs = read_data(config)
     if earlier := find_nothing_new(inputs):
         return record_skip(config, earlier)
@@ -90,7 +90,7 @@ def _retrain(inputs: RunInputs, debug_log: DebugLog) -> Result:
         merge(run)
         decision = None
         while decision is None:  # until the champion stays the same throughout
-            contest = find_champion(run)
-            evaluate(run, contest)
-            decision = promote(run, contest, tracker)
+            comparison = find_champion(run)
+            evaluate(run, comparison)
+            decision = promote(run, comparison, tracker)
         return record_result(run, inputs.request, decision, tracker)

@@ -5,7 +5,7 @@ from typing import Any
 from prefect import flow
 
 from regraft.config.search_space import with_choices
-from regraft.flows.retraining import carry_out, plan
+from regraft.flows.retraining import plan, run_pipeline
 from regraft.search.tune import tune_of
 from regraft.tasks.deployed import RESUBMISSIONS, take_turn
 from regraft.tasks.inputs import read_data, resolve_config
@@ -69,5 +69,5 @@ def sweep(
             planned = prepare_validation(resolved)
             scope.debug_log.keep_in(planned.search.folder)
             selection = run_trials(planned, again)
-            winner = carry_out(with_choices(resolved, selection.best["settings"]), scope.debug_log)
+            winner = run_pipeline(with_choices(resolved, selection.best["settings"]), scope.debug_log)
             return record_sweep(planned, selection, winner).model_dump(mode="json")

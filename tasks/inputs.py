@@ -6,7 +6,7 @@ from typing import Any
 from prefect.runtime import flow_run
 
 from regraft.config import Config
-from regraft.config.loading import load_carried_config
+from regraft.config.loading import load_deployed_config
 from regraft.models.base import fetch_weights, record_folder
 from regraft.runs.result import Result
 from regraft.runs.resume import restore_resume_point
@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 
 @regraft_task
-def resolve_config(carried: dict[str, Any], files: list[str], overrides: dict[str, Any]) -> Config:
-    return load_carried_config(carried, files, overrides)
+def resolve_config(deployed: dict[str, Any], files: list[str], overrides: dict[str, Any]) -> Config:
+    return load_deployed_config(deployed, files, overrides)
 
 
 @regraft_task

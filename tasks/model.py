@@ -8,7 +8,7 @@ from regraft.evaluation.runner import ensure_evaluated
 from regraft.gate.policy import Decision
 from regraft.lora.files import describe_loss, read_start
 from regraft.lora.jobs import PARAMETER_COUNTS, ParameterCounts, ensure_initial_adapter
-from regraft.registry.promotion import Contest, open_contest, promote_if_better
+from regraft.registry.promotion import Comparison, plan_comparison, promote_if_better
 from regraft.runs.mirror import Mirror
 from regraft.runs.result import Result
 from regraft.runs.run import Run, ensure_merged
@@ -58,6 +58,7 @@ def train(run: Run, tracker: Tracker, mirror: Mirror | None) -> None:
 
 @regraft_task
 def find_latest_checkpoint(run: Run) -> None:
+    """And copies its adapter to `adapter/`."""
     note_reuse(ensure_final_adapter(run.folder.checkpoints, run.plan.steps, run.folder.adapter))
 
 
@@ -67,20 +68,20 @@ def merge(run: Run) -> None:
 
 
 @regraft_task
-def find_champion(run: Run) -> Contest:
-    contest = open_contest(run.candidate)
-    log.info("Champion: %s.", contest.champion.title if contest.champion else "none yet")
-    return contest
+def find_champion(run: Run) -> Comparison:
+    comparison = plan_comparison(run.candidate)
+    log.info("Champion: %s.", comparison.champion.title if comparison.champion else "none yet")
+    return comparison
 
 
 @regraft_task
-def evaluate(run: Run, contest: Contest) -> None:
-    note_reuse(ensure_evaluated(contest.eval_models, run.eval_sets, run.folder.eval))
+def evaluate(run: Run, comparison: Comparison) -> None:
+    note_reuse(ensure_evaluated(comparison.eval_models, run.eval_sets, run.folder.eval))
 
 
 @regraft_task
-def promote(run: Run, contest: Contest, tracker: Tracker) -> Decision | None:
-    decision = promote_if_better(run.candidate, contest, tracker.run_id)
+def promote(run: Run, comparison: Comparison, tracker: Tracker) -> Decision | None:
+    decision = promote_if_better(run.candidate, comparison, tracker.run_id)
     if decision is None:
         log.info("The registry changed during the evaluation, so the candidate is compared again.")
     else:

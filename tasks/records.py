@@ -37,7 +37,7 @@ from regraft.tracking.tracker import (
     Tracker,
     flatten,
     has_told_of,
-    remember_answer,
+    remember_decision,
     remember_parents,
     remember_resume_point,
 )
@@ -86,7 +86,7 @@ def record_result(run: Run, request: Request, decision: Decision, tracker: Track
     write_atomically(run.folder.report, render_report(run, result))
     log_result(run, result, tracker)
     _announce(run.config.name, result)
-    remember_answer(tracker, request, latest.number if latest else 0)
+    remember_decision(tracker, request, latest.number if latest else 0)
     tracker.end("FINISHED")
     return result
 
@@ -144,8 +144,8 @@ class FlowScope:
 
 
 @contextmanager
-def flow_scope(carried: dict[str, Any] | None) -> Iterator[FlowScope]:
-    name = str((carried or {}).get("name", "regraft"))
+def flow_scope(deployed: dict[str, Any] | None) -> Iterator[FlowScope]:
+    name = str((deployed or {}).get("name", "regraft"))
     scope, prefect_log = FlowScope(name, DebugLog()), APILogHandler(logging.INFO)
     prefect_log.setFormatter(RedactingFormatter())
     token = reused_tasks.set({})

@@ -57,7 +57,7 @@ class Command:
     def failure(self):
         """Its exit status and its message."""
         list(self.ended_stages())
-        return self.process.wait(), "".join(self.log).rpartition("\nError: ")[2]
+        return self.process.wait(), "".join(self.log).rpartition("Error: ")[2]
 
     def reach(self, stage):
         """Returns as that stage ends."""

@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 import yaml
+from pydantic import BaseModel
 
 import regraft  # before any other library, since it switches their telemetry off
 from regraft.system.environment import collect_seldom
@@ -191,29 +192,29 @@ def train(inline_jobs, one_rank_world):
     from regraft.training.checkpoints import ensure_final_adapter
     from regraft.training.launch import ensure_trained
 
-    def carry_out(run, on_step=lambda step: None):
+    def run_pipeline(run, on_step=lambda step: None):
         ensure_initial_adapter(run.adapter_job)
         ensure_trained(run.train_job, on_step)
         ensure_final_adapter(run.folder.checkpoints, run.plan.steps, run.folder.adapter)
         return run
 
-    return carry_out
+    return run_pipeline
 
 
 @pytest.fixture
 def finish(train):
     """Takes a planned run as far as its evaluation."""
     from regraft.evaluation.runner import ensure_evaluated
-    from regraft.registry.promotion import open_contest
+    from regraft.registry.promotion import plan_comparison
     from regraft.runs.run import ensure_merged
 
-    def carry_out(run):
+    def run_pipeline(run):
         ensure_merged(train(run))
-        contest = open_contest(run.candidate)
+        contest = plan_comparison(run.candidate)
         ensure_evaluated(contest.eval_models, run.eval_sets, run.folder.eval)
         return contest
 
-    return carry_out
+    return run_pipeline
 
 
 @pytest.fixture
@@ -358,3 +359,16 @@ def plan_embedder(plan, encoder):
         return plan(None if "data__train" in overrides else rows or topic_rows(22), **settings)
 
     return prepare
+
+
+@pytest.fixture(autouse=True)
+def strict_copies(monkeypatch):
+    """pydantic takes any key for `update`, and mypy cannot see one that a renamed field has left behind."""
+    copy = BaseModel.model_copy
+
+    def model_copy(self, *, update=None, deep=False):
+        if type(self).__module__.startswith("regraft."):
+            assert set(update or ()) <= set(type(self).model_fields)
+        return copy(self, update=update, deep=deep)
+
+    monkeypatch.setattr(BaseModel, "model_copy", model_copy)

@@ -42,7 +42,7 @@ def save_sentence_model(folder, pooling="mean", normalize=True, include_prompt=T
 
     body = modules.Transformer(str(save_encoder(folder, tokenizer=tokenizer)), max_seq_length=LIMIT)
     parts = [body, modules.Pooling(32, pooling, include_prompt), *[modules.Normalize()] * normalize]
-    SentenceTransformer(modules=parts, **settings).save(str(folder), create_model_metadata=False)
+    SentenceTransformer(modules=parts, **settings).save(str(folder), create_model_card=False)
     return folder
 
 

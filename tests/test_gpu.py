@@ -7,7 +7,7 @@ import torch
 
 from regraft.evaluation.results import EvalFolder
 from regraft.forward.attention import Bidirectional, Varlen, lay_out
-from regraft.forward.packing import grow_tree, side_by_side
+from regraft.forward.packing import build_prefix_tree, side_by_side
 from regraft.lora.jobs import ensure_initial_adapter
 from regraft.lora.lookup import LoadOptions
 from regraft.registry.lookup import locate
@@ -50,14 +50,14 @@ def assert_follows_fp32(run, base=None):
 
 @pytest.mark.parametrize("window", [None, 45])
 def test_the_flash_kernel_gives_each_row_its_own_attention(window):
-    tree = grow_tree(rows_with_prefixes())
+    tree = build_prefix_tree(rows_with_prefixes())
     assert_each_row_attends_alone(Varlen.of(tree), tree, (64, 64), window, torch.bfloat16, GPU, scale=0.1)
 
 
 @pytest.mark.parametrize("is_encoder", [False, True])
 @pytest.mark.parametrize("widths", [widths for widths, _ in WIDTHS.values()], ids=WIDTHS)
 def test_heads_of_every_width(widths, is_encoder):
-    tree = (side_by_side if is_encoder else grow_tree)(rows_with_prefixes())
+    tree = (side_by_side if is_encoder else build_prefix_tree)(rows_with_prefixes())
     layout = (Bidirectional.of if is_encoder else lay_out)(tree, GPU, torch.bfloat16)
     assert_each_row_attends_alone(layout, tree, widths, None, torch.bfloat16, GPU)
 

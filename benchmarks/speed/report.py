@@ -17,7 +17,7 @@ class Match(Record):
 
 
 def table(matches: list[Match]) -> str:
-    header = "| Workload | Peer | Ratio | Tokens/s | Wall, s | Peak, GiB | Final loss |"
+    header = "| Workload | Peer | Speed-up | Tokens/s | Wall time, s | Peak memory, GiB | Final loss |"
     return "\n".join([header, "|---" * 7 + "|", *map(row, matches)])
 
 

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.text import Text
 
 import regraft
-from regraft.cli import adapter, first_steps, models, operations, registry, training
+from regraft.cli import adapter, init_and_check, models, operations, registry, training
 from regraft.cli.adapter import TOOLS
 from regraft.cli.common import json_argument, loading_arguments
 from regraft.errors import InputError, RegraftError, explain_full_disk
@@ -26,7 +26,7 @@ from regraft.system.progress import console
 
 _OVERRIDES = "Any config key can be overridden, as in --train.lr=1e-4. Later files win, and overrides win over files."
 _Commands = dict[str, argparse.ArgumentParser]
-_GROUPS = first_steps, training, models, adapter, registry, operations
+_GROUPS = init_and_check, training, models, adapter, registry, operations
 COMMANDS = {command.name: command for group in _GROUPS for command in group.COMMANDS}
 _QUIET_LIBRARIES = {
     "MLFLOW_LOGGING_LEVEL": "ERROR",

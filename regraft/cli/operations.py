@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from regraft.cli.common import Command, Output, config_arguments, count_argument
-from regraft.config.loading import carry_config, load_config_without_training
+from regraft.config.loading import config_to_deploy, load_config_without_training
 
 log = logging.getLogger(__name__)
 
@@ -49,14 +49,14 @@ def _assignment(text: str) -> tuple[str, str]:
 
 
 def deploy(arguments: Namespace) -> Output:
-    config = carry_config(arguments.configs, arguments.overrides)
+    config = config_to_deploy(arguments.configs, arguments.overrides)
     from regraft.flows import deploying
 
     variables = job_variables(arguments.job_variable)
-    placement = deploying.Placement(
+    options = deploying.DeploymentOptions(
         arguments.pool, arguments.cron, arguments.timezone, variables, arguments.resubmissions, arguments.flow
     )
-    document = deploying.deploy(config, placement)
+    document = deploying.deploy(config, options)
     return Output(document, _show_deployment(document))
 
 

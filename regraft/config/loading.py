@@ -42,12 +42,12 @@ _LIST_ITEMS: dict[Key, tuple[str, list[type[Section]]]] = {
 
 def load_config(files: Files = (), overrides: Mapping[str, Any] | None = None) -> Config:
     """Later files win over earlier ones, and overrides, such as `{"train.lr": 1e-4}`, win over all files."""
-    return load_carried_config({}, files, overrides or {})
+    return load_deployed_config({}, files, overrides or {})
 
 
-def load_carried_config(carried: dict[str, Any], files: Files, overrides: Mapping[str, Any]) -> Config:
-    """`carried` is a whole config, as a deployment holds it. It is the lowest layer."""
-    config = _validate(_keep_winners([*mapping_settings(carried, "the parameter 'config'"), *layer(files, overrides)]))
+def load_deployed_config(deployed: dict[str, Any], files: Files, overrides: Mapping[str, Any]) -> Config:
+    """`deployed` is a whole config, as a deployment holds it. It is the lowest layer."""
+    config = _validate(_keep_winners([*mapping_settings(deployed, "the parameter 'config'"), *layer(files, overrides)]))
     if config.data.train is None:
         raise InputError(_not_set("data.train"))
     return config
@@ -69,7 +69,7 @@ def layer(files: Files, overrides: Mapping[str, Any], deferred: bool = False) ->
 
 def validate_deferred(settings: list[Setting]) -> None:
     """Finds all that is wrong, except in values that wait for a variable."""
-    waiting = {setting.key for setting in settings if setting.is_waiting}
+    waiting = {setting.key for setting in settings if setting.is_unresolved}
     try:
         Config.model_validate(nest(settings))
     except ValidationError as error:
@@ -163,14 +163,14 @@ def _demand(error: ErrorDetails) -> str:
 
 
 @dataclass(frozen=True)
-class Carried:
+class DeployedConfig:
     name: str
     content: dict[str, Any]
     local_paths: dict[str, str]
     """By key, a path that only this machine may have."""
 
 
-def carry_config(files: Files, overrides: Mapping[str, Any]) -> Carried:
+def config_to_deploy(files: Files, overrides: Mapping[str, Any]) -> DeployedConfig:
     settings = [_with_template_read(setting) for setting in layer(files, overrides, deferred=True)]
     # The name also names the deployment, so it cannot wait for a worker.
     settings = [replace(s, written=replace(s, deferred=False).value) if s.key == ("name",) else s for s in settings]
@@ -180,12 +180,12 @@ def carry_config(files: Files, overrides: Mapping[str, Any]) -> Carried:
     content = nest([replace(setting, written=_typed(setting)) for setting in settings])
     name = str(content.get("name", Config.model_fields["name"].default))
     paths = {".".join(setting.key): path for setting in settings for path in local_paths(setting)}
-    return Carried(name, json.loads(json.dumps(content)), paths)
+    return DeployedConfig(name, json.loads(json.dumps(content)), paths)
 
 
 def _with_template_read(setting: Setting) -> Setting:
     path = setting.written
-    if setting.key != ("data", "chat_template") or not any(local_paths(setting)) or setting.is_waiting:
+    if setting.key != ("data", "chat_template") or not any(local_paths(setting)) or setting.is_unresolved:
         return setting
     try:
         return replace(setting, written=escape_references(read_text(user_path(path))))

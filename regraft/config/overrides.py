@@ -40,7 +40,7 @@ class Setting:
         return map_text(self.written, self.expand)
 
     @property
-    def is_waiting(self) -> bool:
+    def is_unresolved(self) -> bool:
         """Whether its value cannot be known on this machine."""
         return self.deferred and any(not found["escaped"] for found in REFERENCE.finditer(json.dumps(self.written)))
 
@@ -68,7 +68,7 @@ def escape_references(text: str) -> str:
     return REFERENCE.sub(lambda reference: f"${reference[0]}", text)
 
 
-def anchor_paths(setting: Setting) -> Setting:
+def resolve_paths(setting: Setting) -> Setting:
     """Makes relative paths absolute, while it is still known which file named them."""
     anchored = _ANCHORS.get(keys.generic(keys.meant(setting.key)))
     if anchored is None:
@@ -211,12 +211,12 @@ def _split(setting: Setting, file: str | None) -> Iterator[Setting]:
             inner = keys.from_dotted(".".join(inner)) if inner[:2] in keys.SPACES else inner
             _require_known(inner, origin)
             yield from _split(replace(setting, key=inner, written=item, origin=origin), file)
-    elif key == ("train", "deepspeed") and isinstance(written, str) and not setting.is_waiting:
+    elif key == ("train", "deepspeed") and isinstance(written, str) and not setting.is_unresolved:
         yield from file_settings(setting.folder / user_path(setting.value), key, setting.deferred)
     elif keys.generic(key) == A_SET and isinstance(written, str | list):
-        yield anchor_paths(replace(setting, key=(*key, "path")))
+        yield resolve_paths(replace(setting, key=(*key, "path")))
     else:
-        yield anchor_paths(setting)
+        yield resolve_paths(setting)
 
 
 def _split_space(setting: Setting, file: str | None) -> Iterator[Setting]:
@@ -234,7 +234,7 @@ def _split_space(setting: Setting, file: str | None) -> Iterator[Setting]:
     elif keys.is_section(meant):
         raise InputError(f"{setting.origin}: {'.'.join(setting.key)} is a section. Put keys with choices under it.")
     elif within or written is not None:
-        yield anchor_paths(setting)
+        yield resolve_paths(setting)
 
 
 def _origin_of(name: str, mapping: Setting, file: str | None) -> str:

@@ -71,9 +71,9 @@ class Layout:
         self._completion = Template(prompt_format.completion or "{completion}", f"{section}.completion")
         self._text = Template(prompt_format.text or "{text}", f"{section}.text")
 
-    def read(self, fields: Fields, shield: Callable[[Any], Any] = lambda value: value) -> Sample:
-        """`shield` is applied to the row's own text, and not to the templates around it."""
-        fields = shield(fields)
+    def read(self, fields: Fields, escape: Callable[[Any], Any] = lambda value: value) -> Sample:
+        """`escape` is applied to the row's own text, and not to the templates around it."""
+        fields = escape(fields)
         if self._format.task == "text":
             return Document(self._text.values(fields), self._text.render(fields), **fields.get(PASSAGE, {}))
         fields = fields if self._format.prompt else with_plain_names(fields)
@@ -81,7 +81,7 @@ class Layout:
         if layout not in ("pair", "alpaca", "chat"):
             raise _unrecognised(fields, self._format.task)
         if self._format.task == "chat":
-            return self._chat(fields, layout, shield)
+            return self._chat(fields, layout, escape)
         if layout == "chat" or (layout == "alpaca" and (fields.get("history") or fields.get("system"))):
             raise RowError("this row is a conversation, but the task is 'completion'. Set task: chat")
         return self._pair(fields) if layout == "pair" else _alpaca_pair(fields, ending="\n\n")
@@ -96,9 +96,9 @@ class Layout:
             inputs = [text for text in reversed(inputs) if text]
         return Pair(inputs, self._prompt.render(fields), self._completion.render(fields))
 
-    def _chat(self, fields: Fields, layout: str, shield: Callable[[Any], Any]) -> Chat:
+    def _chat(self, fields: Fields, layout: str, escape: Callable[[Any], Any]) -> Chat:
         if layout == "chat":
-            messages = shield(_conversation(fields))  # again, since JSON held in a string can hide text in escapes
+            messages = escape(_conversation(fields))  # again, since JSON held in a string can hide text in escapes
             inputs, own_texts = _opening(messages), list(map(_whole_text, messages))
         else:
             pair = self._pair(fields) if layout == "pair" else _alpaca_pair(fields, ending="")
@@ -111,7 +111,7 @@ class Layout:
         if system and not any(message["role"] == "system" for message in messages[:1]):
             messages = [{"role": "system", "content": system}, *messages]
             own_texts.insert(0, as_text(extras.get("system")))
-        return Chat(inputs, messages, shield(read_tools(extras.get("tools") or extras.get("functions"))), own_texts)
+        return Chat(inputs, messages, escape(read_tools(extras.get("tools") or extras.get("functions"))), own_texts)
 
 
 def _whole_text(message: Message) -> str:

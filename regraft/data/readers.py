@@ -95,7 +95,8 @@ def read_rows(path: Path, suffix: str, label: str, encoding: str | None = None) 
         yield from reader(File(path, label, encoding))
     except UnicodeError as error:
         raise InputError(
-            f"{label} is not text in one encoding: {first_line(error)}. Save it as UTF-8, or set data.encoding."
+            f"{label} is not text in one encoding: {first_line(error)}. "
+            "Save it as UTF-8 or, in a config, set data.encoding."
         ) from None
     except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
         raise InputError(f"{label} is not a whole {suffix} file: {first_line(error)}. Export it again.") from None

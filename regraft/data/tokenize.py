@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 UNTRAINED = -100
 # A Unicode noncharacter, set inside a special token's spelling so that the tokenizer no longer finds it.
-_SHIELD = "\ufdd0"
+_ESCAPE_MARK = "\ufdd0"
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Encoded:
     prompt_hashes: list[int] = field(default_factory=list)
     """One for each trained answer, by which the same prompt is recognised in another row."""
     label_bytes: int = 0
-    """The size of the trained text in UTF-8. A EOS token counts as one byte."""
+    """The size of the trained text in UTF-8. An EOS token counts as one byte."""
     truncated: bool = False
     uses_tools: bool = False
     has_special_text: bool = False
@@ -79,16 +79,16 @@ class TextCodec:
         self.start_ids: list[int] = framed[: framed.index(bare[0])] if bare and bare[0] in framed else []
         """What the tokenizer puts before a prompt at inference, such as a BOS token."""
 
-    def shield(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         """Marks special-token text in a row's values, so that `encode` keeps it as text."""
-        return map_text(value, lambda text: self._special.sub(self._shielded, text))
+        return map_text(value, lambda text: self._special.sub(self._escaped, text))
 
     def encode(self, text: str) -> list[int]:
-        if _SHIELD not in text:
+        if _ESCAPE_MARK not in text:
             return self._encode(text)
         ids: list[int] = []
         for number, piece in enumerate(self._special.split(text)):
-            ids += self._encode(unshield(piece), split_special_tokens=number % 2 == 0)
+            ids += self._encode(unescape(piece), split_special_tokens=number % 2 == 0)
         return ids
 
     def encode_after(self, before: str, text: str) -> list[int]:
@@ -110,12 +110,12 @@ class TextCodec:
         )
         return ids
 
-    def _shielded(self, token: re.Match[str]) -> str:
-        return token[0] if token[0] in self._own_tokens else token[0][0] + _SHIELD + token[0][1:]
+    def _escaped(self, token: re.Match[str]) -> str:
+        return token[0] if token[0] in self._own_tokens else token[0][0] + _ESCAPE_MARK + token[0][1:]
 
 
-def unshield(text: str) -> str:
-    return text.replace(_SHIELD, "")
+def unescape(text: str) -> str:
+    return text.replace(_ESCAPE_MARK, "")
 
 
 class Encoder:
@@ -135,7 +135,7 @@ class Encoder:
     def encode(self, row: Row) -> Encoded:
         try:
             raw = self.layout.read(row.fields)
-            sample = raw if self._format.allow_special_tokens else self.layout.read(row.fields, self.codec.shield)
+            sample = raw if self._format.allow_special_tokens else self.layout.read(row.fields, self.codec.escape)
             return replace(self._encode(sample), has_special_text=sample != raw)
         except RowError as error:
             raise row.error(error) from None
@@ -177,7 +177,7 @@ class Encoder:
         answer = self.codec.encode_after(pair.prompt, pair.completion)
         if answer[-1:] != [self._eos]:
             answer.append(self._eos)
-        question = Question(prompt, unshield(pair.completion), len(answer))
+        question = Question(prompt, unescape(pair.completion), len(answer))
         return Encoded(
             [EMPTY.followed_by(prompt, answer[:room])],
             question,
@@ -218,18 +218,18 @@ class Encoder:
                 )
             text = whole[len(prompt) :].removesuffix(template.trailer)
             answer = self.codec.encode_after(prompt, text)
-            reference = unshield(text.removesuffix(template.end_of_turn_token or ""))
+            reference = unescape(text.removesuffix(template.end_of_turn_token or ""))
             calls = len(message.get("tool_calls", []))
             yield index, Question(self.codec.encode(prompt), reference, len(answer), calls), answer
 
 
 def _prompt_hash(texts: Iterable[str]) -> int:
     """Of the row's own words, so that a prompt is recognised under any tokenizer, template or layout."""
-    return short_hash(unshield(" ".join(texts)).split())
+    return short_hash(unescape(" ".join(texts)).split())
 
 
 def _bytes(text: str) -> int:
-    return len(unshield(text).encode())
+    return len(unescape(text).encode())
 
 
 def _add_turn(examples: list[Example], prompt: list[int], answer: list[int]) -> None:

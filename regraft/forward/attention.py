@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import varlen
 
-from regraft.forward.packing import Tree
+from regraft.forward.packing import PrefixTree
 
 _WIDEST_HEAD, _WIDTH_STEP = 256, 8
 _GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
@@ -78,19 +78,19 @@ def _moved(value: Any, device: torch.device) -> Any:
     return (value.pin_memory() if is_upload else value).to(device, non_blocking=is_upload)
 
 
-class Layout(OnDevice):
+class AttentionLayout(OnDevice):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         raise NotImplementedError
 
 
-def lay_out(tree: Tree, device: torch.device, dtype: torch.dtype) -> Layout:
+def lay_out(tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> AttentionLayout:
     if has_kernel(device, dtype):
         return Varlen.of(tree)
     return Tiles.of(tree) if tree.positions.max() < _LONGEST_TILED else Branches.of(tree)
 
 
 @dataclass(frozen=True)
-class Tiles(Layout):
+class Tiles(AttentionLayout):
     """Equal runs of the pack, as one batch. Depth first, a tile sees only itself and its first token's ancestors."""
 
     keys: Tensor
@@ -98,7 +98,7 @@ class Tiles(Layout):
     """[tiles, 1, queries, keys]: how far back in the query's row the key lies, or -1 if it is not in that row."""
 
     @classmethod
-    def of(cls, tree: Tree) -> Self:
+    def of(cls, tree: PrefixTree) -> Self:
         last_descendants, paths = np.empty(len(tree), np.int64), []
         for path, added in tree.branches:
             last_descendants[path] = path[-1]
@@ -126,7 +126,7 @@ class Tiles(Layout):
 
 
 @dataclass(frozen=True)
-class Varlen(Layout):
+class Varlen(AttentionLayout):
     """For the flash kernel: each branch's own queries against its whole row's keys, with the ends aligned."""
 
     branches: "Branches"
@@ -137,7 +137,7 @@ class Varlen(Layout):
     longest: int
 
     @classmethod
-    def of(cls, tree: Tree) -> Self:
+    def of(cls, tree: PrefixTree) -> Self:
         branches = Branches.of(tree)
         counts = branches.query_counts, branches.key_counts
         starts = (torch.tensor(np.cumsum([0, *own]), dtype=torch.int32) for own in counts)
@@ -152,7 +152,7 @@ class Varlen(Layout):
 
 
 @dataclass(frozen=True)
-class Branches(Layout):
+class Branches(AttentionLayout):
     """The same as `Varlen`, with one ordinary call for each branch."""
 
     keys: Tensor
@@ -160,7 +160,7 @@ class Branches(Layout):
     key_counts: list[int]
 
     @classmethod
-    def of(cls, tree: Tree) -> Self:
+    def of(cls, tree: PrefixTree) -> Self:
         paths, added = zip(*tree.branches, strict=True)
         return cls(torch.from_numpy(np.concatenate(paths)), list(added), list(map(len, paths)))
 
@@ -212,7 +212,7 @@ class _Gather(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class Bidirectional(Layout):
+class Bidirectional(AttentionLayout):
     runs: list[tuple[int, int]]
     """Neighbours of one length, which are one batch without any copy: how many, and that length."""
     longest: int
@@ -220,7 +220,7 @@ class Bidirectional(Layout):
     """For the flash kernel, where there is one."""
 
     @classmethod
-    def of(cls, tree: Tree, device: torch.device, dtype: torch.dtype) -> Self:
+    def of(cls, tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> Self:
         lengths = [length for _, length in tree.branches]
         starts = torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32) if has_kernel(device, dtype) else None
         return cls([(len(list(run)), length) for length, run in groupby(lengths)], max(lengths), starts)

@@ -17,7 +17,7 @@ _SHARED_TOKENS_PER_OWN = 8
 
 
 @dataclass(frozen=True)
-class Tree:
+class PrefixTree:
     input_ids: Ids
     positions: Ids
     paths: list[Ids]
@@ -29,7 +29,7 @@ class Tree:
         return len(self.input_ids)
 
 
-def grow_tree(rows: Sequence[Row], share: bool = True) -> Tree:
+def build_prefix_tree(rows: Sequence[Row], share: bool = True) -> PrefixTree:
     paths: dict[int, Ids] = {}
     input_ids: list[int] = []
     positions: list[int] = []
@@ -41,15 +41,17 @@ def grow_tree(rows: Sequence[Row], share: bool = True) -> Tree:
             branches.append((path, len(added)))
             input_ids += added
             positions += range(shared, len(path))
-    return Tree(np.array(input_ids), np.array(positions), [paths[number] for number in range(len(rows))], branches)
+    return PrefixTree(
+        np.array(input_ids), np.array(positions), [paths[number] for number in range(len(rows))], branches
+    )
 
 
-def side_by_side(rows: Sequence[Row]) -> Tree:
+def side_by_side(rows: Sequence[Row]) -> PrefixTree:
     """In the order given, and with nothing shared."""
     lengths = list(map(len, rows))
     paths = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
     positions = np.concatenate([np.arange(length) for length in lengths])
-    return Tree(np.concatenate(rows), positions, paths, list(zip(paths, lengths, strict=True)))
+    return PrefixTree(np.concatenate(rows), positions, paths, list(zip(paths, lengths, strict=True)))
 
 
 def split_into_packs(

@@ -19,8 +19,8 @@ from transformers import AttentionInterface
 
 from regraft.data.tokenize import UNTRAINED, Example
 from regraft.forward import packing
-from regraft.forward.attention import Bidirectional, Layout, OnDevice, UnpackableError, lay_out
-from regraft.forward.packing import Row, Tree, grow_tree
+from regraft.forward.attention import AttentionLayout, Bidirectional, OnDevice, UnpackableError, lay_out
+from regraft.forward.packing import PrefixTree, Row, build_prefix_tree
 from regraft.models.loading import Model, without_peft
 
 _NAME = "regraft_packed"
@@ -35,10 +35,10 @@ Item_contra = TypeVar("Item_contra", contravariant=True)
 class Pack(OnDevice):
     input_ids: Tensor
     positions: Tensor
-    layout: Layout
+    layout: AttentionLayout
 
     @classmethod
-    def of(cls, tree: Tree, model: Model, bidirectional: bool = False) -> "Pack":
+    def of(cls, tree: PrefixTree, model: Model, bidirectional: bool = False) -> "Pack":
         positions = tree.positions + (_first_position(model) if bidirectional else 0)
         tensors = torch.from_numpy(tree.input_ids)[None], torch.from_numpy(positions)[None]
         return cls(*tensors, (Bidirectional.of if bidirectional else lay_out)(tree, model.device, model.dtype))
@@ -57,7 +57,7 @@ class LabelledPack(OnDevice):
 
     @classmethod
     def of(cls, examples: Sequence[Example], model: Model, share: bool = True) -> "LabelledPack":
-        tree = grow_tree(list(map(context_of, examples)), share)
+        tree = build_prefix_tree(list(map(context_of, examples)), share)
         targets = np.concatenate(
             [example.labels[1 : len(path) + 1] for example, path in zip(examples, tree.paths, strict=True)]
         )

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from regraft.data.tokenize import EMPTY, Example
 from regraft.errors import first_line, is_out_of_memory
-from regraft.forward.attention import Layout, UnpackableError
-from regraft.forward.packing import Row, grow_tree
+from regraft.forward.attention import AttentionLayout, UnpackableError
+from regraft.forward.packing import Row, build_prefix_tree
 from regraft.forward.paths import Pack, taking_packs
 from regraft.models.loading import Model, without_peft
 
@@ -33,7 +33,7 @@ def rows_to_compare(longest: Row, other: Row) -> list[Example]:
 
 
 def explained(test: Callable[[], str | None]) -> str | None:
-    """A test's reason to fall back. An architecture can refuse packs in any way, so an error is one too."""
+    """The fallback reason that `test` finds. An architecture can refuse packs in any way, so an error is one too."""
     try:
         return test()
     except UnpackableError as error:
@@ -59,8 +59,8 @@ def packing_fallback_reason(model: Model, examples: Sequence[TokenRow], bidirect
 
 
 @dataclass(frozen=True)
-class _Watched(Layout):
-    inner: Layout
+class _Watched(AttentionLayout):
+    inner: AttentionLayout
     windows: set[int | None] = field(default_factory=set)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -69,7 +69,7 @@ class _Watched(Layout):
 
 
 def _probe(model: Model, examples: Sequence[TokenRow], bidirectional: bool) -> str | None:
-    tree = grow_tree([example.input_ids[-8:] for example in examples[-2:]], share=False)
+    tree = build_prefix_tree([example.input_ids[-8:] for example in examples[-2:]], share=False)
     pack = Pack.of(tree, model, bidirectional).to(model.device)
     watched = _Watched(pack.layout)
     if _rows_leak(model, replace(pack, layout=watched), second_start=tree.branches[0][1]) or not watched.windows:

@@ -50,11 +50,11 @@ class Interval:
 
 
 def paired_bootstrap(
-    candidate: Numbers, rival: Numbers, metric: Metric, confidence: float, fear_the_worst: bool = False
+    candidate: Numbers, rival: Numbers, metric: Metric, confidence: float, conservative: bool = False
 ) -> Interval:
     """Takes each model's statistics, one line for each group. The same groups in any order give the same interval.
 
-    "Not much worse" can be false through rare, total failures that no row happens to show. So with `fear_the_worst`,
+    "Not much worse" can be false through rare, total failures that no row happens to show. So with `conservative`,
     the lower bound also allows for an imagined group that loses the metric's whole span.
     """
     width, groups = candidate.shape[1], len(candidate)
@@ -76,7 +76,7 @@ def paired_bootstrap(
     def bounds(weights: Numbers, extra: Numbers) -> tuple[Numbers, Numbers]:
         drawn = weights @ kinds
         lows = gain(drawn + extra * loss)
-        if fear_the_worst and metric.span:
+        if conservative and metric.span:
             share = extra[:, 0] / (extra[:, 0] + weights.sum(axis=1))
             lows = np.minimum(lows, (1 - share) * gain(drawn) - share * metric.span)
         return lows, gain(drawn + extra * win)
@@ -130,18 +130,18 @@ class Pairs:
         return tokens_per_byte / slope
 
     @property
-    def is_rigged_by_wording(self) -> bool:
+    def has_wording_bias(self) -> bool:
         """Each model is held to its own wording of the answer, and fixed words would earn it credit."""
         pairs = zip(self.candidate, self.rival, strict=True)
         return self.asked_metric in _CREDIT_FOR_WORDS and any(
             a.reference.split() != b.reference.split() for a, b in pairs
         )
 
-    def interval(self, confidence: float, fear_the_worst: bool = False) -> Interval:
+    def interval(self, confidence: float, conservative: bool = False) -> Interval:
         candidate, rival = self._by_group(self.candidate), self._by_group(self.rival)
         width = max(candidate.shape[1], rival.shape[1])  # Two ways to word labels may not tell equally many apart.
         candidate, rival = (np.pad(lines, [(0, 0), (0, width - lines.shape[1])]) for lines in (candidate, rival))
-        return paired_bootstrap(candidate, rival, self._with_span(), confidence, fear_the_worst)
+        return paired_bootstrap(candidate, rival, self._with_span(), confidence, conservative)
 
     def _with_span(self) -> Metric:
         """A user's own function has no stated scale, so that of its scores is taken, from zero on."""

@@ -11,7 +11,7 @@ _MORE_THAN_ANYONE_HAS = 1_000_000
 
 
 def explain_no_rows(pairs: Pairs) -> str:
-    return f"There are too few rows to tell: none{_kept_out(pairs)}. A few hundred held-out rows are needed."
+    return f"There are too few rows to tell: none{_kept_out(pairs)}; a few hundred held-out rows are needed."
 
 
 def explain_wording(pairs: Pairs, rival: str) -> str:
@@ -68,10 +68,10 @@ def _evidence(interval: Interval, pairs: Pairs, rival: str) -> str:
         gain, low, high = (f"{100 * value:+.3g}" for value in (interval.gain, interval.low, interval.high))
         return (
             f"by {pairs.metric_name} it got {round(ours * count):,} of {rows} right{_kept_out(pairs)}, and {rival} "
-            f"{round(theirs * count):,} ({gain} points, {bounds} {low} to {high})"
+            f"got {round(theirs * count):,} ({gain} points, {bounds} {low} to {high})"
         )
     return (
-        f"its {pairs.metric_name} is {ours:.4g} on {rows}{_kept_out(pairs)}, and that of {rival} {theirs:.4g} "
+        f"its {pairs.metric_name} is {ours:.4g} on {rows}{_kept_out(pairs)}, and that of {rival} is {theirs:.4g} "
         f"(a gain of {interval.gain:.3g}, {bounds} {interval.low:.3g} to {interval.high:.3g})"
     )
 

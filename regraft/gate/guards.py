@@ -21,7 +21,7 @@ def check_guard(guard: Guard, pairs: Pairs, rival_title: str) -> GuardCheck:
     """A guard with no rows to go by blocks: it could not have seen what it is there to catch."""
     name = metric_name(guard.metric)
     subject = f"{name} on the set {guard.set}" if guard.set else name
-    if guard.max_drop is not None and pairs.is_rigged_by_wording:
+    if guard.max_drop is not None and pairs.has_wording_bias:
         passed, finding = False, f"{subject} cannot be compared, since {rival_title} words its answers differently"
     elif pairs.candidate:
         value = find_metric(guard.metric).value(pairs.candidate)

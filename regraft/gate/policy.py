@@ -12,7 +12,7 @@ from regraft.gate.explanation import explain_comparison, explain_no_rows, explai
 from regraft.gate.guards import GuardCheck, check_guard
 from regraft.records import Record
 
-Ending = Literal["promoted", "challenger", "rejected", "unchanged"]
+GateOutcome = Literal["promoted", "challenger", "rejected", "unchanged"]
 _HEADLINES = {
     "promoted": "Promoted as version {}",
     "challenger": "Waiting for approval as version {}",
@@ -43,7 +43,7 @@ class Verdict(Record):
 def judge(gate: GateConfig, folder: EvalFolder, titles: Mapping[str, str]) -> Verdict:
     """`titles` names the models that were scored, by role."""
     rival = rival_role(titles)
-    verdict = weigh(gate, read_pairs(folder, rival, gate.metric), titles[rival])
+    verdict = compare_with_rival(gate, read_pairs(folder, rival, gate.metric), titles[rival])
     checks = []
     for guard in gate.guards:
         against = rival if guard.against == "champion" else "base"
@@ -59,7 +59,7 @@ def rival_role(titles: Mapping[str, str]) -> str:
     return "champion" if "champion" in titles else "base"
 
 
-def weigh(gate: GateConfig, pairs: Pairs, rival_title: str) -> Verdict:
+def compare_with_rival(gate: GateConfig, pairs: Pairs, rival_title: str) -> Verdict:
     verdict = Verdict(
         passed=False,
         reason=explain_no_rows(pairs),
@@ -72,9 +72,9 @@ def weigh(gate: GateConfig, pairs: Pairs, rival_title: str) -> Verdict:
     )
     if not pairs.candidate:
         return verdict
-    if pairs.is_rigged_by_wording:
+    if pairs.has_wording_bias:
         return verdict.model_copy(update={"reason": explain_wording(pairs, rival_title)})
-    interval, min_gain = pairs.interval(gate.confidence, fear_the_worst=gate.min_gain < 0), gate.min_gain * pairs.unit
+    interval, min_gain = pairs.interval(gate.confidence, conservative=gate.min_gain < 0), gate.min_gain * pairs.unit
     values = {"candidate": pairs.metric.value(pairs.candidate), "rival": pairs.metric.value(pairs.rival)}
     bounds = {"gain": interval.gain, "gain_low": interval.low, "gain_high": interval.high, "groups": interval.groups}
     verdict = verdict.model_copy(update=values | bounds | {"passed": interval.clears(min_gain), "min_gain": min_gain})
@@ -83,7 +83,7 @@ def weigh(gate: GateConfig, pairs: Pairs, rival_title: str) -> Verdict:
 
 
 class Decision(Verdict):
-    outcome: Ending
+    outcome: GateOutcome
     promoted: bool
     """Whether this very run changed the champion."""
     version: int | None

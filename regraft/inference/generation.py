@@ -20,7 +20,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from regraft.data.tokenize import Example
 from regraft.forward import packing
-from regraft.forward.packing import grow_tree
+from regraft.forward.packing import build_prefix_tree
 from regraft.forward.paths import FastPath, ModelPath, Pack, PlainPath, taking_packs
 from regraft.forward.startup_check import (
     TOLERANCES,
@@ -133,7 +133,7 @@ class _Batch:
         return finished
 
     def _should_pause(self, ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        # A finished row is padded with a EOS token, so its last token tells.
+        # A finished row is padded with an EOS token, so its last token tells.
         return (torch.isin(ids[:, -1], self._stops).float().mean() >= _FINISHED_SHARE).expand(len(ids))
 
 
@@ -146,7 +146,7 @@ def _can_go_on_from(cache: Any) -> bool:
 @torch.no_grad()
 def prefill(model: Model, prompts: Sequence[Sequence[int]]) -> Any:
     """The cache of all but the last token of each prompt, padded on the left. None if there is nothing to read."""
-    tree, packed = grow_tree([list(prompt[:-1]) for prompt in prompts]), DynamicCache()
+    tree, packed = build_prefix_tree([list(prompt[:-1]) for prompt in prompts]), DynamicCache()
     if not len(tree):
         return None
     with taking_packs(model):

@@ -119,7 +119,7 @@ class PromptBuilder:
     def _opening(self, row: Row) -> list[int]:
         """A document's beginning, for the model to go on with."""
         codec = self.encoder.codec
-        text = self._template.render(row.fields if self._format.allow_special_tokens else codec.shield(row.fields))
+        text = self._template.render(row.fields if self._format.allow_special_tokens else codec.escape(row.fields))
         ids = codec.start_ids + codec.encode(text)
         if not text.strip() or len(ids) >= self.encoder.max_length:
             raise RowError("the text is empty, or longer than the model takes. Change it")

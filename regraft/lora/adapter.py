@@ -131,7 +131,7 @@ def joined(updates: Sequence[Update], scale: float) -> Update:
     return replace(updates[0], down=down, up=up, scale=scale)
 
 
-def principal(matrix: Tensor, rank: int, scale: float) -> Update:
+def truncated_svd(matrix: Tensor, rank: int, scale: float) -> Update:
     """The nearest matrix of at most this rank, in two factors of equal size."""
     left, values, right = torch.linalg.svd(matrix, full_matrices=False)
     sizes = (values[:rank] / scale).sqrt()

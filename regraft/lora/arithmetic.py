@@ -13,7 +13,7 @@ from torch import Tensor
 
 from regraft.errors import InputError
 from regraft.lora import Method
-from regraft.lora.adapter import Adapter, Rows, Update, joined, principal, seeded
+from regraft.lora.adapter import Adapter, Rows, Update, joined, seeded, truncated_svd
 from regraft.lora.files import Kept, in_layer_order, with_targets
 
 RankRule = Callable[[Update], int]
@@ -117,7 +117,7 @@ def _combined(terms: list[tuple[Update, float]], recipe: Recipe) -> tuple[Update
     weights = torch.tensor([weight for _, weight in terms])
     matrix = merge([update.dense() for update, _ in terms], weights, recipe.density or _DENSITY)
     every_direction = replace(
-        principal(matrix, min(matrix.shape), total.scale), is_for_an_embedding=total.is_for_an_embedding
+        truncated_svd(matrix, min(matrix.shape), total.scale), is_for_an_embedding=total.is_for_an_embedding
     )
     energies = every_direction.down.square().sum(dim=1).square()
     energy = float(energies[:rank].sum() / energies.sum()) if energies.any() else 1.0

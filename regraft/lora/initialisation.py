@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from regraft.config.schema.training import LoraConfig
 from regraft.errors import InputError, first_line
-from regraft.lora.adapter import Adapter, Update, Updates, as_outputs_by_inputs, joined, principal, seeded
+from regraft.lora.adapter import Adapter, Update, Updates, as_outputs_by_inputs, joined, seeded, truncated_svd
 from regraft.lora.apply_adapter import without_bitsandbytes
 from regraft.lora.arithmetic import what_is_kept
 from regraft.lora.files import NO_TARGETS, START, Ancestor, Kept, Stacked, Start, is_in_layers, is_named, with_targets
@@ -38,9 +38,8 @@ class WholeModules:
         named = [*([] if lora.whole_modules == "all" else lora.whole_modules), *inherited]
         owners = [name for name, module in model.named_modules() if name and list(module.parameters(recurse=False))]
         chosen = {name for name in owners if lora.whole_modules == "all" or any(f".{n}." in f".{name}." for n in named)}
-        if has_rows and chosen.intersection(
-            embedding_names(model)
-        ):  # PEFT cannot train rows beside a whole embedding matrix.
+        # PEFT cannot train rows beside a whole embedding matrix.
+        if has_rows and chosen.intersection(embedding_names(model)):
             chosen.update(embedding_names(model))
         return cls(sorted(name for name in chosen if not any(name.startswith(f"{outer}.") for outer in chosen)))
 
@@ -119,7 +118,7 @@ def create_adapter(job: AdapterJob) -> None:
     job.metadata.objective.prepare_tokenizer(tokenizer, job.metadata.prompt_format)
     model = MappedModel.of(base, None, job.out.parent).model
     grow_embeddings(model, len(tokenizer))
-    adapter, start = _started(job, model, parent_weights, _old_spellings(job, tokenizer.get_vocab()))
+    adapter, start = _started(job, model, parent_weights, _original_subwords(job, tokenizer.get_vocab()))
     replace(adapter, settings=adapter.settings | base.pin.peft_settings).save(job.out)
     if start != Start():
         start.save(job.out / START)
@@ -145,7 +144,7 @@ def _started(
     return AdapterInitialiser(job, model, blank, parent_weights).start(stacked_ids)
 
 
-def _old_spellings(job: AdapterJob, vocabulary: dict[str, int]) -> dict[int, list[int]]:
+def _original_subwords(job: AdapterJob, vocabulary: dict[str, int]) -> dict[int, list[int]]:
     original = load_tokenizer(job.tokenizer, job.base.trust_remote_code)
     known = original.get_vocab()
     added = [token for token in job.metadata.vocabulary.new_tokens if token not in known]
@@ -204,7 +203,7 @@ class AdapterInitialiser:
         if self._job.lora.init != "pissa":
             return blank
         weight = self._weight(module, self._stacked(module)).to(best_device())
-        start = replace(principal(weight, blank.rank, blank.scale), is_for_an_embedding=blank.is_for_an_embedding)
+        start = replace(truncated_svd(weight, blank.rank, blank.scale), is_for_an_embedding=blank.is_for_an_embedding)
         self._pissa[module] = start.times(-1)
         return start.resized(blank.rank, self._random)
 

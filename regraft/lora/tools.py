@@ -270,7 +270,7 @@ def _spectrum_figure(by_target: dict[str, list[Module]], last_layer: int) -> Fig
         panel.set_ylim(bottom=0)
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         panel.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("direction", fontsize=10)
+    figure.supxlabel("rank component", fontsize=10)
     figure.supylabel("singular value of the update", fontsize=10)
     figure.colorbar(by_depth, ax=figure.axes, label="layer", ticks=MaxNLocator(integer=True), aspect=30)
     return figure

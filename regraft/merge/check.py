@@ -86,7 +86,7 @@ def compare(expected: Pass, actual: Pass, base: Pass, rounded_base: Pass, dtype:
         adapter_effect=_size(expected.logits - base.logits),
     )
     if not report.drift <= report.tolerance:  # written so that NaN fails
-        raise _unsound(dtype, f"its logits drift by {report.drift:.3g}, and the tolerance is {report.tolerance:.3g}")
+        raise _unsound(dtype, f"the merge error is {report.drift:.3g}, and the tolerance is {report.tolerance:.3g}")
     if actual.routing.changed_share > _NEAR_TIES + _TIMES_THE_BASE_NOISE * rounded_base.routing.changed_share:
         raise _unsound(dtype, f"{actual.routing.changed_share:.0%} of its choices of experts differ")
     if dtype != "fp32" and report.drift > report.adapter_effect / 2:

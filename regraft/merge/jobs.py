@@ -33,9 +33,10 @@ class MergeReport(StoredRecord):
     max_logit_diff: float
     top1_agreement: float
     drift: float
+    """The merge error, under the name that stored results have."""
     """The root mean square of the logits' difference between the merged files and base + adapter in fp32."""
     tolerance: float
-    """The largest drift that passes."""
+    """The largest merge error that passes."""
     adapter_effect: float
     """The same measure between the base and base + adapter."""
 

@@ -145,7 +145,7 @@ def _unsupported(folder: Path, trait: str) -> InputError:
 class EmbeddingFormat(SentenceSettings):
     max_length: int
     appends_stop: bool = False
-    """Whether a EOS token is to end every text. A model made for embedding keeps its tokenizer's own way."""
+    """Whether an EOS token is to end every text. A model made for embedding keeps its tokenizer's own way."""
     instruction: str | None = None
     """For queries that bring none."""
     in_context: bool = False

@@ -108,9 +108,9 @@ class _LockTags:
 class Editor:
     """Makes one change. The alias is written before its event, so the history never tells what did not happen."""
 
-    def __init__(self, client: MlflowClient, name: str, standings: RegistryState, lease: Lease) -> None:
+    def __init__(self, client: MlflowClient, name: str, state: RegistryState, lease: Lease) -> None:
         self._client, self._name, self._lease = client, name, lease
-        self.standings = standings
+        self.state = state
         """As read under the lock."""
 
     def register(self, entry: Entry) -> int:
@@ -119,7 +119,7 @@ class Editor:
         tags = entry.lineage | {key: str(value) for key, value in own.items() if value}
         description = entry.description[:_LONGEST_DESCRIPTION]
         self._require_time_left()
-        if left := self.standings.with_content(entry.content):
+        if left := self.state.with_content(entry.content):
             self._client.set_model_version_tag(self._name, str(left.number), _BEAT, tags[_BEAT])
             self._client.update_model_version(self._name, str(left.number), description)
             return left.number
@@ -132,8 +132,8 @@ class Editor:
         alias = CHALLENGER if action == "challenger" else CHAMPION
         self._require_time_left()
         self._client.set_registered_model_alias(self._name, alias, str(number))
-        self.record(number, action, self.standings.aliases.get(alias), reason)
-        if alias == CHAMPION and self.standings.aliases.get(CHALLENGER) == number:
+        self.record(number, action, self.state.aliases.get(alias), reason)
+        if alias == CHAMPION and self.state.aliases.get(CHALLENGER) == number:
             self._client.delete_registered_model_alias(self._name, CHALLENGER)
 
     def _require_time_left(self) -> None:
@@ -142,9 +142,9 @@ class Editor:
             raise TransientError("MLflow answers too slowly to change the champion safely. Run the command again.")
 
     def record(self, number: int, action: Action, replaced: int | None, reason: str) -> None:
-        gone = self.standings.versions.get(replaced or 0)
+        gone = self.state.versions.get(replaced or 0)
         event = Event(
-            number=max((event.number for event in self.standings.history), default=0) + 1,
+            number=max((event.number for event in self.state.history), default=0) + 1,
             time=datetime.now(UTC).replace(microsecond=0),
             action=action,
             version=number,
@@ -181,14 +181,14 @@ def _version(found: ModelVersion) -> Version:
 
 
 def read_status(name: str) -> dict[str, Any]:
-    standings, runs = Registry(valid_name(name)).read(), latest_runs(name, _RUNS_SHOWN)
-    if not (standings.versions or runs):
+    state, runs = Registry(valid_name(name)).read(), latest_runs(name, _RUNS_SHOWN)
+    if not (state.versions or runs):
         raise InputError(f"MLflow at {tracking_uri()} has nothing called '{name}'. Use the name in your config.")
     return {
         "name": name,
-        "champion": _summary(standings.champion),
-        "challenger": _summary(standings.holder_of(CHALLENGER)),
-        "history": [event.model_dump(mode="json", exclude={"number", "replaced_model"}) for event in standings.history],
+        "champion": _summary(state.champion),
+        "challenger": _summary(state.holder_of(CHALLENGER)),
+        "history": [event.model_dump(mode="json", exclude={"number", "replaced_model"}) for event in state.history],
         "latest_runs": [run.model_dump(mode="json") for run in runs],
     }
 

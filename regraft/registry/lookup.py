@@ -71,15 +71,15 @@ def find_version(address: str) -> Version:
 
     if not (parts := _REGISTERED.fullmatch(address)):
         raise InputError(f"{address} is no registry address. Write models:/NAME@champion or models:/NAME/3.")
-    standings = Registry(parts["name"]).read()
-    if not standings.versions:
+    state = Registry(parts["name"]).read()
+    if not state.versions:
         raise InputError(f"{address}: MLflow has no version of '{parts['name']}'. Check it and MLFLOW_TRACKING_URI.")
-    known = {str(number): number for number in standings.versions} | {"latest": max(standings.versions)}
-    known = {f"/{text}": number for text, number in known.items()} | {f"@{a}": n for a, n in standings.aliases.items()}
+    known = {str(number): number for number in state.versions} | {"latest": max(state.versions)}
+    known = {f"/{text}": number for text, number in known.items()} | {f"@{a}": n for a, n in state.aliases.items()}
     wanted = address[parts.end("name") :]
     if wanted not in known:
         raise InputError(f"{address} does not exist. {suggest(wanted, list(known)[-12:])}")
-    return standings.versions[known[wanted]]
+    return state.versions[known[wanted]]
 
 
 def of_version(version: Version, loading: LoadOptions) -> EvalModel:

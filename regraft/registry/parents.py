@@ -57,11 +57,11 @@ def _versions(own_name: str, lora: LoraConfig, training: str) -> dict[str, Versi
 
 
 def _still_fit(name: str, resolved: Resolved) -> dict[str, Version | None]:
-    standings, fit = Registry(name).read(), {}
-    by_identity = {(version.number, version.created): version for version in standings.versions.values()}
+    state, fit = Registry(name).read(), {}
+    by_identity = {(version.number, version.created): version for version in state.versions.values()}
     for address, identity in resolved.items():
         version = by_identity.get(identity) if identity else None
-        if identity and (not version or standings.is_withdrawn(version)):
+        if identity and (not version or state.is_withdrawn(version)):
             log.warning(
                 "This training began from version %d, which is deleted or rolled back, so it begins anew.", identity[0]
             )

@@ -8,7 +8,7 @@ from regraft.config.schema.evaluation import GateConfig
 from regraft.errors import InputError, RegraftError
 from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.results import EvalFolder
-from regraft.gate.policy import Decision, Ending, Verdict, judge
+from regraft.gate.policy import Decision, GateOutcome, Verdict, judge
 from regraft.inference.eval_model import EvalModel
 from regraft.lora.lookup import LoadOptions
 from regraft.models.base import Base
@@ -36,9 +36,9 @@ class Candidate:
     """For its lineage."""
 
 
-class Contest(Record):
+class Comparison(Record):
     champion: Version | None
-    """When the contest began."""
+    """When the comparison began."""
     rival: Version | None
     """The version to beat. None stands for the base."""
     eval_models: dict[str, EvalModel]
@@ -48,16 +48,16 @@ class Contest(Record):
         return {role: eval_model.title for role, eval_model in self.eval_models.items()}
 
 
-def open_contest(run: Candidate) -> Contest:
+def plan_comparison(run: Candidate) -> Comparison:
     loading = LoadOptions(trust_remote_code=run.base.trust_remote_code)
     candidate = of_published(run.folder.merged, "the candidate", loading)
     untrained = {"title": "the base", "folder": run.base.folder, "content": run.base.pin.revision, "metadata": None}
     eval_models = {"candidate": candidate, "base": candidate.model_copy(update=untrained)}
-    standings = Registry(run.origin.name).read()
-    rival = champion = standings.champion
-    if champion and champion == standings.registered_version(run.origin.run, candidate.content):
+    state = Registry(run.origin.name).read()
+    rival = champion = state.champion
+    if champion and champion == state.registered_version(run.origin.run, candidate.content):
         # A repeated run keeps the comparison that made it champion, rather than overwrite it with one against itself.
-        rival = standings.versions.get(champion.first_rival or 0)
+        rival = state.versions.get(champion.first_rival or 0)
     if rival:
         try:
             eval_models["champion"] = _entered(rival, run.eval_sets, loading)
@@ -66,7 +66,7 @@ def open_contest(run: Candidate) -> Contest:
                 raise
             log.warning("%s is out of service and left out of the scores: %s", rival.title.capitalize(), error)
             rival = None
-    return Contest(champion=champion, rival=rival, eval_models=eval_models)
+    return Comparison(champion=champion, rival=rival, eval_models=eval_models)
 
 
 def _entered(version: Version, eval_sets: list[EvalSet], loading: LoadOptions) -> EvalModel:
@@ -88,25 +88,25 @@ def _entered(version: Version, eval_sets: list[EvalSet], loading: LoadOptions) -
     return eval_model
 
 
-def promote_if_better(run: Candidate, contest: Contest, mlflow_run_id: str) -> Decision | None:
-    """None when the champion has changed since the contest began, so that the candidate must be compared again."""
-    return _Promotion(run, contest, mlflow_run_id).carry_out()
+def promote_if_better(run: Candidate, comparison: Comparison, mlflow_run_id: str) -> Decision | None:
+    """None when the champion has changed since the comparison began, so that the candidate must be compared again."""
+    return _Promotion(run, comparison, mlflow_run_id).run_pipeline()
 
 
 class _Promotion:
-    def __init__(self, run: Candidate, contest: Contest, mlflow_run_id: str) -> None:
-        self._run, self._contest, self._mlflow_run_id = run, contest, mlflow_run_id
-        self._content = contest.eval_models["candidate"].content
+    def __init__(self, run: Candidate, comparison: Comparison, mlflow_run_id: str) -> None:
+        self._run, self._comparison, self._mlflow_run_id = run, comparison, mlflow_run_id
+        self._content = comparison.eval_models["candidate"].content
         self._registry = Registry(run.origin.name)
-        self._verdict: Verdict = judge(run.gate, EvalFolder(root=run.folder.eval), contest.titles)
+        self._verdict: Verdict = judge(run.gate, EvalFolder(root=run.folder.eval), comparison.titles)
 
-    def carry_out(self) -> Decision | None:
-        standings = self._registry.read()
-        if self._champion_moved(standings):
+    def run_pipeline(self) -> Decision | None:
+        state = self._registry.read()
+        if self._champion_moved(state):
             return None
-        if version := standings.registered_version(self._run.origin.run, self._content):
-            return self._already_registered(version, standings)
-        if standings.was_rolled_back(self._run.origin.run):
+        if version := state.registered_version(self._run.origin.run, self._content):
+            return self._already_registered(version, state)
+        if state.was_rolled_back(self._run.origin.run):
             return self._decision("rejected", None, "This model was rolled back, and only a person may put it back.")
         if not self._verdict.passed:
             return self._decision("rejected", None, self._verdict.reason)
@@ -118,30 +118,30 @@ class _Promotion:
         entry = upload_entry(files, self._mlflow_run_id, self._lineage())
         action: Action = "challenger" if self._run.gate.approval == "manual" else "promoted"
         with self._registry.locked() as editor:
-            standings = editor.standings
-            if self._champion_moved(standings) or standings.registered_version(self._run.origin.run, self._content):
+            state = editor.state
+            if self._champion_moved(state) or state.registered_version(self._run.origin.run, self._content):
                 return None
-            if standings.was_rolled_back(self._run.origin.run):
+            if state.was_rolled_back(self._run.origin.run):
                 return None
             number = editor.register(entry)
             editor.appoint(number, action, self._verdict.reason)
         return self._decision("challenger" if action == "challenger" else "promoted", number, self._verdict.reason)
 
-    def _champion_moved(self, standings: RegistryState) -> bool:
-        now, then = standings.champion, self._contest.champion
+    def _champion_moved(self, state: RegistryState) -> bool:
+        now, then = state.champion, self._comparison.champion
         return (now and (now.number, now.created)) != (then and (then.number, then.created))
 
-    def _already_registered(self, version: Version, standings: RegistryState) -> Decision:
-        aliases = [alias for alias, number in standings.aliases.items() if number == version.number]
+    def _already_registered(self, version: Version, state: RegistryState) -> Decision:
+        aliases = [alias for alias, number in state.aliases.items() if number == version.number]
         if not version.events and {CHAMPION, CHALLENGER}.intersection(aliases):
             self._complete_history(version.number, "promoted" if CHAMPION in aliases else "challenger")
-        state = standings.standing_of(version)
-        return self._decision("unchanged", version.number, f"This model is already {version.title}, {state}.")
+        status = state.status_of(version)
+        return self._decision("unchanged", version.number, f"This model is already {version.title}, {status}.")
 
     def _complete_history(self, number: int, action: Action) -> None:
         """After a kill between setting the alias and recording that."""
         with self._registry.locked() as editor:
-            version = editor.standings.versions[number]
+            version = editor.state.versions[number]
             if not version.events:
                 editor.record(number, action, version.beat if action == "promoted" else None, self._verdict.reason)
 
@@ -158,9 +158,9 @@ class _Promotion:
 
     @property
     def _compared_with(self) -> int | None:
-        return self._contest.rival.number if self._contest.rival else None
+        return self._comparison.rival.number if self._comparison.rival else None
 
-    def _decision(self, outcome: Ending, version: int | None, reason: str) -> Decision:
+    def _decision(self, outcome: GateOutcome, version: int | None, reason: str) -> Decision:
         return Decision(
             outcome=outcome,
             promoted=outcome == "promoted",

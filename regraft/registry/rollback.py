@@ -74,7 +74,7 @@ def roll_back(name: str) -> Change:
     if registry.read().champion is None:
         raise InputError(f"'{name}' has no champion to roll back. Check the name and MLFLOW_TRACKING_URI.")
     with registry.locked() as editor:
-        champion, previous = editor.standings.champion, editor.standings.predecessor()
+        champion, previous = editor.state.champion, editor.state.predecessor()
         if not (champion and previous):
             raise InputError(f"'{name}' has no earlier champion to go back to. Name one with 'regraft promote'.")
         editor.appoint(previous.number, "rolled back", "")
@@ -84,15 +84,15 @@ def roll_back(name: str) -> Change:
 def _appoint(registry: Registry, what: int | Entry) -> Change:
     with registry.locked() as editor:
         number = what if isinstance(what, int) else editor.register(what)
-        champion = editor.standings.champion
+        champion = editor.state.champion
         if not champion or champion.number != number:
-            _warn_if_stale(editor.standings, number)
+            _warn_if_stale(editor.state, number)
             editor.appoint(number, "promoted by hand", "")
     return Change(name=registry.name, version=number, previous=champion.number if champion else None)
 
 
-def _warn_if_stale(standings: RegistryState, number: int) -> None:
-    challenger, champion = standings.holder_of(CHALLENGER), standings.champion
+def _warn_if_stale(state: RegistryState, number: int) -> None:
+    challenger, champion = state.holder_of(CHALLENGER), state.champion
     if challenger and champion and challenger.number == number and challenger.beat != champion.number:
         log.warning("The challenger was never compared with %s, which it replaces.", champion.title)
 

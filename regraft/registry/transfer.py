@@ -47,8 +47,10 @@ def upload_model(files: ModelFiles, mlflow_run_id: str, documents: Mapping[str, 
     client, model, place = open_client(), files.folder, f"models/{folders.content_digest(files.folder)[:12]}"
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, explained():
         wrapper = Path(scratch, "wrapper")
-        card = read_metadata(model)
-        (card.objective if card else default_objective()).write_mlflow_flavor(model, wrapper, files.trust_remote_code)
+        metadata = read_metadata(model)
+        (metadata.objective if metadata else default_objective()).write_mlflow_flavor(
+            model, wrapper, files.trust_remote_code
+        )
         if files.adapter:
             with folders.publish(wrapper / _ADAPTER) as out:
                 for path in (path for path in model_files(files.adapter) if path.name != OPTIMIZER):
@@ -174,7 +176,9 @@ def _model_card(model: Path, lineage: Lineage) -> str:
     )
     environment.filters |= {"plain": redaction.plain, "code": redaction.code}
     template = environment.get_template("model_card.jinja")
-    card = read_metadata(model)
-    wording = (card.objective if card else default_objective()).wording
+    metadata = read_metadata(model)
+    wording = (metadata.objective if metadata else default_objective()).wording
     # Indented JSON is one code block in Markdown, whatever the user's templates hold.
-    return str(template.render(dict(lineage), prompt_format=card and card.prompt_format.summary(), wording=wording))
+    return str(
+        template.render(dict(lineage), prompt_format=metadata and metadata.prompt_format.summary(), wording=wording)
+    )

@@ -87,7 +87,7 @@ class RegistryState(Record):
         taken_out = own and own[-1].action == "rolled back" and own[-1].replaced == version.number
         return bool(taken_out) and version != self.champion
 
-    def standing_of(self, version: Version) -> str:
+    def status_of(self, version: Version) -> str:
         """Words that follow the version's title in a sentence."""
         if version == self.champion:
             return "the champion"

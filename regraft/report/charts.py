@@ -75,6 +75,7 @@ def loss_chart(steps: Sequence[Step], held_out: Mapping[str, float], titles: Map
 class Point(NamedTuple):
     x: float
     score: float
+    name: str
     kind: Literal["best", "finished", "unfinished"]
 
 
@@ -82,10 +83,10 @@ class Point(NamedTuple):
 def scatter_chart(points: Sequence[Point], title: str, ticks: Sequence[str], log_x: bool, log_y: bool) -> Markup:
     """With `ticks`, each x is the number of one of them."""
     axes = Figure((4.4, 2.4)).subplots()
-    for x, score, kind in points:
+    for number, (x, score, _, kind) in enumerate(points):
         colour = _COLOURS[{"best": "good", "finished": "candidate", "unfinished": "base"}[kind]]
         fill = "none" if kind == "unfinished" else colour
-        axes.plot(x, score, "o", color=colour, markerfacecolor=fill, markersize=10 if kind == "best" else 6)
+        axes.plot(x, score, "o", color=colour, mfc=fill, markersize=10 if kind == "best" else 6, gid=f"p{number}")
     axes.set(xlabel=title, xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
     for axis in (axis for axis, is_log in ((axes.xaxis, log_x), (axes.yaxis, log_y)) if is_log):
         axis.set_major_formatter("{x:g}")
@@ -93,7 +94,10 @@ def scatter_chart(points: Sequence[Point], title: str, ticks: Sequence[str], log
     if ticks:
         axes.set(xticks=range(len(ticks)), xticklabels=ticks, xlim=(-0.5, len(ticks) - 0.5))
     axes.grid(axis="y")
-    return _svg(axes, f"The score against {title}")
+    svg = _svg(axes, f"The score against {title}")
+    for number, point in enumerate(points):  # A browser shows the title under the pointer.
+        svg = svg.replace(Markup(f'<g id="p{number}">'), Markup("<g><title>{}</title>").format(point.name))
+    return svg
 
 
 def _svg(axes: Axes, description: str) -> Markup:

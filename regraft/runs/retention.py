@@ -93,11 +93,9 @@ class _Needs:
 
     @cached_property
     def _in_service(self) -> dict[str | None, str]:
-        standings = Registry(self._name).read()
-        previous = standings.predecessor()
-        aliased = {
-            standings.versions[number].model: f"it is the {alias}" for alias, number in standings.aliases.items()
-        }
+        state = Registry(self._name).read()
+        previous = state.predecessor()
+        aliased = {state.versions[number].model: f"it is the {alias}" for alias, number in state.aliases.items()}
         return ({previous.model: "a rollback would go back to it"} if previous else {}) | aliased
 
 

@@ -27,7 +27,7 @@ from regraft.runs.identity import settings_digest, training_digest
 from regraft.runs.result import Result
 from regraft.system import folders
 from regraft.system.folders import home
-from regraft.tracking.tracker import Answered, Request, Tracker, latest_answer
+from regraft.tracking.tracker import DecidedRun, Request, Tracker, latest_decided_run
 
 log = logging.getLogger(__name__)
 
@@ -76,10 +76,10 @@ def find_reason_to_skip(name: str, retrain: RetrainConfig, request: Request, tra
     """An earlier run's result, saying why it still stands. None when there is work to do."""
     if retrain.force:
         return None
-    same = latest_answer(name, request, "key")
+    same = latest_decided_run(name, request, "key")
     if same and same.is_finished and (result := _unchanged(name, same)):
         return result
-    require_whole_export(name, request, retrain.max_shrink)
+    check_row_counts(name, request, retrain.max_shrink)
     return None if same else _too_few_new_rows(name, request, train, retrain.min_new_rows)
 
 
@@ -99,26 +99,26 @@ def remember_rows(tracker: Tracker, train: list[DataFile]) -> None:
         tracker.log_file(Path(scratch, _ROW_IDS))
 
 
-def _unchanged(name: str, past: Answered) -> Result | None:
+def _unchanged(name: str, past: DecidedRun) -> Result | None:
     result = None if _needs_repair(past) else _result_of(past)
     if not (result and result.gate):
         return None
-    fate = _fate(past, result.gate, Registry(name).read())
+    fate = _what_became_of(past, result.gate, Registry(name).read())
     return _skipped(result, f"The rows and settings are those of {past.run}. {fate}") if fate else None
 
 
-def _fate(past: Answered, decision: Decision, standings: RegistryState) -> str | None:
+def _what_became_of(past: DecidedRun, decision: Decision, state: RegistryState) -> str | None:
     """What became of that run's model. None if the registry has changed so that its decision no longer holds."""
     if decision.version:
-        version = standings.versions.get(decision.version)
+        version = state.versions.get(decision.version)
         is_same = version and version.model == past.run
-        return f"That model is {version.title}, {standings.standing_of(version)}." if version and is_same else None
-    champion = standings.champion
+        return f"That model is {version.title}, {state.status_of(version)}." if version and is_same else None
+    champion = state.champion
     return "That model was not promoted." if decision.compared_with == (champion and champion.number) else None
 
 
 def _too_few_new_rows(name: str, request: Request, train: list[DataFile], wanted: int) -> Result | None:
-    past = latest_answer(name, request, "settings") if wanted else None
+    past = latest_decided_run(name, request, "settings") if wanted else None
     if not past or past.request.sources != request.sources:
         return None
     known, result = past.read_artifact(_ROW_IDS), _result_of(past)
@@ -130,11 +130,11 @@ def _too_few_new_rows(name: str, request: Request, train: list[DataFile], wanted
     return _skipped(result, reason) if new < wanted else None
 
 
-def _folder_of(past: Answered) -> RunFolder:
+def _folder_of(past: DecidedRun) -> RunFolder:
     return RunFolder(root=home("runs") / Path(past.run).name)
 
 
-def _needs_repair(past: Answered) -> bool:
+def _needs_repair(past: DecidedRun) -> bool:
     """A run folder that is here should be whole, unless it was trimmed."""
     folder = _folder_of(past)
     if not folder.root.exists() or folder.trimmed.exists():
@@ -143,14 +143,14 @@ def _needs_repair(past: Answered) -> bool:
     return not (intact and folder.report.is_file() and _local_result(past))
 
 
-def _local_result(past: Answered) -> Result | None:
+def _local_result(past: DecidedRun) -> Result | None:
     with suppress(OSError, ValueError):
         result = Result.load(_folder_of(past).result)
         return result if result.request == past.request.key else None
     return None
 
 
-def _result_of(past: Answered) -> Result | None:
+def _result_of(past: DecidedRun) -> Result | None:
     """With the folders that this machine has of it."""
     folder, result = _folder_of(past), _local_result(past)
     if not result and (stored := past.read_artifact(folder.result.name)):
@@ -164,9 +164,9 @@ def _skipped(result: Result, reason: str) -> Result:
     return result.model_copy(update={"gate": gate, "skipped": True, "notice": None})
 
 
-def require_whole_export(name: str, request: Request, max_shrink: float) -> None:
+def check_row_counts(name: str, request: Request, max_shrink: float) -> None:
     """Only a source that is named as before is compared: naming another one is a decision, not an accident."""
-    if past := latest_answer(name, request, "train_source"):
+    if past := latest_decided_run(name, request, "train_source"):
         alike = [key for key, source in request.sources.items() if source == past.request.sources.get(key)]
         require_unshrunk({key: request.row_counts[key] for key in alike}, past.request, past.run, max_shrink)
 

@@ -54,7 +54,7 @@ class Estimate:
 
     @property
     def memory_share(self) -> float:
-        return self.memory / self.survey.room
+        return self.memory / self.survey.available
 
     @property
     def time(self) -> float:
@@ -93,7 +93,7 @@ class Estimate:
         if self._stage != 3:
             return survey.frozen * survey.weight_bytes
         shard = 0 if self._leaves_the_device("offload_param") else survey.frozen / self.setup.ranks
-        gathered = survey.table + _GATHERED_BLOCKS * (survey.frozen - survey.table) / max(
+        gathered = survey.embedding_matrix + _GATHERED_BLOCKS * (survey.frozen - survey.embedding_matrix) / max(
             survey.activation_memory.blocks, 1
         )
         return (shard + gathered) * survey.weight_bytes
@@ -130,7 +130,7 @@ def forecast_memory(run: Run) -> Forecast:
     estimate = Estimate(survey, run.setup)
     return Forecast(
         needed=estimate.memory,
-        available=round(survey.room),
+        available=round(survey.available),
         device=survey.device_type,
         micro_batch_tokens=estimate.sizes[0],
         activation_checkpointing=estimate.sizes[1],
@@ -162,7 +162,7 @@ def _survey_on_paper(run: Run) -> MemorySurvey:
         weight_bytes=size,
         frozen=frozen,
         trained=trained,
-        table=table.numel(),
+        embedding_matrix=table.numel(),
         activation_memory=ActivationMemory(max(activations, 1), logits, len(blocks), constant=size * adapted_experts),
         chunked_logits=True,
         chunk=CHUNK,

@@ -120,7 +120,7 @@ class _Searcher:
             except RegraftError as error:
                 _require_open()
                 if was_killed(error) and may_retry:
-                    may_retry = False  # The kernel may have taken it for another lane's appetite.
+                    may_retry = False  # The kernel may have killed it for memory that another lane took.
                     continue
                 trial = trial.ended(*failure_of(error))
             trial = trial.model_copy(update={"seconds": trial.seconds + time.monotonic() - started})
@@ -317,6 +317,7 @@ def _plot(key: str, space: Space, scored: Sequence[Trial], best: Trial, is_log: 
         Point(
             listed.index(trial.choices[key]) if listed else trial.choices[key],
             trial.measured[-1],
+            trial.name,
             "best" if trial is best else "finished" if trial.status == "ok" else "unfinished",
         )
         for trial in scored

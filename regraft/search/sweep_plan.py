@@ -150,7 +150,7 @@ class Sweep:
 
     @cached_property
     def reference(self) -> Run:
-        """It is not trained, but all trials sit its evaluation set."""
+        """It is not trained, but all trials are scored on its evaluation set."""
         return self.run_with({})
 
     @property

@@ -81,7 +81,9 @@ class _Searcher:
         candidates, pruned = expand(self._run, space, self._survey)
         if not candidates:
             name, reason = next(iter(pruned.items()))
-            raise InputError(f"tune.space has no combination to try. Add leaner or valid ones. Of {name}: {reason}")
+            raise InputError(
+                f"tune.space has no combination to try. Add valid ones that need less memory. Of {name}: {reason}"
+            )
         log.info("Tuning: %d of %d combinations are valid, distinct and may fit.", len(candidates), space.size)
         self._trial_log.amend(pruned=pruned, trials=self._that_stand())
         while candidate := self._next(candidates):

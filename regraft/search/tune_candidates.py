@@ -93,7 +93,8 @@ def expand(run: Run, space: Space, survey: MemorySurvey) -> tuple[list[Candidate
             pruned[name] = f"Invalid: {error}"
             continue
         if estimate.memory_share > _MOST_MEMORY_SHARE and not run.config.tune.exhaustive:
-            pruned[name] = f"Too large: it needs about {estimate.memory / 2**30:.1f} GiB of {survey.room / 2**30:.1f}."
+            needed, available = estimate.memory / 2**30, survey.available / 2**30
+            pruned[name] = f"Too large: it needs about {needed:.1f} GiB of memory; {available:.1f} GiB is available."
         elif (twin := kept.setdefault(_effect(estimate), Candidate(name, choices, estimate))).name != name:
             pruned[name] = f"The same as {twin.name}."
     return sorted(kept.values(), key=_promise), pruned

@@ -77,7 +77,7 @@ class SharedFolder:
     def job(
         self, request: dict[str, Any], ranks: range, environment: dict[str, str], check: Callable[[], object] = bool
     ) -> Iterator[list["RemoteProcess"]]:
-        """One process for each process, once all have started. Until then `check` is called, and may raise."""
+        """A stand-in for each process, once all have started. Until then `check` is called, and may raise."""
         with tempfile.TemporaryDirectory(dir=self.path, ignore_cleanup_errors=True) as folder:
             job = JobFile(request=request, environment=environment, address=self.address)
             Path(folder, _JOB).write_text(job.model_dump_json(), encoding="utf-8")
@@ -170,7 +170,7 @@ class RemoteProcess:
 
 
 class Follower:
-    """The side of one process."""
+    """The side of a machine that trains, once for each of its processes."""
 
     def __init__(self, folder: Path, place: Mapping[str, str]) -> None:
         self._folder, self._place = folder, place

@@ -318,8 +318,11 @@ def _relay(workers: list[Worker], on_event: OnEvent, patience: float | None) -> 
 
 def _failure(title: str, failed: Worker, workers: list[Worker]) -> RegraftError:
     """One process's end makes its peers fail too, so a kill or a known error is the cause wherever it is found."""
-    for worker in workers:
+    for number, worker in enumerate(workers):
         status = worker.process.poll()
+        if status == -signal.SIGHUP and not isinstance(worker.process, Popen):
+            message = f"{title} lost process {number}, whose machine stopped reporting. Check it, and run again."
+            return TransientError(message, ended_by=signal.SIGHUP)
         if status and status != -signal.SIGKILL and not worker.error and is_allocation_failure(worker.last_output):
             return _out_of_memory(title, worker.last_output)
         if status is not None and status < 0:

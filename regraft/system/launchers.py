@@ -122,7 +122,7 @@ def _address_of_first_task(allocation: Allocation) -> str:
     with suppress(OSError):
         if not ipaddress.ip_address(address := socket.gethostbyname(name)).is_loopback:
             return address
-    raise InputError(f"Other machines cannot reach this one as '{name}'. Set MASTER_ADDR to rank 0's IP address.")
+    raise InputError(f"Other machines cannot reach this one as '{name}'. Set MASTER_ADDR to its IP address.")
 
 
 def read_hostfile(path: str) -> dict[str, int]:

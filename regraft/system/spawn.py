@@ -24,9 +24,9 @@ class Stoppable(Protocol):
 
 
 def spawn(command: Sequence[str], **options: Any) -> subprocess.Popen[str]:
-    """Starts a child process. It is tied to the calling thread, which must therefore outlast it."""
-    tied = [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
-    return subprocess.Popen(tied, encoding="utf-8", errors="replace", **options)
+    """Starts a child process. It is killed when the calling thread ends, which must therefore outlast it."""
+    wrapped = [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
+    return subprocess.Popen(wrapped, encoding="utf-8", errors="replace", **options)
 
 
 def stop(processes: Sequence[Stoppable], grace_seconds: float) -> None:

@@ -238,7 +238,7 @@ class _Parents(StoredRecord):
     resolved: Resolved
 
 
-class Answered(Record):
+class DecidedRun(Record):
     """A run that reached its decision."""
 
     run: str
@@ -267,7 +267,7 @@ def remembered_parents(experiment: str, training: str) -> Resolved:
     return _Parents.parse(run.data.tags[tag], f"The MLflow run {run.info.run_id}").resolved if run else {}
 
 
-def remember_answer(tracker: Tracker, request: Request, last_event: int) -> None:
+def remember_decision(tracker: Tracker, request: Request, last_event: int) -> None:
     """`last_event` is the number of the registry's latest."""
     now = datetime.now(UTC).isoformat(timespec="microseconds")
     searchable = {f"{_REQUEST}.{field}": getattr(request, field) for field in _SEARCHABLE}
@@ -289,11 +289,11 @@ def unfinished_resume_point(experiment: str, flow_run_id: str) -> ResumePoint | 
     return ResumePoint.parse(run.data.tags[_RESUME_POINT], f"The MLflow run {run.info.run_id}")
 
 
-def latest_answer(experiment: str, request: Request, alike_in: str) -> Answered | None:
+def latest_decided_run(experiment: str, request: Request, alike_in: str) -> DecidedRun | None:
     """The run that was decided last among those whose request has the same `key`, `settings` or `train_source`."""
     if not (run := _latest(experiment, f"{_REQUEST}.{alike_in}", getattr(request, alike_in), by=_ANSWERED_AT)):
         return None
-    return Answered(
+    return DecidedRun(
         run=run.data.tags[RUN_TAG],
         mlflow_run_id=run.info.run_id,
         request=Request.parse(run.data.tags[_REQUEST], f"The MLflow run {run.info.run_id}"),

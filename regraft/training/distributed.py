@@ -103,8 +103,8 @@ def _require_own_gpu(rank: int, size: int, gpu: str, timeout: timedelta) -> None
     sharing = [other for other in range(size) if store.get(str(other)).decode() == gpu]
     if len(sharing) > 1:
         raise InputError(
-            f"{socket.gethostname()} has more training processes than GPUs: ranks {sharing[0]} and {sharing[1]} would "
-            "share one. Lower the hostfile's slots, or the launcher's tasks on each machine, to the number of GPUs."
+            f"{socket.gethostname()} has more training processes than GPUs: numbers {sharing[0]} and {sharing[1]} "
+            "would share one. Lower the hostfile's slots, or the launcher's tasks per machine, to the number of GPUs."
         )
 
 

@@ -128,8 +128,7 @@ class MemorySurvey(Record):
     weight_bytes: int
     frozen: int
     trained: int
-    table: int
-    """The weights of an embedding matrix."""
+    embedding_matrix: int
     activation_memory: ActivationMemory
     chunked_logits: bool
     chunk: int
@@ -141,7 +140,7 @@ class MemorySurvey(Record):
     step_labels: int
 
     @property
-    def room(self) -> float:
+    def available(self) -> float:
         return self.in_use + self.free
 
 

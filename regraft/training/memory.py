@@ -48,8 +48,8 @@ def choose_sizes(
 
 def fitting_tokens(activation_memory: ActivationMemory, free: float, checkpointing: bool) -> int:
     """A power of two, so that a little more or less free memory does not change the rounding of a resumed run."""
-    room = free * _USABLE_SHARE - activation_memory.for_a_pass(0, checkpointing)
-    fitting = max(1, int(room / activation_memory._replace(constant=0).for_a_pass(1, checkpointing)))
+    usable = free * _USABLE_SHARE - activation_memory.for_a_pass(0, checkpointing)
+    fitting = max(1, int(usable / activation_memory._replace(constant=0).for_a_pass(1, checkpointing)))
     return 1 << (fitting.bit_length() - 1)
 
 

@@ -1,4 +1,7 @@
-"""The start-up check: chooses how a run computes, and takes each shortcut only if it gives the plain path's numbers."""
+"""What an objective gives the training loop, and the start-up check that chooses the forward path for it.
+
+Each shortcut is taken only if it gives the plain path's numbers.
+"""
 
 import logging
 from abc import ABC, abstractmethod

@@ -64,9 +64,9 @@ def load_trainable(job: TrainJob, precision: Precision, world: World) -> Trainab
 
 
 def choose_zero_stage(setup: EngineSetup, base_bytes: int, device_memory: float, device_type: str) -> EngineSetup:
-    room = device_memory * MOST_MEMORY_FOR_THE_BASE
-    offload = device_type == "cuda" and base_bytes / setup.ranks > room
-    if not setup.may_shard or base_bytes <= room or not (offload or setup.ranks > 1):
+    usable = device_memory * MOST_MEMORY_FOR_THE_BASE
+    offload = device_type == "cuda" and base_bytes / setup.ranks > usable
+    if not setup.may_shard or base_bytes <= usable or not (offload or setup.ranks > 1):
         return setup
     sizes = base_bytes / 2**30, device_memory / 2**30, ", and kept in main memory" if offload else ""
     log.info("The base takes %.1f GiB and a device has %.1f, so it is sharded with ZeRO-3%s.", *sizes)

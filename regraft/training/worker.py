@@ -89,12 +89,12 @@ class TrainingWorker:
 
 def train_worker(job: TrainJob) -> Iterator[EngineSettings | Step]:
     """Trains to the last step. The first process yields what was settled on, and then each step's record."""
-    with started_worker(job) as rank:
-        world, task, state = rank.world, rank.task, rank.state
+    with started_worker(job) as worker:
+        world, task, state = worker.world, worker.task, worker.state
         path, engine_settings = task.choose_path()
         log.info(
             "Training in %s on %d %s: %s.",
-            rank.metadata.precision,
+            worker.metadata.precision,
             world.size,
             _devices(world),
             engine_settings.in_words(),
@@ -102,9 +102,9 @@ def train_worker(job: TrainJob) -> Iterator[EngineSettings | Step]:
         if world.is_first:
             yield engine_settings
         keep_freed_memory()
-        enable_lora_dropout(rank.trainable.model)
-        steps = train_steps(rank.engine, task.loss(path, engine_settings), task.batch, job.plan, world, state.steps)
-        saver = Saver(job, rank.metadata, rank.engine, world)
+        enable_lora_dropout(worker.trainable.model)
+        steps = train_steps(worker.engine, task.loss(path, engine_settings), task.batch, job.plan, world, state.steps)
+        saver = Saver(job, worker.metadata, worker.engine, world)
         due = islice(steps, job.last_step - state.steps)
         yield from _record(due, job, state.model_copy(update=engine_settings.model_dump()), saver, world)
 
@@ -136,7 +136,7 @@ def _record(steps: Iterator[Step], job: TrainJob, state: TrainingState, saver: S
 
 
 def _devices(world: World) -> str:
-    return ("GPU" if world.device.type == "cuda" else "CPU process") + "s" * (world.size > 1)
+    return "GPU" + "s" * (world.size > 1) if world.device.type == "cuda" else "CPU process" + "es" * (world.size > 1)
 
 
 def enable_lora_dropout(model: Model) -> None:
@@ -176,8 +176,8 @@ def _stop_requests() -> Iterator[threading.Event]:
 
 def survey_worker(job: TrainJob) -> Iterator[MemorySurvey]:
     offer_to_the_oom_killer()
-    with started_worker(job) as rank:
-        world, trainable, task = rank.world, rank.trainable, rank.task
+    with started_worker(job) as worker:
+        world, trainable, task = worker.world, worker.trainable, worker.task
         activation_memory, path = task.activation_memory_in_training()
         heaviest = _heaviest_step(task, job.plan.steps)
         survey = MemorySurvey(
@@ -188,7 +188,7 @@ def survey_worker(job: TrainJob) -> Iterator[MemorySurvey]:
             weight_bytes=trainable.model.dtype.itemsize,
             frozen=trainable.weights - trainable.adapter.size,
             trained=trainable.adapter.size,
-            table=trainable.model.config.get_text_config().vocab_size * (job.base.shape.hidden_size or 0),
+            embedding_matrix=trainable.model.config.get_text_config().vocab_size * (job.base.shape.hidden_size or 0),
             activation_memory=activation_memory,
             chunked_logits=task.chunks_logits(path),
             chunk=CHUNK,
@@ -205,22 +205,22 @@ def time_worker(job: TimingJob) -> Iterator[Timing]:
     """Real steps with real updates, of which nothing is saved."""
     offer_to_the_oom_killer()
     order = [*job.warm_up, *job.timed]
-    with started_worker(job.training) as rank:
-        path, engine_settings = rank.task.choose_path()
+    with started_worker(job.training) as worker:
+        path, engine_settings = worker.task.choose_path()
         keep_freed_memory()
-        enable_lora_dropout(rank.trainable.model)
-        plan, loss = job.training.plan.model_copy(update={"steps": len(order)}), rank.task.loss(path, engine_settings)
+        enable_lora_dropout(worker.trainable.model)
+        plan, loss = job.training.plan.model_copy(update={"steps": len(order)}), worker.task.loss(path, engine_settings)
         steps = train_steps(
-            rank.engine, loss, lambda step: rank.task.batch(order[(step - 1) % len(order)]), plan, rank.world, 0
+            worker.engine, loss, lambda step: worker.task.batch(order[(step - 1) % len(order)]), plan, worker.world, 0
         )
         timed = list(steps)[len(job.warm_up) :]
         timing = Timing(
             engine_settings=engine_settings,
             tokens_per_second=sum(step.tokens for step in timed) / sum(step.seconds for step in timed),
-            peak_memory=int(-rank.world.least(-rank.world.peak_memory())),
+            peak_memory=int(-worker.world.least(-worker.world.peak_memory())),
             loss=timed[-1].loss,
         )
-        if rank.world.is_first:
+        if worker.world.is_first:
             yield timing
 
 

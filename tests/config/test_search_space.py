@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from regraft import InputError, load_config
-from regraft.config.loading import carry_config, load_carried_config
+from regraft.config.loading import config_to_deploy, load_deployed_config
 from regraft.config.search_space import Range, sweep_space, tune_space, with_choices
 from regraft.search.trials import as_sections, name_of, write_layer
 
@@ -121,9 +121,9 @@ def test_a_choice_from_the_environment_stays_a_reference_and_a_path_starts_at_it
     assert with_choices(config, first).model.base == str(tmp_path / "small")
     assert with_choices(config, second).model.base == "org/private-name"
     assert "private" not in json.dumps([with_choices(config, second).shareable(), second, names(sweep_space(config))])
-    carried = carry_config("search.yaml", {})
-    assert carried.local_paths["sweep.space.model.base"] == str(tmp_path / "small")
-    assert sweep_space(load_carried_config(carried.content, [], {})).grid() == [first, second]
+    deployed = config_to_deploy("search.yaml", {})
+    assert deployed.local_paths["sweep.space.model.base"] == str(tmp_path / "small")
+    assert sweep_space(load_deployed_config(deployed.content, [], {})).grid() == [first, second]
 
 
 def test_a_winners_file_gives_the_config_that_its_trial_had():

@@ -9,6 +9,7 @@ import threading
 from functools import partial
 from pathlib import Path
 
+import acting
 import pytest
 import torch
 from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -25,7 +26,6 @@ from regraft.training import task
 from regraft.training.deepspeed import Engine
 from regraft.training.distributed import World
 
-import test_processes
 from places import ROOT
 from servers import free_port
 
@@ -85,7 +85,7 @@ def test_two_processes_pass(doctor):
 def test_a_wrong_sum_is_noticed(plan, monkeypatch):
     monkeypatch.setattr(World, "join", lambda _: World(1, 2, torch.device("cpu")))
     monkeypatch.setattr(World, "sum_in_place", lambda _, own: own)
-    with pytest.raises(RegraftError, match="sum over 2 processes came out wrong on rank 1"):
+    with pytest.raises(RegraftError, match="sum over 2 processes came out wrong on process 1"):
         children.sum_over_processes(plan().train_job)
 
 
@@ -108,7 +108,7 @@ def test_a_setting_that_cannot_work_fails_the_setup_and_not_nccl(doctor, monkeyp
 
 
 def test_a_step_or_a_server_that_hangs_is_given_up(monkeypatch):
-    hang = partial(test_processes.run, "hang")
+    hang = partial(acting.run, "hang")
     assert "ended after 0.001 minutes" in run_check("merging", partial(trial._within, 0.001, hang)).detail
     monkeypatch.setattr(checks, "_PATIENCE_SECONDS", 0.01)
     answered = threading.Event()

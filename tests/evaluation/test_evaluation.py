@@ -32,7 +32,7 @@ EVAL_ROWS = parity_rows(7, start=100)
 
 @pytest.fixture
 def evaluate(plan, train):
-    def carry_out(*rows, **settings):
+    def run_pipeline(*rows, **settings):
         run = train(plan(*rows, **settings))
         ensure_merged(run)
         models = {"candidate": run.folder.merged, "base": run.base.folder}
@@ -41,7 +41,7 @@ def evaluate(plan, train):
         )
         return run, scores(run).metrics
 
-    return carry_out
+    return run_pipeline
 
 
 def scores(run, set_name=None):
@@ -309,7 +309,7 @@ def test_a_model_keeps_its_layout_and_system_prompt_when_the_config_moves_on(pla
     old = plan(rows, data__eval="alpaca.jsonl", data__system="Old")
     templates = {"data__prompt": "Task: {instruction} {input}", "data__completion": "It is {output}"}
     new = plan(rows, data__eval="alpaca.jsonl", data__system="New", evaluate__sets={"sums": sums}, **templates)
-    champion = locate(str(old.base.folder), LoadOptions()).model_copy(update={"card": old.metadata})
+    champion = locate(str(old.base.folder), LoadOptions()).model_copy(update={"metadata": old.metadata})
     held_out, other_set = (formats_for(champion, eval_set)["trained"] for eval_set in new.eval_sets)
     assert (held_out, other_set.system, other_set.prompt) == (old.metadata.prompt_format, "Old", "{q}")
     assert TrainedRows(new.data.folder).hashes.tolist() == TrainedRows(old.data.folder).hashes.tolist()

@@ -128,7 +128,7 @@ def test_when_one_rank_dies_or_hangs_all_end_and_training_goes_on(plan, train, m
         with pytest.raises(TransientError, match=message):
             train(run, strike)
     assert list(map(has_ended, ranks)) == [True, True]
-    assert ("in train_rank" in caplog.text and "most recent call first" in caplog.text) == (fault == "suspend")
+    assert ("in train_worker" in caplog.text and "most recent call first" in caplog.text) == (fault == "suspend")
 
     assert 2 <= state_of(train(plan(train__max_steps=60, train__lr=1e-3))).resumed_from_step < 60
     assert_same_weights(weights_of(run.folder.adapter), plain_training(run)[0], tolerance=1e-4)

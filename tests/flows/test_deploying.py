@@ -13,7 +13,7 @@ from prefect.events import emit_event
 from prefect.states import Cancelling, Crashed, Running, Scheduled
 
 from regraft import load_config
-from regraft.config.loading import carry_config, load_carried_config
+from regraft.config.loading import config_to_deploy, load_deployed_config
 from regraft.training.checkpoints import latest_checkpoint, read_history
 
 from places import ROOT
@@ -174,7 +174,7 @@ def test_a_deployment_for_other_machines_holds_references_and_no_secret(prefect,
     assert "on-this-machine-too" not in stored.model_dump_json()
 
 
-def test_a_carried_config_loads_on_the_worker_as_its_files_would(tmp_path, monkeypatch):
+def test_a_deployed_config_loads_on_the_worker_as_its_files_would(tmp_path, monkeypatch):
     files = {
         "ds.json": '{"a": 1e3, "b": "1e3", "c": true, "d": "${STAGE:-2}"}',
         "chat.jinja": "{{ messages }} ${KEPT}",
@@ -185,7 +185,7 @@ def test_a_carried_config_loads_on_the_worker_as_its_files_would(tmp_path, monke
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    carried = carry_config(["one.yaml", "two.yaml"], {"train.epochs": "2"})
+    deployed = config_to_deploy(["one.yaml", "two.yaml"], {"train.epochs": "2"})
     for name, value in {"BASE": "org/m", "DATA": "/mnt", "DAY": "25", "STAGE": "1"}.items():
         monkeypatch.setenv(name, value)
     expected = load_config(["one.yaml", "two.yaml"], {"train.epochs": 3}).model_dump()
@@ -194,7 +194,7 @@ def test_a_carried_config_loads_on_the_worker_as_its_files_would(tmp_path, monke
         (tmp_path / name).unlink()
     monkeypatch.chdir("/")
     assert (
-        load_carried_config(json.loads(json.dumps(carried.content)), [], {"train.epochs": 3}).model_dump() == expected
+        load_deployed_config(json.loads(json.dumps(deployed.content)), [], {"train.epochs": 3}).model_dump() == expected
     )
 
 
@@ -252,8 +252,8 @@ def test_the_shipped_docker_settings_pass_dockers_client_and_secrets_stay_refere
 def test_the_shipped_config_loads_and_the_servers_are_the_tested_versions(monkeypatch):
     for name in ("REGRAFT_STORAGE", "DATABASE_URL"):
         monkeypatch.setenv(name, "scheme://place")
-    carried = yaml.safe_load((DEPLOYMENTS / "prefect.yaml").read_text())["deployments"][0]["parameters"]["config"]
-    assert load_carried_config(carried, [], {}).data.train.url == "scheme://place"
+    deployed = yaml.safe_load((DEPLOYMENTS / "prefect.yaml").read_text())["deployments"][0]["parameters"]["config"]
+    assert load_deployed_config(deployed, [], {}).data.train.url == "scheme://place"
     pins = dict(
         line.split("==") for line in (DEPLOYMENTS.parent / "constraints.txt").read_text().split() if "==" in line
     )

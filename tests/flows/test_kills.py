@@ -33,7 +33,7 @@ def real_start_ups_for_many_kills():
 
 
 def outcome_of(result):
-    client, standings = MlflowClient(tracking_uri()), Registry("tiny").read()
+    client, state = MlflowClient(tracking_uri()), Registry("tiny").read()
     runs = client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
     losses = client.get_metric_history(result["mlflow_run_id"], "train/loss")
     return {
@@ -42,8 +42,8 @@ def outcome_of(result):
         "result": [result["metrics"], result["train"]["final_loss"], result["train"]["tokens"]],
         "gate": [result["gate"][key] for key in ("version", "compared_with", "gain_low")],
         "champion": champion(),
-        "versions": {number: version.content for number, version in standings.versions.items()},
-        "history": [(event.action, event.version, event.replaced) for event in standings.history],
+        "versions": {number: version.content for number, version in state.versions.items()},
+        "history": [(event.action, event.version, event.replaced) for event in state.history],
         "runs": sorted(
             (run.info.run_name, run.info.status, run.data.tags["gate.outcome"], run.data.tags["gate.reason"])
             for run in runs

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from regraft.data.tokenize import EMPTY
 from regraft.forward import attention
 from regraft.forward.attention import Bidirectional, Branches, Tiles, Varlen
-from regraft.forward.packing import grow_tree, shard, side_by_side, split_into_packs
+from regraft.forward.packing import build_prefix_tree, shard, side_by_side, split_into_packs
 from regraft.forward.paths import FastPath
 
 import reference
@@ -36,11 +36,11 @@ def rows_with_prefixes():
 
 def test_every_distinct_prefix_is_in_the_pack_exactly_once():
     rows = rows_with_prefixes()
-    tree = grow_tree(rows)
+    tree = build_prefix_tree(rows)
     assert len(tree) == len({tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)})
     for row, path in zip(rows, tree.paths, strict=True):
         assert (tree.input_ids[path].tolist(), tree.positions[path].tolist()) == (row, list(range(len(row))))
-    assert len(grow_tree(rows, share=False)) == sum(map(len, rows))
+    assert len(build_prefix_tree(rows, share=False)) == sum(map(len, rows))
 
 
 @pytest.mark.parametrize("budget", [1, 100, 200, 10_000])
@@ -48,7 +48,7 @@ def test_packs_keep_to_the_budget_and_hold_every_row(budget):
     rows = rows_with_prefixes()
     packs = split_into_packs(rows, budget)
     assert sorted(number for pack in packs for number in pack) == list(range(len(rows)))
-    assert all(len(pack) == 1 or len(grow_tree([rows[number] for number in pack])) <= budget for pack in packs)
+    assert all(len(pack) == 1 or len(build_prefix_tree([rows[number] for number in pack])) <= budget for pack in packs)
     assert (len(packs) == 1) == (budget == 10_000)
 
 
@@ -87,7 +87,7 @@ def assert_each_row_attends_alone(
 @pytest.mark.parametrize("share", [True, False])
 @pytest.mark.parametrize("layout", [Tiles, Branches])
 def test_attention_and_its_gradients_are_those_of_each_row_alone(layout, share, window):
-    tree = grow_tree(rows_with_prefixes(), share)
+    tree = build_prefix_tree(rows_with_prefixes(), share)
     assert_each_row_attends_alone(layout.of(tree), tree, window=window, scale=0.3)
 
 
@@ -96,7 +96,7 @@ def test_attention_and_its_gradients_are_those_of_each_row_alone(layout, share, 
 @pytest.mark.parametrize("groups_heads", [True, False], ids=["torch groups heads", "an older torch"])
 def test_so_are_those_of_the_flash_kernel(flash_kernel, monkeypatch, groups_heads, share, window):
     monkeypatch.setattr(attention, "_GROUPS_HEADS", groups_heads)
-    tree = grow_tree(rows_with_prefixes(), share)
+    tree = build_prefix_tree(rows_with_prefixes(), share)
     assert_each_row_attends_alone(Varlen.of(tree), tree, window=window, dtype=torch.float16, scale=0.3)
     assert len(flash_kernel) == 1
 
@@ -104,7 +104,7 @@ def test_so_are_those_of_the_flash_kernel(flash_kernel, monkeypatch, groups_head
 @pytest.mark.parametrize("is_encoder", [False, True])
 @pytest.mark.parametrize(("widths", "calls"), WIDTHS.values(), ids=WIDTHS)
 def test_heads_that_the_kernel_refuses_are_padded_or_take_another_layout(flash_kernel, widths, calls, is_encoder):
-    tree = (side_by_side if is_encoder else grow_tree)(rows_with_prefixes())
+    tree = (side_by_side if is_encoder else build_prefix_tree)(rows_with_prefixes())
     layout = (Bidirectional.of if is_encoder else attention.lay_out)(tree, torch.device("cpu"), torch.float16)
     assert_each_row_attends_alone(layout, tree, widths, dtype=torch.float16)
     assert len(flash_kernel) == calls

@@ -11,7 +11,7 @@ from regraft.config.schema.evaluation import GateConfig, Guard
 from regraft.evaluation.results import SCORES, Details, EvalFolder, Scores, write_outcomes
 from regraft.gate.comparison import pair_rows
 from regraft.gate.guards import check_guard
-from regraft.gate.policy import judge, weigh
+from regraft.gate.policy import compare_with_rival, judge
 
 from places import ROOT
 from tiny import outcome, scored
@@ -34,7 +34,7 @@ def contest(wins, losses, ties, group=lambda number: number):
 
 
 def verdict(pairs, **settings):
-    return weigh(GateConfig(metric=pairs.asked_metric, **settings), pairs, "version 1")
+    return compare_with_rival(GateConfig(metric=pairs.asked_metric, **settings), pairs, "version 1")
 
 
 def within_sampling_error(rate, trials, expected=0.05):
@@ -84,7 +84,7 @@ def test_on_many_rows_the_bounds_are_those_of_scipys_paired_bootstrap():
 def test_rows_of_one_group_count_once():
     assert verdict(contest(40, 0, 40)).passed
     clustered = verdict(contest(40, 0, 40, group=lambda number: number // 10))
-    assert (clustered.passed, clustered.groups, "80 rows in 8 groups" in clustered.reason) == (False, 8, True)
+    assert (clustered.passed, clustered.groups, "80 held-out rows in 8 groups" in clustered.reason) == (False, 8, True)
 
 
 def test_only_the_lower_bound_clears_min_gain():
@@ -133,7 +133,11 @@ def test_fixed_words_in_the_answer_win_nothing():
 @pytest.mark.parametrize(
     ("counts", "start"),
     [
-        ((30, 5, 100), "The candidate is better than version 1: exact_match is 0.963 against 0.7778 on 135 rows,"),
+        (
+            (30, 5, 100),
+            "The candidate is better than version 1: by exact_match it got 130 of 135 held-out rows right, "
+            "and version 1 got 105 (+18.5 points,",
+        ),
         ((5, 30, 100), "The candidate is worse than version 1: "),
         ((20, 20, 2000), "The candidate is not measurably better than version 1: "),
         ((3, 3, 20), "There are too few rows to tell whether"),
@@ -146,10 +150,10 @@ def test_the_reason_is_one_sentence(counts, start):
     assert (reason.startswith(start), reason.endswith("."), ". " in reason) == (True, True, False), reason
 
 
-def test_the_rows_that_are_said_to_do_mostly_would():
+def test_the_rows_that_are_said_to_be_needed_mostly_suffice():
     found = verdict(contest(8, 4, 88))
     assert not found.passed
-    assert f"about {found.rows_needed:,} rows would do" in found.reason
+    assert f"about {found.rows_needed:,} held-out rows are needed" in found.reason
     samples = np.random.default_rng(0).multinomial(found.rows_needed, [0.08, 0.04, 0.88], size=40).tolist()
     assert 0.75 <= np.mean([verdict(contest(*counts)).passed for counts in samples]) < 1
 

@@ -260,8 +260,8 @@ def test_only_the_latest_event_withdraws_a_version():
             ["model", "content", "beat", "mlflow_run_id"]
         )
         versions = {n: Version(number=n, events=[e for e in events if e.version == n], **unknown) for n in (1, 2, 3)}
-        standings = RegistryState(versions=versions, aliases={"champion": events[-1].version})
-        return [number for number, version in versions.items() if standings.is_withdrawn(version)]
+        state = RegistryState(versions=versions, aliases={"champion": events[-1].version})
+        return [number for number, version in versions.items() if state.is_withdrawn(version)]
 
     undone = ("promoted", 1, None), ("promoted", 2, 1), ("rolled back", 1, 2)
     assert withdrawn(*undone) == withdrawn(*undone, ("promoted", 3, 1)) == [2]

@@ -111,7 +111,7 @@ def test_tied_tables_come_apart_only_when_the_adapter_parts_them(tmp_path, out, 
     assert ("lm_head.weight" not in load_file(out / "model.safetensors")) == stays_tied
 
 
-def test_a_half_precision_merge_is_made_in_fp32_and_its_drift_is_reported(plan, train, base, out):
+def test_a_half_precision_merge_is_made_in_fp32_and_its_error_is_reported(plan, train, base, out):
     run = train(plan(train__precision="bf16"))
     report = merge_source(run.folder.root, out)
     exact = with_adapter(base, run.folder.adapter).merge_and_unload().state_dict()
@@ -135,7 +135,7 @@ def test_an_update_that_bf16_rounds_away_fails_the_merge_and_fp32_keeps_it(tmp_p
     adapter = random_adapter(base, tmp_path / "adapter", r=2, target_modules=["down_proj"], lora_alpha=1)
     update = {name: torch.full_like(t, 0.001 if "lora_B" in name else 1) for name, t in weights_of(adapter).items()}
     save_file(update, adapter / "adapter_model.safetensors")
-    with pytest.raises(RegraftError, match=r"bf16 merge does not behave like the adapter.*drift by.*fp32"):
+    with pytest.raises(RegraftError, match=r"bf16 merge does not behave like the adapter.*merge error is.*fp32"):
         merge_source(adapter, out, "bf16")
     assert not out.exists()
     merge_source(adapter, out, "fp32")
@@ -188,13 +188,13 @@ def test_a_sound_merge_passes_although_rounding_changes_a_choice_of_experts(tmp_
     reports = [merge_source(adapter, out, "bf16") for adapter in adapters]
     assert all(report.drift < report.tolerance / 2 for report in reports)
     monkeypatch.setattr(merging, "run_probe", lambda model, rows, routed_as=None: check.run_probe(model, rows))
-    with pytest.raises(RegraftError, match="its logits drift"):
+    with pytest.raises(RegraftError, match="the merge error is"):
         [merge_source(adapter, out, "bf16") for adapter in adapters]
 
 
 @pytest.mark.parametrize(
     ("spoilt", "message"),
-    [("gate.e_score_correction_bias", "choices of experts differ"), ("experts.3.up_proj.weight", "drift")],
+    [("gate.e_score_correction_bias", "choices of experts differ"), ("experts.3.up_proj.weight", "merge error")],
 )
 def test_a_spoilt_router_or_expert_still_fails_the_merge(tmp_path, out, monkeypatch, spoilt, message):
     def save_and_spoil(model, tokenizer, job, save=merging._save):

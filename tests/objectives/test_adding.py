@@ -52,7 +52,8 @@ def test_the_toy_objective_trains_resumes_merges_and_passes_the_gate(per_row, re
 
 
 ASKS_FOR_A_KIND = re.compile(
-    r"""\.embedding\b|\btask (==|!=|in|not in) ["(\[]|"embedding"\s*[)=:]|headless|isinstance\([^)]*(Objective|Store)"""
+    r"""\.embedding\b|\btask (==|!=|in|not in) [(\[]?"|"embedding"\s*[)=:]|headless"""
+    r"|isinstance\([^)]*(Objective|Store)"
     r"|objective(\.\w+)? (==|!=|is) (?!None)|type\(\w*\.?objective\) "
 )
 # These declare a config section or a stored format, or lay out a language model's own rows.

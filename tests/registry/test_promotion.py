@@ -18,7 +18,7 @@ from regraft.errors import TransientError
 from regraft.evaluation.results import EvalFolder
 from regraft.registry import promotion
 from regraft.registry.client import Registry
-from regraft.registry.promotion import open_contest, promote_if_better
+from regraft.registry.promotion import plan_comparison, promote_if_better
 from regraft.registry.rollback import roll_back
 from regraft.runs.run import ensure_merged
 from regraft.system import lease
@@ -30,11 +30,11 @@ from tiny import CHATML, byte_tokenizer, colour_rows, save_base, sentencepiece_t
 
 @pytest.fixture
 def compete(plan, finish, on_server):
-    def carry_out(overrides):
+    def run_pipeline(overrides):
         run = plan(**overrides)
         return run, decide(run, finish(run))
 
-    return carry_out
+    return run_pipeline
 
 
 def decide(run, contest):
@@ -111,14 +111,14 @@ def test_a_champion_from_elsewhere_keeps_its_chat_template_and_its_calls_must_be
     ensure_merged(run := train(plan(**settings)))
     formats = {
         role: next(iter(run.objective.formats_for(one, run.eval_sets[0]).values()))
-        for role, one in open_contest(run.candidate).eval_models.items()
+        for role, one in plan_comparison(run.candidate).eval_models.items()
     }
     assert (formats["champion"].chat_template, formats["base"].chat_template.endswith(built_in("default"))) == (
         None,
         True,
     )
     with pytest.raises(InputError, match=r"In the format of version 1, .* cannot read the calls in 'land"):
-        open_contest(plan(**settings, gate__metric="tool_call").candidate)
+        plan_comparison(plan(**settings, gate__metric="tool_call").candidate)
 
 
 def test_rows_that_an_ancestor_was_trained_on_are_kept_out(compete, colours, tmp_path):
@@ -215,9 +215,9 @@ def test_a_promotion_that_is_cut_off_is_finished_by_the_next_run(
         patch.setattr(MlflowClient, call, cut_off)
         with pytest.raises(KeyboardInterrupt):
             decide(run, contest)
-    assert decide(run, open_contest(run.candidate)).version == 1
-    standings = Registry(on_server).read()
-    assert (list(standings.versions), standings.aliases) == ([1], {"champion": 1})
+    assert decide(run, plan_comparison(run.candidate)).version == 1
+    state = Registry(on_server).read()
+    assert (list(state.versions), state.aliases) == ([1], {"champion": 1})
     assert history(regraft, on_server) == [("promoted", 1, None)]
 
 

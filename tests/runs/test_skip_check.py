@@ -100,7 +100,7 @@ def test_a_promotion_is_announced_although_its_run_was_cut_off(retrain, colours,
         *[(False, False)] * 2,
     ]
     retrain(colours(known=1))
-    assert events == ["rejected", "promoted", "unchanged", "unchanged", "rejected"]
+    assert events == ["rejected", "failed", "promoted", "unchanged", "unchanged", "rejected"]
 
 
 @pytest.mark.parametrize(

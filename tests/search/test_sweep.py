@@ -65,9 +65,13 @@ def test_selection_is_the_same_when_no_evaluation_row_can_be_read(planned, tmp_p
         "gate__guards": [{"metric": "loss", "set": "other", "floor": 0}],
     }
     usual = select(planned(sweep__stop_early=False, **settings))
-    (tmp_path / "eval.jsonl").write_bytes(b"\xff no reader takes this")
+    write_jsonl(tmp_path / "eval.jsonl", [{"prompt": "another question", "completion": "another answer"}])
     monkeypatch.setenv("REGRAFT_HOME", str(tmp_path / "another"))
-    blind = select(planned(sweep__stop_early=False, **settings))
+    sweep = planned(sweep__stop_early=False, **settings)
+    (tmp_path / "eval.jsonl").write_text("no reader takes this")
+    with pytest.raises(InputError, match=r"eval\.jsonl line 1"):
+        planned(**settings)
+    blind = select(sweep)
     assert scores_of(blind) == scores_of(usual)
     assert blind.best["name"] == "lr=0.01"
 
@@ -102,7 +106,7 @@ def test_a_trials_score_is_that_of_an_unbroken_run_on_the_rows_to_fit(planned, p
     sequences = completion_sequences(AutoTokenizer.from_pretrained(base), fields_of(sweep.files.held_out))
     expected = float(mean_loss(with_adapter(base, unbroken.folder.adapter), sequences))
     assert result.trials[1]["score"] == pytest.approx(expected, rel=1e-4)
-    assert len(list(Path("home/cache/data").glob("*/summary.json"))) == 2  # the trials', and the unbroken run's
+    assert len(list(Path("home/cache/data").glob("*/summary.json"))) == 3  # of trials, winner and unbroken run
 
 
 def test_a_weak_trial_is_stopped_and_one_that_diverges_is_a_result(planned):
@@ -124,7 +128,8 @@ def test_a_weak_trial_is_stopped_and_one_that_diverges_is_a_result(planned):
 
     page = result.report.read_text()
     points = {
-        name: (float(x), float(y)) for x, y, name in re.findall(r'cx="(.*?)" cy="(.*?)".*?<title>(.*?)<', page, re.S)
+        name: (float(x), float(y))
+        for name, x, y in re.findall(r'<g><title>(.*?)<.*?<use .*? x="(.*?)" y="(.*?)"', page, re.S)
     }
     assert points["lr=1e-7"][0] < points["lr=0.01"][0] < points["lr=0.03"][0]
     assert max(points, key=lambda name: points[name][1]) == result.best["name"]  # the lowest loss, at the bottom
@@ -152,7 +157,7 @@ def test_a_sweep_in_which_every_trial_fails_says_why(planned):
             },
             "would hold out different rows",
         ),
-        ({"space": {"embedding.temperature": ["auto", 0.1]}}, "only some of its choices make an embedder"),
+        ({"space": {"embedding.temperature": ["auto", 0.1]}}, "lead to different objectives"),
     ],
 )
 def test_a_sweep_that_could_not_compare_its_trials_is_refused(planned, settings, message):

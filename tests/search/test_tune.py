@@ -18,6 +18,7 @@ from regraft.search.memory_estimate import Estimate
 from regraft.search.tune import tune, tune_of, with_settings
 from regraft.search.tune_candidates import default_space, expand
 from regraft.system import hardware
+from regraft.system.jobs import run_job
 from regraft.tracking.store import tracking_uri
 from regraft.tracking.tracker import Tracker, latest_runs
 from regraft.training import launch
@@ -51,7 +52,7 @@ def survey_of(run, **changes):
         "weight_bytes": 4,
         "frozen": GIB,
         "trained": 10**7,
-        "table": 10**8,
+        "embedding_matrix": 10**8,
         "activation_memory": ActivationMemory(2**21, 10**6, 32),
         "chunk": 1024,
         "chunked_logits": True,
@@ -262,7 +263,7 @@ FAULTS = """
 import os, resource, signal, sys, time
 from pathlib import Path
 from regraft.training.launch import Timing, TimingJob
-from regraft.training.engine_setup import Settled
+from regraft.training.engine_setup import EngineSettings
 
 def trial(job: TimingJob):
     print("UserWarning: an error may occur, such as running out of memory", file=sys.stderr, flush=True)
@@ -283,13 +284,11 @@ def trial(job: TimingJob):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         Path("hanging").write_text(str(os.getpid()))
         time.sleep(3600)
-    yield Timing(settled=Settled(), tokens_per_second=1, peak_memory=1, loss=1)
+    yield Timing(engine_settings=EngineSettings(), tokens_per_second=1, peak_memory=1, loss=1)
 """
 
 
 def test_a_kill_a_crash_and_a_hang_are_results_with_their_real_causes(planned, machine, monkeypatch, tmp_path):
-    from regraft.system.jobs import run_job
-
     run = planned({"train.micro_batch_tokens": [1, 2, 3, 4, 5, 6, 7]}, tune__exhaustive=True)
     machine(run, None)
     Path("faults.py").write_text(FAULTS)

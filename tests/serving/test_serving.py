@@ -130,7 +130,7 @@ def test_an_export_is_stamped_and_answers_alike_through_transformers_and_regraft
     [
         ({"use_dora": True}, "it is a DoRA adapter"),
         ({"modules_to_save": ["norm"]}, "it holds whole modules"),
-        ({"trainable_token_indices": [1]}, "rows of the token tables"),
+        ({"trainable_token_indices": [1]}, "rows of the embedding matrices"),
         ({"init_lora_weights": "olora"}, "changes the base's weights"),
         ({"target_modules": ["lm_head"]}, "the whole tensor .*lm_head"),
     ],

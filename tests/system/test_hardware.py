@@ -108,7 +108,7 @@ def report_attention(job: Attention):
 
 def test_no_child_process_uses_cudnns_attention():
     events, here = [], importing(__file__)
-    run_job("Asking", "test_gpu_machines:report_attention", Attention(), events.append, [here])
+    run_job("Asking", "test_hardware:report_attention", Attention(), events.append, [here])
     assert (torch.backends.cuda.cudnn_sdp_enabled(), events) == (True, [{"has_cudnn": False}])
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from acting import Job
 
 from regraft import InputError
 from regraft.errors import TransientError
@@ -22,9 +23,9 @@ from regraft.system.jobs import request_for, run_on
 from regraft.system.launchers import read_hostfile
 from regraft.training.checkpoints import STATE, TrainingState, latest_checkpoint, read_history
 
+from places import importing
 from reference import assert_matches_plain_training, state_of
 from servers import has_ended
-from test_processes import Job
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
 # What `regraft run` does around training, without the servers.
@@ -199,12 +200,12 @@ def test_a_host_that_refuses_ssh_is_named(plan, train, tmp_path, monkeypatch):
 @contextmanager
 def followed_job(tmp_path, action):
     """One of `act`'s, run by a follower in a thread."""
-    shared, request = SharedFolder(tmp_path / "jobs", "127.0.0.1"), request_for("test_processes:act", Job())
+    shared, request = SharedFolder(tmp_path / "jobs", "127.0.0.1"), request_for("acting:act", Job())
     thread = threading.Thread(target=Follower(shared.path, {"RANK": "1"}).follow)
     thread.start()
     with (
         shared.beating(),
-        shared.job(request, range(1, 2), {"ACTION": action, "PYTHONPATH": str(Path(__file__).parent)}) as processes,
+        shared.job(request, range(1, 2), importing(__file__) | {"ACTION": action}) as processes,
     ):
         yield shared, thread, partial(run_on, processes, "Acting", request)
     thread.join()
@@ -232,7 +233,7 @@ def test_a_follower_on_another_machine_kills_its_child_when_the_heartbeat_stops(
             follower.join(60)
             assert (follower.is_alive(), has_ended(child)) == (False, True)
 
-        with pytest.raises(TransientError, match="SIGHUP"):
+        with pytest.raises(TransientError, match="lost process 0, whose machine"):
             run(fall_silent)
 
 

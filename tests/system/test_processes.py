@@ -1,58 +1,20 @@
 """Child processes and the folders that they publish. This module is also the children's code."""
 
 import logging
-import os
-import signal
-import sys
-import time
 from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
 import pytest
+from acting import run
 
 from regraft import InputError
 from regraft.errors import CrashError, DiskFullError, OutOfMemoryError, TransientError
-from regraft.records import Record
 from regraft.search.trials import failure_of
 from regraft.system import folders, jobs
-from regraft.system.jobs import run_job, start_child, worker_on_standby
+from regraft.system.jobs import start_child, worker_on_standby
 
-from places import ROOT
-
-
-class Job(Record):
-    pid: int = 0
-
-
-def act(job: Job):
-    logging.getLogger("regraft.child").warning("hello")
-    print("error: noise from a library")
-    yield Job(pid=os.getpid())
-    Path(f"began-{os.getpid()}").touch()
-    while len(list(Path().glob("began-*"))) < int(os.environ.get("TOGETHER", 0)):
-        time.sleep(0.01)
-    match os.environ["ACTION"]:
-        case "refuse":
-            raise InputError("bad input")
-        case "crash":
-            raise KeyError("surprise")
-        case "exhaust":
-            bytearray(2**60)
-        case "fill":
-            Path("/dev/full").write_text("more")
-        case "grow":
-            sys.modules["__main__"]._MOST_BYTES_KEPT = 0
-        case "die":
-            signal.raise_signal(signal.SIGKILL)
-        case "hang":
-            time.sleep(600)
-
-
-def run(*actions, on_event=lambda event: None, together=False):
-    common = {"PYTHONPATH": str(Path(__file__).parent), "TOGETHER": str(len(actions) * together)}
-    environments = [common | {"ACTION": action} for action in actions]
-    run_job("Acting", "test_processes:act", Job(), on_event, environments)
+from places import ROOT, TESTS
 
 
 def test_events_and_logs_come_back_and_noise_stays_in_the_debug_log(caplog):
@@ -86,7 +48,7 @@ def test_a_failure_keeps_its_kind_and_ends_the_other_children(action, error, mes
 
 def test_a_child_on_standby_does_job_after_job_until_it_fails_or_grows(monkeypatch):
     monkeypatch.setattr("regraft.system.jobs._IMPORTS", ())
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", str(TESTS))
     pids = []
     with worker_on_standby():
         for action in ("finish", "finish", "grow", "finish", "refuse", "finish"):

@@ -186,7 +186,7 @@ def new_tokens_of(config: Config) -> list[str]:
 
 
 def own_format(folder: Path, shape: Shape, tokenizer: Tokenizer) -> EmbeddingFormat:
-    """A model that says nothing is pooled at a EOS token if it is a decoder, and otherwise by the mean."""
+    """A model that says nothing is pooled at an EOS token if it is a decoder, and otherwise by the mean."""
     if trained := embedding_format_of(folder):
         return trained
     stated = read_sentence_files(folder)

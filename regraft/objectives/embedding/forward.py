@@ -129,7 +129,7 @@ class PackedTexts:
         laid = (
             packing.side_by_side(_rows(texts))
             if self.bidirectional
-            else packing.grow_tree(_rows(texts), self.shares_prefixes)
+            else packing.build_prefix_tree(_rows(texts), self.shares_prefixes)
         )
         pack = Pack.of(laid, self.model, self.bidirectional).to(self.model.device)
         pooler = Pooler.of(texts, laid.paths, self.pooling).to(self.model.device)

@@ -24,7 +24,7 @@ from regraft.lora.parents import Parents
 from regraft.models.base import LM_HEAD, Base
 from regraft.models.metadata import PromptFormat
 from regraft.objectives.interface import DefaultMetrics, Objective, Preview, RowSizes
-from regraft.objectives.sft import evaluation, first_steps, preparation, serving
+from regraft.objectives.sft import evaluation, init_and_check, preparation, serving
 from regraft.system.jobs import ProgressEvent
 from regraft.training.launch import TrainJob
 from regraft.training.schedule import Defaults
@@ -50,7 +50,7 @@ class Supervised(Objective):
 
     head = LM_HEAD
 
-    first_config = staticmethod(first_steps.guess)
+    first_config = staticmethod(init_and_check.guess)
     prepare_set = staticmethod(preparation.prepare_set)
     check_references = staticmethod(evaluation.check_references)
     save_merged = staticmethod(serving.save_merged)
@@ -90,7 +90,7 @@ class Supervised(Objective):
         return TokenStore(data)
 
     def preview(self, run: Run, tokenizer: Tokenizer, count: int) -> Preview:
-        return first_steps.preview(run.data, tokenizer, count)
+        return init_and_check.preview(run.data, tokenizer, count)
 
     def defaults(self, data: Path) -> Defaults:
         return _FOR_LABELS if has_labels(TokenStore(data)) else _FOR_TEXT

@@ -1,4 +1,4 @@
-"""Runs models over evaluation rows, and keeps every row's outcome."""
+"""Scores a language model on evaluation rows: each row's loss, answer and likeliest label."""
 
 import math
 from collections.abc import Generator, Iterator

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from regraft.data.store import TokenStore
 from regraft.data.tokenize import EMPTY, Example
-from regraft.forward.packing import grow_tree
+from regraft.forward.packing import build_prefix_tree
 from regraft.forward.paths import FastPath, ModelPath, PlainPath
 from regraft.forward.startup_check import changes_logits, packing_fallback_reason, rows_to_compare
 from regraft.training.distributed import World
@@ -91,7 +91,7 @@ class LanguageModelTask(TrainingTask):
     def computed_tokens_of(self, batch: Sequence[Example], path: ModelPath) -> int:
         if not isinstance(path, FastPath):
             return len(batch) * max(map(len, batch))
-        return len(grow_tree([example.input_ids for example in batch], path.shares_prefixes))
+        return len(build_prefix_tree([example.input_ids for example in batch], path.shares_prefixes))
 
     def _computed_tokens(self, path: FastPath) -> float:
         first = self.batch(1)

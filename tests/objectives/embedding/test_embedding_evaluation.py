@@ -18,7 +18,7 @@ from regraft.errors import InputError
 from regraft.evaluation.metrics import find_metric
 from regraft.evaluation.results import EvalFolder, read_outcomes
 from regraft.gate.comparison import pair_rows
-from regraft.gate.policy import weigh
+from regraft.gate.policy import compare_with_rival
 from regraft.objectives.embedding import search
 from regraft.objectives.embedding.evaluation import bm25_baseline, ensure_mined, mining_job
 from regraft.objectives.embedding.store import GroupStore
@@ -164,7 +164,7 @@ def test_the_gate_on_spearman_finds_a_gain_and_seldom_imagines_one():
             )
             for own in (noise, 1.0)
         ]
-        return weigh(GateConfig(metric="spearman"), pair_rows(*models, "spearman"), "the base").passed
+        return compare_with_rival(GateConfig(metric="spearman"), pair_rows(*models, "spearman"), "the base").passed
 
     assert all(passes(seed, noise=0.3) for seed in range(3))
     assert sum(passes(seed, noise=1.0) for seed in range(40)) <= 5

@@ -1,0 +1,48 @@
+"""A job that fails or hangs on request."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from regraft.errors import InputError
+from regraft.records import Record
+from regraft.system.jobs import run_job
+
+from places import importing
+
+
+class Job(Record):
+    pid: int = 0
+
+
+def act(job: Job):
+    logging.getLogger("regraft.child").warning("hello")
+    print("error: noise from a library")
+    yield Job(pid=os.getpid())
+    Path(f"began-{os.getpid()}").touch()
+    while len(list(Path().glob("began-*"))) < int(os.environ.get("TOGETHER", 0)):
+        time.sleep(0.01)
+    match os.environ["ACTION"]:
+        case "refuse":
+            raise InputError("bad input")
+        case "crash":
+            raise KeyError("surprise")
+        case "exhaust":
+            bytearray(2**60)
+        case "fill":
+            Path("/dev/full").write_text("more")
+        case "grow":
+            sys.modules["__main__"]._MOST_BYTES_KEPT = 0
+        case "die":
+            signal.raise_signal(signal.SIGKILL)
+        case "hang":
+            time.sleep(600)
+
+
+def run(*actions, on_event=lambda event: None, together=False):
+    common = importing(__file__) | {"TOGETHER": str(len(actions) * together)}
+    environments = [common | {"ACTION": action} for action in actions]
+    run_job("Acting", "acting:act", Job(), on_event, environments)
