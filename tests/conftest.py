@@ -192,13 +192,13 @@ def train(inline_jobs, one_rank_world):
     from regraft.training.checkpoints import ensure_final_adapter
     from regraft.training.launch import ensure_trained
 
-    def run_pipeline(run, on_step=lambda step: None):
+    def carry_out(run, on_step=lambda step: None):
         ensure_initial_adapter(run.adapter_job)
         ensure_trained(run.train_job, on_step)
         ensure_final_adapter(run.folder.checkpoints, run.plan.steps, run.folder.adapter)
         return run
 
-    return run_pipeline
+    return carry_out
 
 
 @pytest.fixture
@@ -208,13 +208,13 @@ def finish(train):
     from regraft.registry.promotion import plan_comparison
     from regraft.runs.run import ensure_merged
 
-    def run_pipeline(run):
+    def carry_out(run):
         ensure_merged(train(run))
         contest = plan_comparison(run.candidate)
         ensure_evaluated(contest.eval_models, run.eval_sets, run.folder.eval)
         return contest
 
-    return run_pipeline
+    return carry_out
 
 
 @pytest.fixture

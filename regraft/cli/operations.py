@@ -137,12 +137,11 @@ def _ui_arguments(command: ArgumentParser) -> None:
 
 def ui(arguments: Namespace) -> None:
     from regraft.tracking import store
-    from regraft.tracking.store import serve_ui
 
     if store.is_server():
         log.info("MLflow's UI is at %s", store.tracking_uri())
     else:
-        serve_ui(arguments.host, arguments.port)
+        store.serve_ui(arguments.host, arguments.port)
 
 
 COMMANDS = [

@@ -1,9 +1,11 @@
 """`run`, `tune` and `sweep`: the commands that run a flow."""
 
+import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from logging.handlers import BufferingHandler
 from typing import Any
 
 from pydantic import SecretStr
@@ -57,9 +59,13 @@ def _run_flow(
     if allocation and not allocation.leads:
         allocation.follow()
         return None
+    from regraft.runs.result import listening
+    from regraft.runs.validation import handing_over
+
     with leading(allocation), ExitStack() as processes, ExitStack() as cache_lock:
         cache_lock.enter_context(using_cache())
-        validated = _validate(name, config, processes)
+        with listening(early_log := BufferingHandler(sys.maxsize)):
+            validated = _validate(name, config, processes)
         from regraft import flows
         from regraft.flows.server import prefect_server
         from regraft.tracking.store import open_experiment
@@ -67,9 +73,8 @@ def _run_flow(
         open_experiment(config.name)  # A wrong MLFLOW_TRACKING_URI, too, is found before Prefect starts.
         # Prefect stores a flow's parameters, but masks a SecretStr.
         masked = {key: text if redact(text) == text else SecretStr(text) for key, text in overrides.items()}
-        from regraft.runs.validation import handing_over
 
-        with prefect_server(), handing_over(validated, cache_lock):
+        with prefect_server(), handing_over(validated, cache_lock, early_log.buffer):
             result: dict[str, Any] = getattr(flows, name)(files, masked, **options)
             return result
 

@@ -99,7 +99,8 @@ def read_rows(path: Path, suffix: str, label: str, encoding: str | None = None) 
             "Save it as UTF-8 or, in a config, set data.encoding."
         ) from None
     except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
-        raise InputError(f"{label} is not a whole {suffix} file: {first_line(error)}. Export it again.") from None
+        kind = format_suffix(label) or suffix
+        raise InputError(f"{label} is not a whole {kind} file: {first_line(error)}. Export it again.") from None
 
 
 def _read_json(file: File) -> Iterator[Row]:

@@ -134,7 +134,7 @@ class _Lines(io.TextIOBase):
     """Hands the parser at most a line at a time, since it does not say which one it has reached."""
 
     def __init__(self, first_line: TextIO, rest: TextIO, number: int) -> None:
-        self._streams, self._is_at_line_end, self._tail = (first_line, rest), False, ""
+        self._streams, self._is_at_line_end, self._tail = [io.StringIO(), first_line, rest], False, ""
         self.number, self.characters = number, 0
         self.failure: Exception | None = None
         """Of reading the file. The parser hides its type."""
@@ -149,6 +149,8 @@ class _Lines(io.TextIOBase):
         except Exception as error:
             self.failure = error
             raise
+        if (cut := len(piece.rstrip()) - 1) > 0 and piece[cut] == "]":  # So an error there is told from an earlier one.
+            piece, self._streams[0] = piece[:cut], io.StringIO(piece[cut:])
         self.number += self._is_at_line_end and bool(piece)
         self._is_at_line_end, self.characters = piece.endswith("\n"), self.characters + len(piece)
         self._tail = self._tail[-64:] + piece.strip()[-64:]

@@ -256,5 +256,5 @@ def standard_adapter(saved: SavedAdapter, base: Base) -> Path:
         job = ConversionJob(saved=saved, base=base, out=out)
         run_job("Reading the adapter", "regraft.lora.conversion:convert_adapter", job)
 
-    key = digest(saved.content, base.pin, base.head)
+    key = digest(saved.content, base.pin, base.head.output)
     return folders.cached("adapters", key, build)

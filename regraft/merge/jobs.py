@@ -33,8 +33,7 @@ class MergeReport(StoredRecord):
     max_logit_diff: float
     top1_agreement: float
     drift: float
-    """The merge error, under the name that stored results have."""
-    """The root mean square of the logits' difference between the merged files and base + adapter in fp32."""
+    """The merge error: the root mean square difference in logits between the merged files and base + adapter."""
     tolerance: float
     """The largest merge error that passes."""
     adapter_effect: float

@@ -177,7 +177,7 @@ def _folder_digest(folder: Path) -> str:
 
 @lru_cache(maxsize=1024)
 def _remembered_digest(path: Path, size: int, changed_at: int) -> str:
-    """A command pins its base twice, before the flow and in it, and weights are slow to hash."""
+    """A sweep pins its base for every trial, and weights are slow to hash."""
     return file_digest(path)
 
 
@@ -185,7 +185,9 @@ def read_shape(folder: Path, name: str, trust_remote_code: bool) -> Shape:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # A damaged config can raise anything.
-        if not trust_remote_code and "AutoConfig" in read_json_object(folder / "config.json").get("auto_map", {}):
+        stated = read_json_object(folder / "config.json")
+        is_unknown = str(stated.get("model_type")) not in transformers.CONFIG_MAPPING
+        if is_unknown and not trust_remote_code and "AutoConfig" in stated.get("auto_map", {}):
             raise RemoteCodeError(
                 f"model.base: {name} runs code of its own. Read it, then set model.trust_remote_code: true."
             ) from None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -73,7 +73,13 @@ class Registry:
         in_time = {"MLFLOW_HTTP_REQUEST_TIMEOUT": str(_WRITE_SECONDS), "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
         claims = _LockTags(self._client, self.name)
         with hold_lease(claims, f"the model {self.name}") as lease, overridden(os.environ, in_time), explained():
-            yield Editor(self._client, self.name, self.read(), lease)
+            yield Editor(self._client, self.name, self._read_twice(), lease)
+
+    def _read_twice(self) -> RegistryState:
+        """The client's own retries are off, and a server may close an idle connection just as it is used."""
+        with suppress(TransientError):
+            return self.read()
+        return self.read()
 
     def _all_versions(self) -> Iterator[ModelVersion]:
         token = None

@@ -90,7 +90,7 @@ def _entered(version: Version, eval_sets: list[EvalSet], loading: LoadOptions) -
 
 def promote_if_better(run: Candidate, comparison: Comparison, mlflow_run_id: str) -> Decision | None:
     """None when the champion has changed since the comparison began, so that the candidate must be compared again."""
-    return _Promotion(run, comparison, mlflow_run_id).run_pipeline()
+    return _Promotion(run, comparison, mlflow_run_id).decide()
 
 
 class _Promotion:
@@ -100,7 +100,7 @@ class _Promotion:
         self._registry = Registry(run.origin.name)
         self._verdict: Verdict = judge(run.gate, EvalFolder(root=run.folder.eval), comparison.titles)
 
-    def run_pipeline(self) -> Decision | None:
+    def decide(self) -> Decision | None:
         state = self._registry.read()
         if self._champion_moved(state):
             return None

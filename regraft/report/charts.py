@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
+from regraft.gate.comparison import Interval
 from regraft.gate.policy import Verdict
 from regraft.training.checkpoints import Step
 
@@ -37,7 +38,8 @@ def gain_chart(verdict: Verdict) -> Markup | None:
     gain, low, high, least = verdict.gain, verdict.gain_low, verdict.gain_high, verdict.min_gain
     if gain is None or low is None or high is None:
         return None
-    axes, colour = Figure((9, 1.1)).subplots(), _COLOURS["good" if low > least else "bad"]
+    clears = Interval(gain, low, high, verdict.groups, verdict.confidence).clears(least)
+    axes, colour = Figure((9, 1.1)).subplots(), _COLOURS["good" if clears else "bad"]
     shown = [gain, low, high, least, 0]
     margin = (max(shown) - min(shown)) * 0.15 or 1
     axes.set(xlim=(min(shown) - margin, max(shown) + margin), ylim=(-1, 2.6), yticks=[])

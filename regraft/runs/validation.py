@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cached_property
+from logging import LogRecord
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -42,7 +43,8 @@ _DATA_LAYOUT = 3
 
 
 Validated = TypeVar("Validated")
-_handed_over: ContextVar[list[tuple[object, ExitStack]] | None] = ContextVar("handed_over", default=None)
+_HandedOver = tuple[object, ExitStack, list[LogRecord]]
+_handed_over: ContextVar[list[_HandedOver] | None] = ContextVar("handed_over", default=None)
 
 
 class RunInputs:
@@ -144,12 +146,13 @@ def validate(config: Config) -> Run:
 
 
 @contextmanager
-def handing_over(validated: object, held: ExitStack) -> Iterator[None]:
+def handing_over(validated: object, held: ExitStack, logged: list[LogRecord]) -> Iterator[None]:
     """A command validates before it starts Prefect, which takes long. Inside, its flow goes on from there.
 
-    `held` is closed as the flow takes over, and keeps the cache from being cleared until then.
+    `held` is closed as the flow takes over, and keeps the cache from being cleared until then. The warnings among
+    `logged` are given again, for the flow's own logs.
     """
-    token = _handed_over.set([(validated, held)])
+    token = _handed_over.set([(validated, held, logged)])
     try:
         yield
     finally:
@@ -161,5 +164,8 @@ def take_over(kind: type[Validated]) -> Validated | None:
     waiting = _handed_over.get()
     if not (waiting and isinstance(validated := waiting[0][0], kind)):
         return None
-    waiting.pop()[1].close()
+    _, held, logged = waiting.pop()
+    held.close()
+    for record in (record for record in logged if record.levelno >= logging.WARNING):
+        log.handle(record)
     return validated

@@ -129,3 +129,8 @@ def test_the_default_recipe_follows_the_number_of_rows_and_the_kind_of_answer(pl
     rows = [{"prompt": f"question {n}\n", "completion": answer(n)} for n in range(count)]
     chosen = plan(rows, data__eval_fraction=0, train__max_steps=None, train__lr="auto", train__batch_size=16).plan
     assert (chosen.steps, chosen.lr) == (epochs * count // 16, lr)
+
+
+def test_init_takes_no_constant_column_for_the_answer_whatever_it_is_called(regraft):
+    write_jsonl(Path("rows.jsonl"), [row | {"reference": "see the manual"} for row in colour_rows(30)])
+    assert regraft("init", "rows.jsonl")["config"]["data"]["completion"] == "{label}"

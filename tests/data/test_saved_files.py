@@ -18,6 +18,7 @@ import pytest
 
 from regraft import InputError, load_config
 from regraft.data import text_files
+from regraft.data.readers import read_rows
 from regraft.data.sources import find_files
 from regraft.system.encoding import MIB, ROW_CHARACTERS
 
@@ -290,3 +291,12 @@ def test_what_is_just_below_the_limits_is_read():
     Path("deep.json").write_text('{"a":' * 64 + "1" + "}" * 64)
     assert [row.fields["text"] == text for row in read("a.csv") + read("a.json")] == [True] * 3
     assert len(read("deep.json")) == 1
+
+
+@pytest.mark.parametrize("between", [",,", ", None,", "\n,,\n"])
+def test_a_spare_comma_at_the_end_hides_no_error_before_it(between):
+    Path("a.json").write_text(f'[{{"a": 1}}{between}{{"a": 2}},]')
+    with pytest.raises(InputError, match="not valid JSON"):
+        list(read_rows(Path("a.json"), ".json", "a.json"))
+    Path("a.json").write_text('[{"a": [1]},{"a": 2},]')
+    assert [row.fields for row in read_rows(Path("a.json"), ".json", "a.json")] == [{"a": [1]}, {"a": 2}]

@@ -9,7 +9,6 @@ import threading
 from functools import partial
 from pathlib import Path
 
-import acting
 import pytest
 import torch
 from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -26,6 +25,7 @@ from regraft.training import task
 from regraft.training.deepspeed import Engine
 from regraft.training.distributed import World
 
+import acting
 from places import ROOT
 from servers import free_port
 

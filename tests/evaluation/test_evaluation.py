@@ -32,7 +32,7 @@ EVAL_ROWS = parity_rows(7, start=100)
 
 @pytest.fixture
 def evaluate(plan, train):
-    def run_pipeline(*rows, **settings):
+    def carry_out(*rows, **settings):
         run = train(plan(*rows, **settings))
         ensure_merged(run)
         models = {"candidate": run.folder.merged, "base": run.base.folder}
@@ -41,7 +41,7 @@ def evaluate(plan, train):
         )
         return run, scores(run).metrics
 
-    return run_pipeline
+    return carry_out
 
 
 def scores(run, set_name=None):

@@ -12,6 +12,7 @@ from regraft.evaluation.results import SCORES, Details, EvalFolder, Scores, writ
 from regraft.gate.comparison import pair_rows
 from regraft.gate.guards import check_guard
 from regraft.gate.policy import compare_with_rival, judge
+from regraft.report.charts import gain_chart
 
 from places import ROOT
 from tiny import outcome, scored
@@ -249,3 +250,9 @@ def test_a_chat_that_the_length_limit_cuts_at_another_turn_for_each_model_is_kep
     champion[:10] = [row.model_copy(update={"turns": 2}) for row in champion[:10]]
     found = verdict(pair_rows(candidate, champion, "exact_match"))
     assert (found.passed, found.gain, found.rows, found.rows_unlike) == (False, 0, 20, 10)
+
+
+def test_the_chart_is_green_only_if_the_comparison_passes():
+    few, enough = (verdict(contest(wins, 0, 0), min_gain=-5) for wins in (4, 5))
+    assert few.gain_low > few.min_gain
+    assert ["var(--good)" in gain_chart(one) for one in (few, enough)] == [False, True]

@@ -30,11 +30,11 @@ from tiny import CHATML, byte_tokenizer, colour_rows, save_base, sentencepiece_t
 
 @pytest.fixture
 def compete(plan, finish, on_server):
-    def run_pipeline(overrides):
+    def carry_out(overrides):
         run = plan(**overrides)
         return run, decide(run, finish(run))
 
-    return run_pipeline
+    return carry_out
 
 
 def decide(run, contest):

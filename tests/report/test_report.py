@@ -34,7 +34,7 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def record(plan, finish, on_server):
-    def run_pipeline(overrides):
+    def carry_out(overrides):
         run = plan(**overrides)
         contest, tracker = finish(run), Tracker(on_server, run.name)
         record_provenance(run)
@@ -44,7 +44,7 @@ def record(plan, finish, on_server):
         log_result(run, result, tracker)
         return run, result
 
-    return run_pipeline
+    return carry_out
 
 
 def test_the_report_shows_the_decision_and_the_changed_rows_as_text(record, colours):

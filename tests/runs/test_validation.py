@@ -1,6 +1,7 @@
 """One validation serves the command and a deployed flow. It runs once, and before any weights are fetched."""
 
 import sqlite3
+from pathlib import Path
 
 import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -9,7 +10,7 @@ from regraft import InputError
 from regraft.data import sources
 
 from servers import serve_hub
-from tiny import parity_rows
+from tiny import parity_rows, write_jsonl
 
 
 @pytest.mark.parametrize("by_command", [True, False])
@@ -48,3 +49,9 @@ def test_a_flow_without_a_command_refuses_bad_input_before_it_fetches_weights(
         retrain({"model.base": "org/tiny"} | overrides)
     fetched = {path.name for path in (tmp_path / "hub").rglob("*")}
     assert ("config.json" in fetched, "model.safetensors" in fetched) == (True, False)
+
+
+def test_what_the_command_warns_of_before_the_flow_is_in_the_runs_log(retrain, regraft, config_file):
+    write_jsonl(Path("export/test.jsonl"), parity_rows(22))
+    result = regraft("run", config_file, "--data.train=export")
+    assert Path(result["run_dir"], "debug.log").read_text().count("test.jsonl looks like test data") == 1

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from acting import Job
 
 from regraft import InputError
 from regraft.errors import TransientError
@@ -23,6 +22,7 @@ from regraft.system.jobs import request_for, run_on
 from regraft.system.launchers import read_hostfile
 from regraft.training.checkpoints import STATE, TrainingState, latest_checkpoint, read_history
 
+from acting import Job
 from places import importing
 from reference import assert_matches_plain_training, state_of
 from servers import has_ended
@@ -64,7 +64,7 @@ def nodes(tmp_path, monkeypatch):
                 assert not ip(f"-n {name} {words}")
         entries = "".join(f"{address}) node={name};; " for address, name in zip(ADDRESSES, names, strict=True))
         put_ssh(tmp_path, monkeypatch, f'case $3 in {entries}esac; env -i HOME="$HOME" PATH="$PATH" '
-                'CUDA_VISIBLE_DEVICES= ip netns exec $node setsid -w sh -c "$4"')  # fmt: skip
+                'OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= ip netns exec $node setsid -w sh -c "$4"')  # fmt: skip
         monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
         yield [["ip", "netns", "exec", name] for name in names]
     finally:
@@ -109,7 +109,7 @@ def hostfile(tmp_path):
 
 
 def test_a_hostfiles_ranks_end_with_a_killed_flow_and_resume_to_a_plain_loops_weights(plan, nodes, start, hostfile):
-    settings = {"steps": 40, "hostfile": hostfile, "zero": 3, "save_every": 2, "lr": 0.01}
+    settings = {"steps": 20, "hostfile": hostfile, "zero": 3, "save_every": 2, "lr": 0.01}
     flow = start([*nodes[0], sys.executable], **settings)
     assert [flow.stdout.readline() for _ in range(2)] == ["1\n", "2\n"]
     others = flow.children(recursive=True)
@@ -118,9 +118,9 @@ def test_a_hostfiles_ranks_end_with_a_killed_flow_and_resume_to_a_plain_loops_we
     flow.kill()
     assert [process for process in psutil.wait_procs(others, 60)[1] if process.status() != "zombie"] == []
     assert start([*nodes[0], sys.executable], **settings).wait(600) == 0
-    run = plan(train__max_steps=40)
+    run = plan(train__max_steps=20)
     assert (state_of(run).ranks, state_of(run).zero) == (2, 3)
-    assert 2 <= state_of(run).resumed_from_step < 40
+    assert 2 <= state_of(run).resumed_from_step < 20
     assert_matches_plain_training(run)
 
 

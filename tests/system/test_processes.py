@@ -6,7 +6,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from acting import run
 
 from regraft import InputError
 from regraft.errors import CrashError, DiskFullError, OutOfMemoryError, TransientError
@@ -14,6 +13,7 @@ from regraft.search.trials import failure_of
 from regraft.system import folders, jobs
 from regraft.system.jobs import start_child, worker_on_standby
 
+from acting import run
 from places import ROOT, TESTS
 
 

@@ -71,8 +71,8 @@ def _usable_columns(rows: list[Fields], label: str) -> dict[str, list[str]]:
 def _holds_content(name: str, cells: list[str]) -> bool:
     """A constant answer would be learnt perfectly, and promoted."""
     last_word = ["", *re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)][-1].lower()
-    if last_word in _NUMBERING and not _are_labels(cells):
-        return any(" " in cell.strip() for cell in cells)
+    if last_word in _NUMBERING and not _are_labels(cells) and not any(" " in cell.strip() for cell in cells):
+        return False
     return any(map(str.strip, cells)) and len(set(cells)) >= min(2, len(cells)) and last_word not in _BOOKKEEPING
 
 

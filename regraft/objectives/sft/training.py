@@ -1,4 +1,4 @@
-"""What a process does for a language model: its paths through the model, its batches and its objective."""
+"""What a process does for a language model: its paths through the model, its batches and its loss."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
