@@ -49,6 +49,7 @@ def _job(config: Config, data: Path, run: Path) -> TrainJob:
     base, initial = describe_base(config.model), run / "initial"
     vocabulary = Vocabulary(new_tokens=[], trained_ids=[], stop_ids=[])
     metadata = ModelMetadata(base=base.pin, prompt_format=PromptFormat(task="chat"), vocabulary=vocabulary)
+    initial.mkdir()
     create_adapter(AdapterJob(base=base, metadata=metadata, lora=config.lora, seed=0, data=data, out=initial))
     objective = metadata.objective
     plan = make_plan(config.train, config.lora, config.seed, TokenStore(data), objective.defaults(data), base.shape)
