@@ -17,6 +17,9 @@ from regraft.system.hardware import require_bitsandbytes
 
 log = logging.getLogger(__name__)
 
+_LARGEST_NF4_ERROR = 0.153
+"""Half the widest gap between two of its values, as a share of the block's scale."""
+
 
 class Linear4bit(nn.Module):
     def __init__(self, layer: Any, device: torch.device, dtype: torch.dtype) -> None:
@@ -79,7 +82,20 @@ def _quantize(layer: Any, device: torch.device) -> tuple[Tensor, Any]:
     from bitsandbytes import functional
 
     matrix = layer.weight.data.to(device).float()
-    return functional.quantize_4bit((matrix.T if isinstance(layer, Conv1D) else matrix).contiguous(), quant_type="nf4")
+    matrix = (matrix.T if isinstance(layer, Conv1D) else matrix).contiguous()
+    packed, state = functional.quantize_4bit(matrix, quant_type="nf4")
+    if matrix.shape[1] % state.blocksize and not _is_rounding(matrix, _dequantize(packed, state), state):
+        log.warning(
+            "bitsandbytes reads 4-bit layers wrongly on this CPU when their width is no multiple of 64, so this "
+            "adapter fits only such machines. Use a GPU, or remove model.quantization."
+        )
+    return packed, state
+
+
+def _is_rounding(matrix: Tensor, restored: Tensor, state: Any) -> bool:
+    """It is not with the AVX-512 kernel of bitsandbytes 0.50, where a block spans two rows."""
+    scales = state.absmax.repeat_interleave(state.blocksize)[: matrix.numel()]
+    return bool(((restored - matrix).abs().flatten() <= _LARGEST_NF4_ERROR * scales).all())
 
 
 def _dequantize(packed: Tensor, state: Any) -> Tensor:

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from regraft import InputError
+from regraft.models import quantization
 from regraft.runs.run import ensure_merged
 from regraft.runs.validation import RunInputs
 
@@ -49,3 +50,16 @@ def test_without_bitsandbytes_the_config_is_refused(plan, monkeypatch):
     monkeypatch.setattr("regraft.system.hardware.find_spec", lambda name: None)
     with pytest.raises(InputError, match="'qlora' extra"):
         plan(model__quantization="nf4")
+
+
+@pytest.mark.parametrize("is_misread", [False, True])
+def test_a_kernel_that_misreads_narrow_layers_is_pointed_out(monkeypatch, caplog, is_misread):
+    def dequantize(packed, state):
+        codes = torch.stack([packed >> 4, packed & 15], dim=-1).view(-1, 64).long()
+        return (state.code[codes] * state.absmax.roll(int(is_misread))[:, None]).view(state.shape)
+
+    monkeypatch.setattr(quantization, "_dequantize", dequantize)
+    layer = torch.nn.Linear(32, 8)
+    layer.weight.data *= torch.arange(1, 9)[:, None]
+    list(quantization.round_block(layer, torch.device("cpu")))
+    assert ("reads 4-bit layers wrongly" in caplog.text) == is_misread
