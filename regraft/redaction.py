@@ -1,7 +1,11 @@
 """Makes text safe to show or store: without secrets, and unable to act as Markdown or to move a cursor."""
 
+import hashlib
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from urllib.parse import unquote
 
 HIDDEN = "***"
@@ -10,11 +14,16 @@ _SECRET_PARAMETER = re.compile(rf"{_SECRET_NAME.pattern}|SIGNATURE|PWD", re.I)
 _CONNECTION_PASSWORD = re.compile(r"odbc_connect=.*\b(PWD|PASSWORD)=(?!\$\{)", re.I)
 # Replacing a shorter value, such as "1" or "true", would garble the text around it.
 _SHORTEST_SECRET = 8
-# A password may hold a slash; digits before one are a port.
-_URL_LOGIN = re.compile(r"(?<=://)([^/\s]+|[^/\s:]+:(?!\d+/)\S+?)(?=@)")
+# A password may hold a slash. In a web address, digits before one are a port; a database's password may hold anything.
+_URL_LOGIN = re.compile(
+    r"(?<=://)(?:(?<!http://)(?<!https://)[^/\s:@]*:[^@\n]*(?:@[^/\s]*)?|[^/\s]+|[^/\s:]+:(?!\d+/)\S+?)(?=@)"
+)
 _URL_QUERY = re.compile(r"(https?://[^\s?#]+[?#]|://[^\s?]+\?(?=\S*=))([^\s'\"]+)")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _REFERENCE = re.compile(r"\$\{\w+\}")
+_LONGEST_QUOTE = 60
+_may_quote: ContextVar[bool] = ContextVar("may_quote", default=True)
+may_quote = _may_quote.get
 _MARKUP = re.compile(r"([\\`*_\[\]<>|&~#!])")
 
 
@@ -59,6 +68,32 @@ def _hide_parameter(parameter: str) -> str:
     if _REFERENCE.fullmatch(value if equals else name):
         return parameter
     return f"{name}={HIDDEN}" if equals else HIDDEN
+
+
+@contextmanager
+def quoting(is_allowed: bool) -> Iterator[None]:
+    """Whether messages may quote the data inside. They reach MLflow, Prefect and whoever is notified."""
+    token = _may_quote.set(is_allowed)
+    try:
+        yield
+    finally:
+        _may_quote.reset(token)
+
+
+def quoted(text: str) -> str:
+    """Text from the data, for a message."""
+    if not may_quote() or is_fingerprint(text):
+        return fingerprint(text)
+    return repr(text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 1] + "…")
+
+
+def fingerprint(text: str) -> str:
+    """Stands in for a text that must not leave the machine: the start of its SHA-256."""
+    return text if is_fingerprint(text) else "#" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
+def is_fingerprint(text: str) -> bool:
+    return bool(re.fullmatch(r"#[0-9a-f]{8}", text))
 
 
 _VISIBLE = {code: repr(chr(code))[1:-1] for code in [*range(32), *range(127, 160)]} | {ord("\n"): "↵\n"}

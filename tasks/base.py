@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task, task
@@ -11,6 +12,7 @@ from prefect.events import emit_event
 from prefect.runtime import task_run
 
 from regraft.errors import TransientError
+from regraft.system.silence import watched
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,6 +23,12 @@ reused_tasks: ContextVar[dict[str, bool]] = ContextVar("reused_tasks")
 
 def regraft_task(function: Callable[P, R]) -> Task[P, R]:
     """Tried again only after a failure that may pass. Prefect's cache is off: it keys a path by name, not content."""
+
+    @wraps(function)
+    def within_the_limit(*arguments: P.args, **named: P.kwargs) -> R:
+        with watched(f"The step {task_run.task_name}"):
+            return function(*arguments, **named)
+
     return task(
         name=function.__name__,
         task_run_name=function.__name__,
@@ -29,7 +37,7 @@ def regraft_task(function: Callable[P, R]) -> Task[P, R]:
         retries=len(_RETRY_DELAYS_SECONDS),
         retry_delay_seconds=_RETRY_DELAYS_SECONDS,
         retry_condition_fn=_may_pass,
-    )(function)
+    )(within_the_limit)
 
 
 def note_reuse(reused: bool, task_name: str | None = None) -> None:

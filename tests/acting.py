@@ -18,7 +18,7 @@ class Job(Record):
     pid: int = 0
 
 
-def act(job: Job):
+def act(job: Job):  # noqa: C901
     logging.getLogger("regraft.child").warning("hello")
     print("error: noise from a library")
     yield Job(pid=os.getpid())
@@ -38,6 +38,10 @@ def act(job: Job):
             sys.modules["__main__"]._MOST_BYTES_KEPT = 0
         case "die":
             signal.raise_signal(signal.SIGKILL)
+        case "toil":
+            for _ in range(2):
+                time.sleep(1.3)
+                time.sleep(1.3)
         case "hang":
             time.sleep(600)
 

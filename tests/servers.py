@@ -28,18 +28,19 @@ PREFECT = [sys.executable, "-m", "prefect", "--no-prompt"]
 
 @contextmanager
 def serve(respond):
-    """`respond(path, request)` returns a status, headers and a body."""
+    """`respond(path, request)` returns a status, headers and a body, which may come in pieces."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             status, headers, body = respond(unquote(urlsplit(self.path).path), self)
             self.send_response(status)
-            for name, value in {"Content-Length": len(body), **headers}.items():
+            for name, value in {"Content-Length": len(body) if isinstance(body, bytes) else 0, **headers}.items():
                 self.send_header(name, str(value))
             self.end_headers()
-            if self.command != "HEAD":
-                self.wfile.write(body)
+            with suppress(ConnectionError):
+                for piece in [] if self.command == "HEAD" else [body] if isinstance(body, bytes) else body:
+                    self.wfile.write(piece)
 
         do_HEAD = do_POST = do_GET
 
@@ -52,6 +53,23 @@ def serve(respond):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def serve_slowly(pieces, pause):
+    def trickle():
+        for piece in pieces:
+            yield piece
+            time.sleep(pause)
+
+    return serve(lambda *_: (200, {"Content-Length": sum(map(len, pieces))}, trickle()))
+
+
+@contextmanager
+def serve_webhook():
+    """Yields its address, and the JSON that it has been sent."""
+    received = []
+    with serve(lambda _, request: received.append(json.loads(request.body)) or (200, {}, b"")) as url:
+        yield url, received
 
 
 class Relay(ThreadingTCPServer):

@@ -1,7 +1,7 @@
 import pytest
 
 from regraft import InputError
-from regraft.redaction import redact
+from regraft.redaction import holds_secret, redact
 
 
 @pytest.mark.parametrize(
@@ -23,3 +23,13 @@ def test_secrets_go_and_the_rest_stays(text, expected, monkeypatch):
     monkeypatch.setenv("STORE_API_KEY", "correct-horse")
     assert redact(text) == expected
     assert str(InputError(text)) == expected
+
+
+@pytest.mark.parametrize("password", ["two words", "1234/5678", "at@home", "a b/c?d"])
+def test_a_databases_password_is_hidden_whatever_it_holds(password):
+    url = f"postgresql+psycopg://me:{password}@db:5432/shop"
+    assert (
+        redact(f"cannot connect to {url}: refused")
+        == "cannot connect to postgresql+psycopg://***@db:5432/shop: refused"
+    )
+    assert holds_secret(url)

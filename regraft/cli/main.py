@@ -21,7 +21,7 @@ from regraft.cli.adapter import TOOLS
 from regraft.cli.common import json_argument, loading_arguments
 from regraft.errors import InputError, RegraftError, explain_full_disk
 from regraft.redaction import redact
-from regraft.system.environment import collect_seldom
+from regraft.system.environment import bypass_proxy_for_loopback, collect_seldom
 from regraft.system.progress import console
 
 _OVERRIDES = "Any config key can be overridden, as in --train.lr=1e-4. Later files win, and overrides win over files."
@@ -104,6 +104,7 @@ def _add_tools(command: argparse.ArgumentParser) -> _Commands:
 
 def main(words: list[str] | None = None) -> int:
     collect_seldom()
+    bypass_proxy_for_loopback()
     _set_up_output()
     try:
         return _run_command(sys.argv[1:] if words is None else words)

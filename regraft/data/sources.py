@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import glob
-import json
 import logging
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+from fsspec.callbacks import Callback
 
 import regraft
 from regraft.config.schema.evaluation import SetConfig
@@ -24,7 +26,6 @@ from regraft.data.readers import (
     SUFFIXES,
     WORKBOOK,
     DataFile,
-    cell_text,
     format_suffix,
     read_rows,
     rows_of,
@@ -37,9 +38,7 @@ from regraft.redaction import redact
 from regraft.system import folders
 from regraft.system.folders import home
 from regraft.system.remote_storage import open_filesystem
-
-if TYPE_CHECKING:
-    from sqlalchemy import Connection, CursorResult
+from regraft.system.silence import still_working
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +47,7 @@ _BROKEN_LOGIN = re.compile(r"https?://[^/@:\[]+:(?!\d+/)[^/?#@]*[/?#].*@")
 _CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
 Side = Literal["train", "eval", "corpus"]
 _NOT_DATA = re.compile(r"(^|/)(\.|~\$|_temporary/)|(^|/)(readme|licen[cs]e|dataset_infos?|_success)(\.[^/]*)?$", re.I)
+_LARGEST_EMPTY_FILE = 2**16
 _SPLIT_NAMES = {"train": ["train|training"], "eval": ["validation|valid|val|dev", "test|eval"]}
 
 
@@ -132,11 +132,27 @@ def _expand(source: Source | Query, side: Side, key: str, encoding: str | None) 
         if joined := _as_beir(filesystem, path.rstrip("/"), side, source.path, fetch, key):
             return [joined]
         names = list_files(filesystem, path, source.path, side, where)
-        return [fetch(name, is_named=name == path) for name in names]
+        return _with_rows([fetch(name, is_named=name == path) for name in names])
     except RegraftError:
         raise
     except Exception as error:  # Each filesystem has its own kinds. Their text can hold the URL, hence `from None`.
         raise _explain(error, where) from None
+
+
+def _with_rows(files: list[DataFile]) -> list[DataFile]:
+    """An export of a quiet day has only its header. If no file has more, reading the first one says so."""
+    empty = [file for file in files if len(files) > 1 and _has_no_rows(file)]
+    if not empty or empty == files:
+        return files
+    log.warning("Files without rows are skipped (%d, first: %s).", len(empty), empty[0].label)
+    return [file for file in files if file not in empty]
+
+
+def _has_no_rows(file: DataFile) -> bool:
+    if (size := file.path.stat().st_size) > _LARGEST_EMPTY_FILE:
+        return False
+    with unchanged([file]):
+        return not (size and any(islice(read_rows(file.path, file.suffix, file.label, file.encoding), 1)))
 
 
 def _as_beir(
@@ -182,6 +198,8 @@ def _joined(qrels: DataFile, queries: DataFile, corpus: DataFile) -> DataFile:
 
 
 def _export(query: Query, key: str) -> DataFile:
+    from regraft.data.queries import run_query  # Most configs have no query, and need no SQLAlchemy.
+
     folder = home("cache", "downloads")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         partial = Path(scratch, "rows")
@@ -226,7 +244,7 @@ def _download(filesystem: Any, name: str, label: str) -> Path:
     log.info("Downloading %s.", label)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         partial = Path(scratch, "download")
-        filesystem.get_file(name, str(partial))
+        filesystem.get_file(name, str(partial), callback=Callback(hooks={"progress": still_working}))
         return partial.replace(tagged if tag else folder / file_digest(partial))
 
 
@@ -281,45 +299,3 @@ def _pick_split(names: list[str], root: str, side: Side, where: str) -> list[str
     if len(subsets) > 1:
         raise InputError(f"{where} has several subsets. Name one of: hf://{', hf://'.join(subsets)}.")
     return chosen or names
-
-
-def run_query(query: Query, out: Path, key: str) -> None:
-    """The transaction is never committed. `key` is for messages."""
-    from sqlalchemy.exc import DBAPIError, SQLAlchemyError  # imported late, since most configs have no query
-
-    # The text goes to the database as it is, so neither a colon nor a percent sign is taken for a parameter.
-    with _connect(query.url, key).execution_options(stream_results=True, no_parameters=True) as connection:
-        try:
-            _write(connection.exec_driver_sql(query.sql), out, key)
-        except SQLAlchemyError as error:
-            if isinstance(error, DBAPIError) and error.connection_invalidated:
-                raise TransientError(f"{key}: the database went away: {first_line(error)}. Run again.") from None
-            raise InputError(f"{key}: the query fails: {first_line(error)}. Write one SELECT statement.") from None
-
-
-def _connect(url: str, key: str) -> Connection:
-    import sqlalchemy
-
-    try:
-        engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
-    except ImportError as error:
-        raise InputError(f"{key}: {url} needs the driver {error.name}. Install it, or name another.") from None
-    except (sqlalchemy.exc.ArgumentError, ValueError):
-        raise InputError(f"{key}: SQLAlchemy cannot use this url. Write it as postgresql://host/database.") from None
-    file = engine.url.database or ""
-    if engine.name == "sqlite" and not (file.startswith("file:") or Path(file).is_file()):  # It would be created.
-        raise InputError(f"{key}: the database {file} does not exist. Check the path.")
-    try:
-        return engine.connect()
-    except sqlalchemy.exc.SQLAlchemyError as error:
-        raise TransientError(
-            f"{key}: cannot connect to {url}: {first_line(error)}. Check the server and the login."
-        ) from None
-
-
-def _write(result: CursorResult[*tuple[object, ...]], out: Path, key: str) -> None:
-    columns = list(result.keys())
-    if repeated := [name for name in columns if columns.count(name) > 1]:
-        raise InputError(f"{key}: the query has the column '{repeated[0]}' twice. Rename one with AS.")
-    with out.open("w", encoding="utf-8") as lines:
-        lines.writelines(json.dumps(dict(zip(columns, row, strict=True)), default=cell_text) + "\n" for row in result)

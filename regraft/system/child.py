@@ -13,7 +13,10 @@ import os
 import pkgutil
 import signal
 import sys
+import threading
+import time
 import traceback
+from contextlib import suppress
 from typing import Any, TextIO, get_type_hints
 
 import psutil
@@ -27,19 +30,22 @@ from regraft.errors import (
     is_out_of_memory,
 )
 from regraft.system.environment import overridden
+from regraft.system.silence import activity
 
 SHOW_STACK = signal.SIGUSR2
 # A child that has grown past this ends after its job, since only an exit returns memory for certain.
 _MOST_BYTES_KEPT = 2 * 2**30
+_SECONDS_BETWEEN_LOOKS = 1
 
 
 class _Channel(logging.Handler):
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
-        self._stream = stream
+        self._stream, self._sending = stream, threading.RLock()
 
     def send(self, kind: str, **content: Any) -> None:
-        print(json.dumps({"kind": kind, **content}), file=self._stream, flush=True)
+        with self._sending:
+            print(json.dumps({"kind": kind, **content}), file=self._stream, flush=True)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send("log", logger=record.name, level=record.levelno, text=record.getMessage())
@@ -53,6 +59,16 @@ def _open_channel() -> _Channel:
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     return channel
+
+
+def _report_activity(channel: _Channel) -> None:
+    """So that the parent can tell a long job from one that hangs."""
+    before = None
+    with suppress(OSError):  # The parent has gone.
+        while True:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            if before != (before := activity(sys._current_frames().get(threading.main_thread().ident or 0))):
+                channel.send("active")
 
 
 def _carry_out(request: dict[str, Any], channel: _Channel) -> bool:
@@ -107,6 +123,7 @@ def main(modules: list[str]) -> int:
     channel, lines = _open_channel(), os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A library that asks a question must not get a job for an answer.
     faulthandler.register(SHOW_STACK)
+    threading.Thread(target=_report_activity, args=(channel,), daemon=True).start()
     for module in modules:
         _import_for_good(module)
     for line in lines:

@@ -6,11 +6,13 @@ pace, the collector takes a third of the time of importing the large libraries.
 
 import atexit
 import gc
+import os
 import runpy
 import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any
+from urllib.request import getproxies_environment
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
@@ -26,6 +28,14 @@ def overridden(mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> 
         for key in mapping.keys() - before.keys():
             del mapping[key]
         mapping.update(before)
+
+
+def bypass_proxy_for_loopback() -> None:
+    """A proxy cannot reach this machine's loopback, where the embedded Prefect listens."""
+    proxies = getproxies_environment()
+    if proxies.keys() & {"http", "https", "all"} and proxies.get("no") != "*":
+        hosts = dict.fromkeys([*filter(None, proxies.get("no", "").split(",")), "127.0.0.1", "localhost"])
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(hosts)
 
 
 def collect_seldom() -> None:

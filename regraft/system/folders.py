@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from regraft.errors import InputError
 from regraft.records import StoredRecord, digest, file_digest
+from regraft.system.silence import still_working
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,12 @@ def home(*parts: str) -> Path:
     except OSError as error:
         raise InputError(f"Cannot create {folder}: {error.strerror}. Set REGRAFT_HOME to a writable folder.") from None
     return folder
+
+
+def has_writable_home() -> bool:
+    with suppress(InputError):
+        return os.access(home(), os.W_OK)
+    return False
 
 
 def user_path(path: str | Path) -> Path:
@@ -145,7 +152,10 @@ def locked(path: Path) -> Iterator[None]:
         lock.acquire(blocking=False)
     except Timeout:
         log.info("Waiting for another regraft process that is using %s.", path)
-        lock.acquire()
+        while not lock.is_locked:
+            still_working()  # The holder has its own limit on silence.
+            with suppress(Timeout):
+                lock.acquire(timeout=1)
     try:
         yield
     finally:

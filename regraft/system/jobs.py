@@ -5,12 +5,13 @@ A standby child imports the heavy libraries ahead of a run's jobs, and does one 
 
 import json
 import logging
+import math
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -23,6 +24,7 @@ from regraft.errors import CrashError, OutOfMemoryError, RegraftError, Transient
 from regraft.records import Record
 from regraft.system.child import SHOW_STACK
 from regraft.system.progress import progress
+from regraft.system.silence import silence_limit, still_working
 from regraft.system.spawn import Stoppable, spawn, stop
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
@@ -38,7 +40,7 @@ _IMPORTS = (
 )
 # Long enough for a process to finish its step and write a checkpoint.
 GRACE_SECONDS = 120
-_STACK_SECONDS = 1
+_STACK_SECONDS, _POLL_SECONDS = 1, 0.5
 OnEvent = Callable[[dict[str, Any]], None]
 
 
@@ -229,7 +231,8 @@ def run_job(
     """Calls `target` ("module:function") with `job`, in one process for each of `environments`.
 
     The function is named, not passed, so that this process need not import what it imports. A job that
-    yields nothing for `stall_minutes` is taken to hang, and is ended.
+    yields nothing for `stall_minutes` is taken to hang, and is ended. Without that, so is a job that shows no
+    activity within the flow's limit on silence.
     """
     standby = current_standby()
     if standby is None or len(environments) > 1:
@@ -269,12 +272,13 @@ def share_of_cores(processes: int) -> dict[str, str]:
 def _supervise(title: str, workers: list[Worker], on_event: OnEvent, stall_minutes: float | None) -> None:
     if job_group := current_job_group():
         job_group.admit([worker.process for worker in workers])
+    minutes, signs = stall_minutes or silence_limit(), ("event",) if stall_minutes else ("event", "active")
     try:
-        failed = _relay(workers, on_event, stall_minutes and 60 * stall_minutes)
+        failed = _relay(workers, on_event, minutes and 60 * minutes, signs)
     except Empty:
         _end_stalled(workers)
         raise TransientError(
-            f"{title} made no progress for {stall_minutes:g} minutes, so its processes were ended. debug.log shows "
+            f"{title} made no progress for {minutes:g} minutes, so its processes were ended. debug.log shows "
             "where each stood. Run the command again; if it was only slow, raise train.stall_minutes."
         ) from None
     except BaseException:
@@ -294,26 +298,34 @@ def _end_stalled(workers: list[Worker]) -> None:
     time.sleep(_STACK_SECONDS)
     stop([worker.process for worker in workers], grace_seconds=0)
     with suppress(Empty):
-        _relay(workers, lambda event: None, _STACK_SECONDS)
+        _relay(workers, lambda event: None, _STACK_SECONDS, signs=())
 
 
-def _relay(workers: list[Worker], on_event: OnEvent, patience: float | None) -> Worker | None:
-    """Until all are done, or one has failed, which it returns. Raises `Empty` after `patience` without an event."""
-    running, last_event = len(workers), time.monotonic()
+def _relay(workers: list[Worker], on_event: OnEvent, patience: float | None, signs: Container[str]) -> Worker | None:
+    """Until all are done, or one has failed, which it returns. Raises `Empty` after `patience` without a sign."""
+    running, last_sign = len(workers), time.monotonic()
     while running:
-        worker, message = workers[0].inbox.get(timeout=patience and max(0, last_event + patience - time.monotonic()))
+        worker, message = _next_message(workers[0].inbox, last_sign + (patience or math.inf))
         if message["kind"] == "log":
             # The other processes only repeat what the first one says.
             level = message["level"] if worker is workers[0] else logging.DEBUG
             logging.getLogger(message["logger"]).log(level, "%s", message["text"])
         elif message["kind"] == "event":
             on_event(message["event"])
-            last_event = time.monotonic()
         elif message.get("status"):
             return worker
-        elif message["kind"] != "error":
+        elif message["kind"] not in ("error", "active"):
             running -= 1
+        last_sign = time.monotonic() if message["kind"] in signs else last_sign
     return None
+
+
+def _next_message(inbox: Inbox, deadline: float) -> tuple[Worker, Message]:
+    while time.monotonic() < deadline:
+        still_working()  # The children have a limit of their own.
+        with suppress(Empty):
+            return inbox.get(timeout=_POLL_SECONDS)
+    return inbox.get_nowait()
 
 
 def _failure(title: str, failed: Worker, workers: list[Worker]) -> RegraftError:

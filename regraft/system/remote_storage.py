@@ -13,14 +13,25 @@ from regraft.redaction import redact
 from regraft.system import folders
 from regraft.system.folders import MANIFEST, Manifest
 
+HTTP_SILENCE_SECONDS = 300.0
+
 
 def open_filesystem(url: str, where: str) -> tuple[Any, str]:
     """The filesystem and the path in it. Other machines write there too, so no listing is remembered."""
+    options = _for_the_web() if url.startswith(("http://", "https://")) else {}
     try:
-        filesystem, path = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
+        filesystem, path = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False, **options)
     except (ImportError, ValueError) as error:
         raise InputError(f"{where} cannot be opened: {first_line(error)}. Check the URL's scheme.") from None
     return filesystem, path
+
+
+def _for_the_web() -> dict[str, Any]:
+    """By default aiohttp gives up after five minutes, however well a download is going."""
+    from aiohttp import ClientTimeout
+
+    silence = HTTP_SILENCE_SECONDS
+    return {"client_kwargs": {"timeout": ClientTimeout(total=None, sock_connect=silence, sock_read=silence)}}
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import logging
 import math
 import sys
 from collections.abc import Callable
@@ -15,7 +16,11 @@ from regraft.config.schema.evaluation import metric_name
 from regraft.errors import InputError, first_line
 from regraft.evaluation.results import Metric, Outcome, mean_metric
 from regraft.records import file_digest
+from regraft.redaction import may_quote, quoted
 from regraft.system.folders import user_path
+from regraft.system.silence import watched
+
+log = logging.getLogger(__name__)
 
 _OPTIONAL = ("prompt", "row")
 
@@ -25,26 +30,37 @@ def custom_metric(path: str) -> Metric:
     extras = _extra_arguments(function, path)
 
     def score(outcome: Outcome) -> float:
-        try:
-            value = float(
-                function(outcome.prediction, outcome.reference, **{name: getattr(outcome, name) for name in extras})
-            )
-            if not math.isfinite(value):
-                raise ValueError(f"it returned {value}")
-        except Exception as error:
-            raise InputError(
-                f"The metric {path} failed on the answer {outcome.prediction[:60]!r} with {type(error).__name__}: "
-                f"{first_line(error)}. Make it return a number for any text."
-            ) from None
+        arguments = {name: getattr(outcome, name) for name in extras}
+        with watched(f"The metric {path}", may_loop=True):
+            try:
+                value = float(function(outcome.prediction, outcome.reference, **arguments))
+                if not math.isfinite(value):
+                    raise ValueError(f"it returned {value}")
+            except Exception as error:
+                raise _failure(path, outcome, error) from None
         return value
 
     return mean_metric(metric_name(path), score, higher_is_better=getattr(function, "higher_is_better", True), span=0)
+
+
+def _failure(path: str, outcome: Outcome, error: Exception) -> InputError:
+    """The function's own message may quote the row."""
+    log.debug("The metric %s failed on the answer %r.", path, outcome.prediction, exc_info=error)
+    where = f"the answer {quoted(outcome.prediction)}" if may_quote() else f"the row {outcome.row_id}"
+    cause = f": {first_line(error)}" if may_quote() else ", whose message is in debug.log"
+    return InputError(
+        f"The metric {path} failed on {where} with {type(error).__name__}{cause}. Make it return a number for any text."
+    )
 
 
 def source_digest(path: str) -> str | None:
     """So that scores are made again when the function's file changes."""
     file = getattr(_module(path.rpartition(":")[0]), "__file__", None)
     return file_digest(Path(file)) if file else None
+
+
+def takes_the_row(path: str) -> bool:
+    return "row" in _extra_arguments(_function(path), path)
 
 
 def _function(path: str) -> Callable[..., Any]:
