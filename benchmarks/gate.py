@@ -1,10 +1,10 @@
-"""Simulations of the gate, through the code that decides real promotions. docs/gate.md has the results.
+"""Simulations of the strict gate, through the code that decides real promotions. docs/gate.md has the results.
 
-python benchmarks/gate.py [equal] [gains] [year]
+python benchmarks/gate.py [equal] [gains]
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from statistics import NormalDist
 
@@ -12,15 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from regraft.config.schema.evaluation import GateConfig
-from regraft.evaluation.metrics import find_metric
 from regraft.evaluation.results import Outcome
-from regraft.gate.comparison import Interval, pair_rows, paired_bootstrap
+from regraft.gate.bounds import Gains, Interval
+from regraft.gate.comparison import pair_rows
 from regraft.gate.policy import compare_with_rival
 
 Random = np.random.Generator
 Answers = NDArray[np.bool_]
-Rule = Callable[[Answers, Answers], bool]
-"""Takes which rows the candidate and the champion have right, and says whether to promote."""
 
 SIZES = (50, 200, 2000)
 CORRELATION = 0.9
@@ -37,15 +35,13 @@ def answers(random: Random, shared: NDArray[np.float64], accuracy: float) -> Ans
 
 
 def interval(candidate: Answers, champion: Answers) -> Interval:
-    return _interval(tuple(np.bincount(2 * candidate + champion, minlength=4).tolist()))
+    return _interval(int((candidate > champion).sum()), int((candidate < champion).sum()), len(candidate))
 
 
 @cache
-def _interval(counts: tuple[int, ...]) -> Interval:
-    """The gate's result depends only on how many rows there are of each kind, so it can be remembered."""
-    scores = np.repeat([(0.0, 0.0), (0, 1), (1, 0), (1, 1)], counts, axis=0)
-    candidate, champion = (np.column_stack([column, np.ones(len(scores))]) for column in scores.T)
-    return paired_bootstrap(candidate, champion, find_metric("exact_match"), GateConfig().confidence)
+def _interval(wins: int, losses: int, rows: int) -> Interval:
+    parts = np.repeat([1.0, -1, 0], [wins, losses, rows - wins - losses])
+    return Gains(parts, np.ones(rows), span=1).interval(GateConfig().confidence)
 
 
 def promotion_rate(rows: int, gain: float, trials: int) -> float:
@@ -90,28 +86,6 @@ def false_promotion_rate(metric: str, rows: int, trials: int) -> float:
     return sum(compare_with_rival(gate, pair, "the champion").passed for pair in pairs) / trials
 
 
-RULES: dict[str, Rule] = {
-    "always": lambda candidate, champion: True,
-    "the score is higher": lambda candidate, champion: candidate.sum() > champion.sum(),
-    "the gate, `min_gain: 0`": lambda candidate, champion: interval(candidate, champion).clears(0),
-    "the gate, `min_gain: -0.01`": lambda candidate, champion: interval(candidate, champion).clears(-0.01),
-}
-
-
-def year(random: Random, rows: int, rule: Rule) -> tuple[int, float]:
-    """The harmful promotions, and the mean true accuracy in service."""
-    accuracies = np.linspace(0.85, 0.90, 365) + random.normal(0, 0.005, 365) - 0.05 * (random.random(365) < 0.03)
-    shared = random.standard_normal(rows)
-    served, champion, harmful = [accuracies[0]], answers(random, shared, accuracies[0]), 0
-    for accuracy in accuracies[1:]:
-        candidate = answers(random, shared, accuracy)
-        promoted = rule(candidate, champion)
-        harmful += promoted and accuracy < served[-1] - 0.01
-        champion = candidate if promoted else champion
-        served.append(accuracy if promoted else served[-1])
-    return harmful, float(np.mean(served))
-
-
 def equal_table() -> None:
     show("Metric", *(f"{rows:,} rows" for rows in SIZES))
     show("`exact_match`", *(f"{promotion_rate(rows, 0, 10_000):.1%} of 10,000" for rows in SIZES))
@@ -126,19 +100,12 @@ def gains_table() -> None:
         show(f"{gain * 100:g} points", *(f"{promotion_rate(rows, gain, 10_000):.1%}" for rows in SIZES))
 
 
-def year_table() -> None:
-    show("Promote when", "200 rows: harmful a year, mean accuracy served", "2,000 rows")
-    for name, rule in RULES.items():
-        years = ([year(np.random.default_rng(seed), rows, rule) for seed in range(200)] for rows in SIZES[1:])
-        show(name, *("{:.2f}, {:.1%}".format(*np.mean(results, axis=0)) for results in years))
-
-
 def show(*cells: str) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
-    tables = {"equal": equal_table, "gains": gains_table, "year": year_table}
+    tables = {"equal": equal_table, "gains": gains_table}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", choices=[[], *tables], metavar="TABLE")
     for table in parser.parse_args().tables or tables:

@@ -2,7 +2,8 @@
 
 import math
 
-from regraft.gate.comparison import Interval, Pairs
+from regraft.gate.bounds import Interval
+from regraft.gate.comparison import Pairs
 
 _RIGHT_OR_WRONG = {"exact_match", "choice_accuracy", "final_number", "json_valid", "tool_call"}
 # When no gain was seen, the rows count as too few if they could not have shown one of this share of the scale.
@@ -27,6 +28,18 @@ def explain_comparison(interval: Interval, pairs: Pairs, min_gain: float, rival:
     return f"{finding}: {_evidence(interval, pairs, rival)}{advice}.", needed
 
 
+def explain_balanced(
+    interval: Interval, pairs: Pairs, passed: bool, min_gain: float, rival: str, is_first: bool
+) -> str:
+    if is_first or min_gain > 0:
+        claim = f"better than {rival}" + (f" by {min_gain:.3g} or more" if min_gain > 0 else "")
+    else:
+        claim = f"within {-min_gain:.3g} of {rival} or better" if min_gain else f"as good as {rival}"
+    chances = pairs.probability_gains
+    also = f"; the probability of the right answer moved by {100 * chances.gain:+.2g} points" if chances else ""
+    return f"The candidate is {'' if passed else 'not '}{claim}: {_evidence(interval, pairs, rival)}{also}."
+
+
 def _conclude(interval: Interval, pairs: Pairs, min_gain: float, rival: str) -> tuple[str, str, int | None]:
     """What was found, what would settle it, and the rows that takes."""
     claim = f"better than {rival}"
@@ -43,7 +56,7 @@ def _conclude(interval: Interval, pairs: Pairs, min_gain: float, rival: str) -> 
         needed = _rows_needed(interval, pairs, interval.gain - min_gain)
         amount = f"about {needed:,}" if needed < _MORE_THAN_ANYONE_HAS else "millions of"
         return too_few, f"; {amount} held-out rows are needed", needed
-    worth_finding = _GAIN_WORTH_FINDING * (pairs.metric.span or abs(pairs.metric.value(pairs.rival)) or 1)
+    worth_finding = _GAIN_WORTH_FINDING * (pairs.metric.span or abs(pairs.values[1]) or 1)
     needed = _rows_needed(interval, pairs, worth_finding)
     if needed <= len(pairs.candidate):
         return f"The candidate is not measurably {claim}", "", None
@@ -61,7 +74,7 @@ def _rows_needed(interval: Interval, pairs: Pairs, margin: float) -> int:
 
 
 def _evidence(interval: Interval, pairs: Pairs, rival: str) -> str:
-    ours, theirs, count = pairs.metric.value(pairs.candidate), pairs.metric.value(pairs.rival), len(pairs.candidate)
+    (ours, theirs), count = pairs.values, len(pairs.candidate)
     groups = f" in {_counted(interval.groups, 'group')}" if interval.groups < count else ""
     rows, bounds = f"{_counted(count, 'held-out row')}{groups}", f"{interval.confidence * 100:g}% bounds"
     if pairs.metric_name in _RIGHT_OR_WRONG:

@@ -1,12 +1,22 @@
-"""Limits on other metrics and sets, which block a promotion whatever the gain."""
+"""What blocks a promotion whatever the gain: the user's limits, and faults that a better score can hide."""
+
+from collections import Counter
+from statistics import fmean
 
 from regraft.config.schema.evaluation import Guard, metric_name
 from regraft.evaluation.metrics import find_metric
-from regraft.gate.comparison import Pairs
+from regraft.evaluation.results import Outcome
+from regraft.gate.comparison import ONE_RIGHT_ANSWER, Pairs
 from regraft.records import Record
+from regraft.redaction import quoted
 
 # 0.90 - 0.88 is a little more than 0.02 in floating point.
 _ROUNDING = 1e-9
+_MOST_BROKEN_AT_FIRST, _MOST_BROKEN_BEYOND_THE_CHAMPION = 0.5, 0.25
+_RECALL_DROP_TO_MENTION = 0.5
+# Among many labels with few rows each, some lose one or two by chance.
+_ROWS_TO_MENTION, _ROWS_TO_BLOCK = 2, 3
+_LABELS_NAMED = 3
 
 
 class GuardCheck(Record):
@@ -45,3 +55,68 @@ def _findings(guard: Guard, value: float, drop: float, rival_title: str) -> tupl
         change = f"{drop:.3g} worse than" if drop > _ROUNDING else "no worse than"
         said[drop > guard.max_drop + _ROUNDING].append(f"{change} {rival_title} (max_drop is {guard.max_drop:g})")
     return said[True], said[False]
+
+
+def check_commonest_answer(pairs: Pairs) -> GuardCheck | None:
+    """For a first model. A base that cannot write any label scores 0, so beating it shows nothing."""
+    if pairs.asked_metric not in ONE_RIGHT_ANSWER or not pairs.candidate:
+        return None
+    ((answer, count),) = Counter(row.reference.strip() for row in pairs.candidate).most_common(1)
+    constant = [row.model_copy(update={"prediction": answer, "choice": answer}) for row in pairs.candidate]
+    scores = zip(constant, pairs.metric.row_scores(constant), strict=True)
+    floor = pairs.metric.value([row.model_copy(update={"scores": {pairs.metric_name: one}}) for row, one in scores])
+    if count < 2 or (value := pairs.metric.value(pairs.candidate)) > floor + _ROUNDING:
+        return None
+    finding = f"{pairs.metric_name} is {value:.4g}, and always giving the commonest answer, {quoted(answer)}, scores"
+    return _found(pairs, pairs.metric_name, False, f"{finding} {floor:.4g}")
+
+
+def check_answers_end(pairs: Pairs, champion_title: str | None) -> GuardCheck | None:
+    """A loss is measured along the reference, so it cannot see that a model's own answers are empty or endless."""
+    if pairs.metric.needs != "loss" or not any("cut_short" in row.model_fields_set for row in pairs.candidate):
+        return None
+    ours, theirs = (fmean(map(_is_broken, rows)) for rows in (pairs.candidate, pairs.rival))
+    if ours <= (theirs + _MOST_BROKEN_BEYOND_THE_CHAMPION if champion_title else _MOST_BROKEN_AT_FIRST):
+        return None
+    against = f", against {theirs:.0%} of those of {champion_title}" if champion_title else ""
+    return _found(pairs, "broken_answers", False, f"{ours:.0%} of its answers are empty or never end{against}")
+
+
+def _is_broken(row: Outcome) -> bool:
+    """An answer that is cut off before it is as long as the reference may yet have ended."""
+    if row.cut_short and row.prediction.strip():
+        return len(row.thinking + row.prediction) > len(row.reference)
+    return bool(row.reference.strip()) and not (row.prediction.strip() or row.thinking)
+
+
+def check_recall(pairs: Pairs, max_drop: float | None) -> GuardCheck | None:
+    """A rare label can be lost altogether while the score rises. Without `max_drop`, that is only mentioned."""
+    field = "choice" if pairs.metric.needs == "choices" else "prediction"
+    if not any(field in row.model_fields_set and not row.ranking for row in pairs.candidate):
+        return None
+    labels = [row.reference.strip() for row in pairs.candidate]
+    rows, (ours, theirs) = Counter(labels), (_hits(labels, own, field) for own in (pairs.candidate, pairs.rival))
+    lost = theirs - ours
+    drops = {label: count / rows[label] for label, count in lost.most_common() if count >= _ROWS_TO_MENTION}
+    limit = 1.0 if max_drop is None else max_drop + _ROUNDING
+    blocking = [label for label, drop in drops.items() if drop > limit and lost[label] >= _ROWS_TO_BLOCK]
+    if not (named := blocking or [label for label, drop in drops.items() if drop >= _RECALL_DROP_TO_MENTION]):
+        return None
+    falls = (
+        f"the recall of {quoted(label)} fell from {theirs[label] / rows[label]:.0%} to {ours[label] / rows[label]:.0%} "
+        f"on {rows[label]:,} rows"
+        for label in named[:_LABELS_NAMED]
+    )
+    more = f", and so did that of {len(named) - _LABELS_NAMED:,} more" if len(named) > _LABELS_NAMED else ""
+    setting = f" (gate.max_recall_drop is {max_drop:g})" if blocking else ""
+    return _found(pairs, "recall", not blocking, ", ".join(falls) + more + setting)
+
+
+def _hits(labels: list[str], rows: list[Outcome], field: str) -> Counter[str]:
+    """Each model is held to its own wording of a label."""
+    pairs = zip(labels, rows, strict=True)
+    return Counter(label for label, row in pairs if getattr(row, field).strip() == row.reference.strip())
+
+
+def _found(pairs: Pairs, metric: str, passed: bool, finding: str) -> GuardCheck:
+    return GuardCheck(metric=metric, set=None, passed=passed, rows=len(pairs.candidate), finding=finding)

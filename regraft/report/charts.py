@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-from regraft.gate.comparison import Interval
+from regraft.gate.bounds import Interval
 from regraft.gate.policy import Verdict
 from regraft.training.checkpoints import Step
 
@@ -39,13 +39,16 @@ def gain_chart(verdict: Verdict) -> Markup | None:
     if gain is None or low is None or high is None:
         return None
     clears = Interval(gain, low, high, verdict.groups, verdict.confidence).clears(least)
-    axes, colour = Figure((9, 1.1)).subplots(), _COLOURS["good" if clears else "bad"]
+    is_strict = verdict.policy == "strict"
+    axes, colour = Figure((9, 1.1)).subplots(), _COLOURS["good" if (clears if is_strict else verdict.passed) else "bad"]
     shown = [gain, low, high, least, 0]
     margin = (max(shown) - min(shown)) * 0.15 or 1
     axes.set(xlim=(min(shown) - margin, max(shown) + margin), ylim=(-1, 2.6), yticks=[])
     axes.axvspan(min(shown) - margin, least, ymax=0.75, color=_COLOURS["wash"])
     axes.axvline(least, ymax=0.75, color=_COLOURS["ink"], linestyle=":", linewidth=1)
-    axes.text(least, 2, f"the lower bound must clear {least:.3g}", ha="center")
+    axes.text(
+        least, 2, f"the lower bound must clear {least:.3g}" if is_strict else f"min_gain: {least:.3g}", ha="center"
+    )
     axes.plot([low, high], [0, 0], color=colour, linewidth=3)
     axes.plot(gain, 0, "o", color=colour, markersize=9)
     for value, side, offset in ((low, "right", (-9, -3)), (gain, "center", (0, 9)), (high, "left", (9, -3))):

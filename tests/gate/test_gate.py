@@ -8,10 +8,13 @@ import pytest
 from scipy import stats
 
 from regraft.config.schema.evaluation import GateConfig, Guard
+from regraft.evaluation.metrics import find_metric
 from regraft.evaluation.results import SCORES, Details, EvalFolder, Scores, write_outcomes
+from regraft.gate.bounds import Gains
 from regraft.gate.comparison import pair_rows
 from regraft.gate.guards import check_guard
 from regraft.gate.policy import compare_with_rival, judge
+from regraft.redaction import quoting
 from regraft.report.charts import gain_chart
 
 from places import ROOT
@@ -256,3 +259,158 @@ def test_the_chart_is_green_only_if_the_comparison_passes():
     few, enough = (verdict(contest(wins, 0, 0), min_gain=-5) for wins in (4, 5))
     assert few.gain_low > few.min_gain
     assert ["var(--good)" in gain_chart(one) for one in (few, enough)] == [False, True]
+
+
+def by_probability(chances, rights=None):
+    rights = [chance > 0.5 for chance in chances] if rights is None else rights
+    rows = zip(answered(rights), chances, strict=True)
+    return [row.model_copy(update={"loss_sum": -math.log(chance)}) for row, chance in rows]
+
+
+def balanced(candidate, champion, metric="exact_match", **settings):
+    return verdict(pair_rows(candidate, champion, metric), policy="balanced", **settings)
+
+
+def test_fixing_a_prompt_that_occurs_thirty_times_does_not_undo_sixty_other_wins():
+    assert verdict(contest(90, 0, 940, group=lambda number: max(number, 29))).passed
+
+
+@pytest.mark.parametrize("policy", ["strict", "balanced"])
+@pytest.mark.parametrize("metric", ["exact_match", "loss", "perplexity"])
+def test_one_more_win_never_turns_a_pass_into_a_refusal(policy, metric):
+    random, passes = np.random.default_rng(0), []
+    for _ in range(12):
+        groups = np.repeat(np.arange(25), random.choice([1, 1, 1, 2, 12], 25))
+        ours, theirs = (random.beta(0.6, 0.5, 25) * 0.98 + 0.01 for _ in range(2))
+        min_gain, line = random.choice([-0.05, 0, 0.02]), []
+        for group in random.permutation(25)[:14]:
+            ours[group] = max(ours[group], random.uniform(0.6, 1))
+            candidate, champion = (
+                [
+                    row.model_copy(update={"group": str(g)})
+                    for row, g in zip(by_probability(own[groups]), groups, strict=True)
+                ]
+                for own in (ours, theirs)
+            )
+            line.append(verdict(pair_rows(candidate, champion, metric), policy=policy, min_gain=min_gain).passed)
+        assert line == sorted(line)
+        passes += line
+    assert 0 < sum(passes) < len(passes)
+
+
+def test_the_bound_is_the_quantile_of_a_bootstrap_with_dirichlet_weights():
+    random = np.random.default_rng(0)
+    parts, sizes = random.normal(-0.5, 1, 12), random.integers(1, 9, 12).astype(float)
+    weights = random.dirichlet(np.ones(13), 400_000)
+    drawn = weights @ [*parts, -np.abs(parts).max()] / (weights @ [*sizes, sizes.mean()])
+    assert Gains(parts, sizes, span=0).interval(0.95).low == pytest.approx(np.quantile(drawn, 0.05), rel=0.01)
+
+
+def test_macro_f1_keeps_a_few_numbers_for_each_row_and_its_bounds_are_those_of_a_bootstrap():
+    random = np.random.default_rng(0)
+    truth = random.integers(20, size=2000)
+    guesses = [np.where(random.random(2000) < right, truth, random.integers(20, size=2000)) for right in (0.8, 0.7)]
+    rows = [[outcome(n, reference=str(truth[n]), prediction=str(own[n])) for n in range(2000)] for own in guesses]
+    assert find_metric("macro_f1").statistics(rows[0]).nnz <= 4 * 2000
+
+    def gain(*columns):
+        hits = [np.bincount(columns[0], own == columns[0], 20) for own in columns[1:]]
+        sizes = [np.bincount(columns[0], minlength=20) + np.bincount(own, minlength=20) for own in columns[1:]]
+        return np.mean(2 * hits[0] / sizes[0] - 2 * hits[1] / sizes[1])
+
+    found = verdict(pair_rows(*rows, "macro_f1"))
+    settings = {"paired": True, "confidence_level": 0.9, "n_resamples": 1000, "method": "percentile", "rng": 0}
+    low, high = stats.bootstrap((truth, *guesses), gain, **settings).confidence_interval
+    assert (found.gain_low, found.gain_high) == pytest.approx((low, high), abs=(high - low) / 10)
+
+
+def test_balanced_takes_a_fresher_model_that_is_no_worse_and_strict_does_not():
+    perfect, less_sure = by_probability([0.99] * 40), by_probability([0.98] * 40)
+    corrected, before = by_probability([0.7] * 72 + [0.3] * 8), by_probability([0.8] * 70 + [0.3] * 10)
+    for candidate, champion in [(less_sure, perfect), (corrected, before)]:
+        assert (
+            balanced(candidate, champion).passed,
+            verdict(pair_rows(candidate, champion, "exact_match")).passed,
+        ) == (True, False)
+    assert balanced(less_sure, perfect).reason.startswith("The candidate is as good as version 1: ")
+    assert [
+        balanced(by_probability([chance] * 40), by_probability([0.999] * 40), "loss").passed for chance in (0.998, 0.9)
+    ] == [True, False]
+
+
+def test_balanced_goes_by_probability_unless_the_score_is_measurably_lower():
+    champion = by_probability([0.6] * 100)
+    surer = {wrong: by_probability([0.4] * wrong + [0.9] * (100 - wrong)) for wrong in (2, 8)}
+    assert [balanced(rows, champion).passed for rows in surer.values()] == [True, False]
+    assert balanced(surer[8], champion, confidence=0.999).passed
+    assert not balanced(by_probability([0.4] * 2 + [0.55] * 98), champion).passed
+
+
+def test_under_balanced_min_gain_is_the_gain_that_is_wanted_or_the_loss_that_is_allowed():
+    ahead, behind = by_probability([0.999] * 95 + [0.001] * 5), by_probability([0.999] * 90 + [0.001] * 10)
+    assert [balanced(ahead, behind, min_gain=least).passed for least in (0.04, 0.1)] == [True, False]
+    assert [balanced(behind, ahead, min_gain=least).passed for least in (-0.06, -0.01)] == [True, False]
+
+
+def test_balanced_needs_some_rows_and_a_first_model_must_be_ahead_of_the_base():
+    rows, gate = by_probability([0.9] * 30), GateConfig(metric="exact_match", policy="balanced")
+    assert not balanced(rows[:4], rows[:4]).passed
+    assert not compare_with_rival(gate, pair_rows(rows, rows, "exact_match"), "the base", is_first=True).passed
+
+
+@pytest.mark.parametrize("settings", [{"min_gain": -0.02}, {"policy": "balanced"}], ids=str)
+def test_a_slow_decay_stops_near_the_best_past_champion(tmp_path, settings):
+    gate, models = GateConfig(metric="exact_match", **settings), {}
+    for right in range(850, 760, -3):
+        models[right] = by_probability([0.9] * right + [0.1] * (1000 - right))
+    served = 850
+    for right in list(models)[1:]:
+        rivals = {"base": models[850], "champion": models[served], "best": models[850]}
+        served = right if query_row(tmp_path, gate, "aaaa", candidate=models[right], **rivals).passed else served
+    assert 830 <= served <= (847 if "min_gain" in settings else 850)
+
+
+def labelled(references, predictions):
+    rows = enumerate(zip(references, predictions, strict=True))
+    return scored(
+        [outcome(n, reference=truth, prediction=said, cut_short=False) for n, (truth, said) in rows], "exact_match"
+    )
+
+
+@pytest.mark.parametrize("policy", ["strict", "balanced"])
+def test_a_first_model_must_beat_the_commonest_answer(tmp_path, policy):
+    truth, gate = "a" * 30 + "b" * 10, GateConfig(metric="exact_match", policy=policy)
+    constant, better = (
+        query_row(tmp_path, gate, candidate=labelled(truth, said), base=labelled(truth, "x" * 40))
+        for said in ("a" * 40, "a" * 35 + "b" * 5)
+    )
+    assert (constant.passed, better.passed) == (False, True)
+    assert "always giving the commonest answer, 'a', scores 0.75" in constant.reason
+
+
+@pytest.mark.parametrize(("limit", "passed"), [(None, True), (0.5, False)])
+def test_a_lost_label_is_always_mentioned_and_blocks_if_there_is_a_limit(tmp_path, limit, passed):
+    truth = ["rare"] * 4 + ["a"] * 96
+    models = {"candidate": labelled(truth, "a" * 100), "champion": labelled(truth, truth[:70] + ["x"] * 30)}
+    gate = GateConfig(metric="exact_match", max_recall_drop=limit)
+    found = query_row(tmp_path, gate, **models)
+    assert (found.passed, "the recall of 'rare' fell from 100% to 0% on 4 rows" in found.reason) == (passed, True)
+    with quoting(False):
+        assert "rare" not in query_row(tmp_path, gate, **models).model_dump_json()
+
+
+@pytest.mark.parametrize("rival", ["base", "champion"])
+@pytest.mark.parametrize(
+    ("answer", "cut_short", "passed"),
+    [("", False, False), ("yes yes yes yes", True, False), ("y", True, True), ("no", False, True)],
+)
+def test_a_lower_loss_does_not_promote_empty_or_endless_answers(tmp_path, rival, answer, cut_short, passed):
+    def model(loss, prediction, cut_short):
+        return [
+            outcome(n, loss_sum=loss, reference="yes", prediction=prediction, cut_short=cut_short) for n in range(20)
+        ]
+
+    found = query_row(
+        tmp_path, GateConfig(), **{"candidate": model(1, answer, cut_short), rival: model(2, "no", False)}
+    )
+    assert (found.passed, "empty or never end" in found.reason) == (passed, not passed)

@@ -144,11 +144,25 @@ class GateConfig(Section):
 
     metric: Metric = "loss"
     """The metric that decides promotion. For an embedder the default is `ndcg_at_10`, or `spearman` on scored pairs."""
+    policy: Literal["strict", "balanced"] = "strict"
+    """`strict` promotes only a model that is proved better. `balanced`, which `regraft init` writes, also takes a
+    fresher model that is no worse."""
     min_gain: float = 0.0
-    """The lower confidence bound of the gain must exceed this, in the metric's units. It may be negative."""
+    """The gain that a candidate needs, in the metric's units. It may be negative. Under `strict`, the lower confidence
+    bound of the gain must exceed it."""
     confidence: Annotated[float, Field(ge=0.5, le=0.999)] = 0.95
-    """The one-sided confidence level of the gain's lower bound, from 0.5 to 0.999."""
+    """The one-sided confidence level of the gain's bounds, from 0.5 to 0.999. Under `balanced`, a candidate is refused
+    if it is worse at this level."""
     guards: list[Guard] = []
     """[Limits](gate.md#guards) on other metrics and evaluation sets. Breaking one blocks the promotion."""
+    max_recall_drop: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Block a candidate whose recall of any one label is lower than the champion's by more than this, and by at least
+    three rows."""
     approval: Literal["auto", "manual"] = "auto"
     """With `auto`, a model that passes is promoted. With `manual`, it waits as `challenger` for `regraft promote`."""
+    after_rollback: Literal["compete", "wait"] = "compete"
+    """With `wait`, which `regraft init` writes, a model that passes after a rollback waits as `challenger`, until a
+    person next changes the champion. With `compete`, it is promoted."""
+    hold_suspicious: bool = True
+    """Keep the champion when the data has [changed suspiciously](nights.md#held-nights), until the data is mended or
+    a person runs `regraft accept`."""

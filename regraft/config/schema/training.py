@@ -89,6 +89,9 @@ class DataConfig(Section):
     encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
     """The encoding of [data files](data.md#files-as-they-are-saved) that are not Unicode, such as `cp1251` or
     `shift_jis`. By default they are read as Windows-1252, with a warning."""
+    id: Text | None = None
+    """A column that [identifies a row over time](nights.md#what-changed), such as a ticket number. By default, a row is
+    known by its input."""
     eval_fraction: Fraction = 0.1
     """The share of `data.train` to hold out when there is no `data.eval`. With `0`, nothing is held out."""
     group_by: Text | None = None
@@ -122,7 +125,7 @@ class DataConfig(Section):
 
     def settings(self) -> dict[str, Any]:
         """For digests: without the sources, for which their contents stand in."""
-        return self.model_dump(exclude={"train", "eval", "corpus", *([] if self.encoding else ["encoding"])})
+        return self.model_dump(exclude={"train", "eval", "corpus", "id", *([] if self.encoding else ["encoding"])})
 
 
 class LoraConfig(Section):
@@ -222,8 +225,8 @@ class TrainConfig(Section):
     keep_checkpoints: Count = 3
     """How many of the latest checkpoints to keep on disk."""
     stall_minutes: Annotated[float, Field(gt=0, le=100_000)] = 30.0
-    """If no step finishes for this many minutes, start-up included, regraft assumes a hang. It ends the training
-    processes, and resumes from the last checkpoint."""
+    """If a training step, a query, a metric or any other part of a run [makes no progress](nights.md#hangs) for this
+    many minutes, regraft assumes a hang. It ends that part and tries again, in training from the last checkpoint."""
     ranks: Count | Auto = "auto"
     """The number of training processes. `auto` is what the hostfile or launcher gives, or else one for each visible
     GPU, or 1 on a CPU, where any number works."""
@@ -256,14 +259,15 @@ class MergeConfig(Section):
 
 
 class RetrainConfig(Section):
-    """When a [scheduled run](scheduling.md#each-night) is skipped or stopped."""
+    """When a [scheduled run](nights.md#skipped-nights) is skipped or stopped."""
 
     min_new_rows: Annotated[int, Field(ge=0)] = 0
     """Skip runs until this many new rows have arrived since the last training. With `0`, any change starts a run."""
     max_shrink: Annotated[float, Field(ge=0, le=1)] = 0.3
     """Fail if a data source has lost more than this share of its rows since the last run. `1` turns this off."""
     force: bool = False
-    """Run even if nothing is new or a data source has shrunk. Finished work is still reused."""
+    """Train even if nothing is new, a data source has shrunk, or the champion cannot be scored on the new data.
+    Finished work is still reused."""
 
 
 class TuneConfig(Section):

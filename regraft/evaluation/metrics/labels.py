@@ -44,16 +44,21 @@ def report_labels(rows: Rows, labels: Iterable[str]) -> LabelReport:
 
 
 def macro_f1_statistics(rows: Rows) -> Numbers:
-    """Labels are numbered as they appear, so that two models which spell them differently still line up."""
+    """Four columns for each label. The matrix is sparse, since a row touches at most two labels."""
+    from scipy.sparse import csr_array  # Most commands need no SciPy.
+
     pairs = _pairs(rows)
     support = Counter(reference for reference, _ in pairs)
-    numbers = {label: number for number, label in enumerate(support)}
-    counts = np.zeros((len(pairs), len(numbers), 4))
-    for line, (reference, prediction) in zip(counts, pairs, strict=True):
-        line[numbers[reference], [_HIT, _TRUE, _PRESENCE]] = prediction == reference, 1, 1 / support[reference]
-        if prediction in numbers:
-            line[numbers[prediction], _PREDICTED] = 1
-    return counts.reshape(len(pairs), -1)
+    first_column = {label: 4 * number for number, label in enumerate(support)}
+    cells: list[tuple[int, int, float]] = []
+    for line, (reference, prediction) in enumerate(pairs):
+        own = {_HIT: float(prediction == reference), _TRUE: 1.0, _PRESENCE: 1 / support[reference]}
+        cells += [(line, first_column[reference] + column, value) for column, value in own.items()]
+        if prediction in support:
+            cells.append((line, first_column[prediction] + _PREDICTED, 1.0))
+    lines, columns, values = zip(*cells, strict=True)
+    counts: Numbers = csr_array((values, (lines, columns)), (len(pairs), 4 * len(support)))
+    return counts
 
 
 def macro_f1(sums: Numbers) -> Numbers:
