@@ -17,12 +17,14 @@ from pydantic import ValidationError
 
 from regraft.config.loading import DeployedConfig
 from regraft.errors import InputError, suggest
+from regraft.flows.notifying import ensure_notifications, find_block
 from regraft.flows.retraining import retrain
 from regraft.flows.searching import sweep, tune
 from regraft.flows.server import require_own_server
 from regraft.redaction import holds_secret, is_secret_name, redact_tokens
 from regraft.system.folders import home
-from regraft.tasks.deployed import RESUBMISSIONS, ensure_automations, title_of
+from regraft.tasks.deployed import RESUBMISSIONS, ensure_automations, overdue_at, title_of
+from regraft.tracking.nights import expect_night
 from regraft.tracking.store import SERVER_SCHEMES
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,8 @@ class DeploymentOptions:
     job_variables: dict[str, Any] = field(default_factory=dict)
     resubmissions: int = RESUBMISSIONS
     flow: str = "retrain"
+    notify: str | None = None
+    """A notification block."""
 
 
 def deploy(config: DeployedConfig, options: DeploymentOptions) -> dict[str, Any]:
@@ -55,9 +59,14 @@ def deploy(config: DeployedConfig, options: DeploymentOptions) -> dict[str, Any]
         variables = _job_variables(pool, options.job_variables)
         if pool.type != "process":
             _require_portable(config, pool, variables)
+        block, title = options.notify and find_block(client, options.notify), title_of(options.flow, config.name)
         identity = _create(client, config, options, variables, schedules)
-        ensure_automations(client, identity, title_of(options.flow, config.name), _HEARTBEAT_SECONDS)
-    schedule = {"cron": options.cron, "timezone": options.timezone}
+        ensure_automations(client, identity, title, _HEARTBEAT_SECONDS)
+        if block:
+            ensure_notifications(client, block, config.name, identity, title)
+    if options.flow != "tune" and _shares_our_mlflow(pool, variables):  # Otherwise its first run will do this.
+        expect_night(config.name, options.flow, overdue_at([one.schedule for one in schedules]))
+    schedule = {"cron": options.cron, "timezone": options.timezone, "notify": options.notify}
     return {"deployment": f"{options.flow}/{config.name}", "id": identity, "pool": pool.name, **schedule}
 
 
@@ -135,6 +144,11 @@ def _pool_variables(pool: WorkPool) -> dict[str, Any]:
     """With their defaults."""
     properties = pool.base_job_template.get("variables", {}).get("properties", {})
     return {"env": {}} | {name: schema.get("default") for name, schema in properties.items()}
+
+
+def _shares_our_mlflow(pool: WorkPool, variables: dict[str, Any]) -> bool:
+    env, ours = (_pool_variables(pool)["env"] or {}) | variables["env"], os.environ.get(_TRACKING_URI)
+    return env.get(_TRACKING_URI) == ours and bool(ours or env.get("REGRAFT_HOME") == str(home()))
 
 
 def _require_portable(config: DeployedConfig, pool: WorkPool, variables: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from regraft.search.tune import with_settings
 from regraft.system.jobs import worker_on_standby
 from regraft.tasks.deployed import RESUBMISSIONS, take_turn
 from regraft.tasks.inputs import (
+    compare_rows,
     download_weights,
     find_nothing_new,
     find_parents,
@@ -22,6 +23,7 @@ from regraft.tasks.inputs import (
     validate,
 )
 from regraft.tasks.model import (
+    check_champion,
     evaluate,
     find_champion,
     find_latest_checkpoint,
@@ -80,6 +82,8 @@ def plan(inputs: RunInputs) -> Run:
 
 def _retrain(inputs: RunInputs, debug_log: DebugLog) -> Result:
     run = plan(inputs)
+    compare_rows(inputs)
+    check_champion(run)
     if run.config.train.tune and not run.is_trained:
         run = with_settings(run, tune_engine(run).best["settings"])
     with run_scope(run, inputs, debug_log) as (tracker, mirror):
@@ -92,5 +96,5 @@ def _retrain(inputs: RunInputs, debug_log: DebugLog) -> Result:
         while decision is None:  # until the champion stays the same throughout
             comparison = find_champion(run)
             evaluate(run, comparison)
-            decision = promote(run, comparison, tracker)
-        return record_result(run, inputs.request, decision, tracker)
+            decision = promote(run, comparison, tracker, inputs.review)
+        return record_result(run, inputs, decision, tracker)

@@ -33,7 +33,7 @@ def tune(
     Returns:
         The content of the search's result.json.
     """
-    with flow_scope(config) as scope:
+    with flow_scope(config, is_a_night=False) as scope:
         take_turn(resubmissions)
         resolved = with_choices(resolve_config(config or {}, configs or [], overrides or {}), {"train.tune": True})
         with scope.of(resolved):

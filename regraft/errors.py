@@ -86,6 +86,11 @@ def explain_full_disk(error: BaseException | None) -> str | None:
     return None
 
 
+def cause_of(error: BaseException) -> str:
+    """One line for MLflow and Prefect."""
+    return redact(explain_full_disk(error) or first_line(error))
+
+
 def was_killed(error: BaseException) -> bool:
     """By SIGKILL, which is how the kernel answers a lack of memory."""
     return isinstance(error, TransientError) and error.ended_by == signal.SIGKILL

@@ -1,7 +1,8 @@
-"""What a deployment's run does first: bound its resubmissions, and clear the queue behind it."""
+"""What a deployment's run does first: bound its resubmissions, clear the queue, and say when the next is due."""
 
 import logging
 import os
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
@@ -14,15 +15,20 @@ from prefect.exceptions import PrefectHTTPStatusError
 from prefect.runtime import deployment, flow_run
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled
+from prefect.utilities.asyncutils import run_coro_as_sync
+from pydantic import BaseModel
 
 from regraft.errors import InputError, RegraftError, first_line
+from regraft.tracking.nights import expect_night
 
 log = logging.getLogger(__name__)
 
 RESUBMISSIONS = 3
 
 _MISSED_HEARTBEATS = 4
-_HEARTBEAT, _CRASHED = "prefect.flow-run.heartbeat", "prefect.flow-run.Crashed"
+_MOST_GRACE = timedelta(hours=6)
+_RULE = {"trigger", "actions"}
+_HEARTBEAT, CRASHED = "prefect.flow-run.heartbeat", "prefect.flow-run.Crashed"
 
 
 def take_turn(resubmissions: int) -> None:
@@ -44,6 +50,29 @@ def take_turn(resubmissions: int) -> None:
         ensure_automations(client, deployment.id, title_of(flow_run.flow_name, deployment.name), heartbeat)
 
 
+def expect_next_night(name: str) -> None:
+    """Each run does, since the schedule can be changed in Prefect's UI."""
+    if deployment.id:
+        with get_client(sync_client=True) as client:
+            own = client.read_deployment(deployment.id)
+        active = [one.schedule for one in own.schedules if one.active and one.schedule and not own.paused]
+        expect_night(name, flow_run.flow_name, overdue_at(active))
+
+
+def overdue_at(schedules: Sequence[BaseModel]) -> datetime | None:
+    """The next run's time, and a grace of the time to the one after, up to six hours."""
+    times = sorted(time for schedule in schedules for time in _next_times(schedule))
+    return times[0] + min([_MOST_GRACE, *(later - times[0] for later in times[1:2])]) if times else None
+
+
+def _next_times(schedule: BaseModel) -> list[datetime]:
+    from prefect.server.schemas import schedules  # Only the server's classes can tell, and they are slow to import.
+
+    own = getattr(schedules, type(schedule).__name__).model_validate(schedule.model_dump())
+    times: list[datetime] | None = run_coro_as_sync(own.get_dates(n=2, start=datetime.now(UTC)))
+    return [time.astimezone(UTC) for time in times or ()]
+
+
 def title_of(flow_name: str, deployment_name: str) -> str:
     """For a deployment's automations. One model can have a deployment of each flow."""
     return deployment_name if flow_name == "retrain" else f"{deployment_name} {flow_name}"
@@ -55,7 +84,7 @@ def ensure_automations(client: SyncPrefectClient, deployment_id: UUID | str, nam
     # Only a crash after a heartbeat counts. So each resubmission needs a start, and `take_turn` bounds the starts.
     rules = {
         "mark a silent run as crashed": (Posture.Proactive, "prefect.flow-run.*", silence, StateType.CRASHED),
-        "submit a crashed run again": (Posture.Reactive, _CRASHED, timedelta(days=30), StateType.SCHEDULED),
+        "submit a crashed run again": (Posture.Reactive, CRASHED, timedelta(days=30), StateType.SCHEDULED),
     }
     for purpose, (posture, expected, within, state) in rules.items():
         trigger = EventTrigger(
@@ -69,16 +98,16 @@ def ensure_automations(client: SyncPrefectClient, deployment_id: UUID | str, nam
         )
         state_name = "AwaitingRetry" if state == StateType.SCHEDULED else None
         action = ChangeFlowRunState(state=state, name=state_name, message=f"regraft's rule: {purpose}.")
-        _keep(client, AutomationCore(name=f"regraft {name}: {purpose}", trigger=trigger, actions=[action]))
+        keep_automation(client, AutomationCore(name=f"regraft {name}: {purpose}", trigger=trigger, actions=[action]))
 
 
-def _keep(client: SyncPrefectClient, wanted: AutomationCore) -> None:
+def keep_automation(client: SyncPrefectClient, wanted: AutomationCore) -> None:
     """One that a person has switched off stays off."""
     try:
         found = next(iter(client.read_automations_by_name(wanted.name)), None)
         if found is None:
             client.create_automation(wanted)
-        elif found.trigger.model_dump() != wanted.trigger.model_dump():
+        elif found.model_dump(include=_RULE) != wanted.model_dump(include=_RULE):
             client.update_automation(found.id, wanted.model_copy(update={"enabled": found.enabled}))
     except PrefectHTTPStatusError as error:
         log.warning("Prefect refuses the automation '%s', so runs go without it: %s.", wanted.name, first_line(error))

@@ -7,6 +7,7 @@ from prefect.runtime import flow_run
 
 from regraft.config import Config
 from regraft.config.loading import load_deployed_config
+from regraft.data.changes import describe_untrained
 from regraft.models.base import fetch_weights, record_folder
 from regraft.runs.result import Result
 from regraft.runs.resume import restore_resume_point
@@ -62,6 +63,20 @@ def prepare_data(inputs: RunInputs) -> None:
 @regraft_task
 def validate(inputs: RunInputs) -> Run:
     return inputs.validate()
+
+
+@regraft_task
+def compare_rows(inputs: RunInputs) -> None:
+    """With those of the champion's run."""
+    if inputs.resume_point:
+        return
+    review = inputs.review
+    if review.changes:
+        log.info("%s", review.changes.in_words())
+    for warning in describe_untrained(review.untrained_labels):
+        log.warning("%s", warning)
+    for suspicion in review.suspicions:
+        log.warning("The data looks wrong: %s.", suspicion)
 
 
 @regraft_task

@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 from regraft.config import Config
 from regraft.evaluation.runner import ensure_evaluated
+from regraft.gate.holding import Review
 from regraft.gate.policy import Decision
 from regraft.lora.files import describe_loss, read_start
 from regraft.lora.jobs import PARAMETER_COUNTS, ParameterCounts, ensure_initial_adapter
-from regraft.registry.promotion import Comparison, plan_comparison, promote_if_better
+from regraft.registry.promotion import Comparison, plan_comparison, promote_if_better, require_comparable
 from regraft.runs.mirror import Mirror
 from regraft.runs.result import Result
 from regraft.runs.run import Run, ensure_merged
@@ -22,6 +23,13 @@ from regraft.training.checkpoints import Step, ensure_final_adapter
 from regraft.training.launch import ensure_trained
 
 log = logging.getLogger(__name__)
+
+
+@regraft_task
+def check_champion(run: Run) -> None:
+    """With `retrain.force` the model is trained anyway, for a person to promote."""
+    if not run.config.retrain.force:
+        require_comparable(run.candidate)
 
 
 @regraft_task
@@ -80,12 +88,12 @@ def evaluate(run: Run, comparison: Comparison) -> None:
 
 
 @regraft_task
-def promote(run: Run, comparison: Comparison, tracker: Tracker) -> Decision | None:
-    decision = promote_if_better(run.candidate, comparison, tracker.run_id)
+def promote(run: Run, comparison: Comparison, tracker: Tracker, review: Review) -> Decision | None:
+    decision = promote_if_better(run.candidate, comparison, tracker.run_id, review)
     if decision is None:
         log.info("The registry changed during the evaluation, so the candidate is compared again.")
     else:
-        log.info("Gate: %s. %s", decision.outcome, decision.reason)
+        log.info("Gate: %s. %s", "held" if decision.held else decision.outcome, decision.reason)
         note_reuse(decision.outcome == "unchanged")
     return decision
 

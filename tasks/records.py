@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,26 +14,29 @@ from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
 from regraft.config import Config
-from regraft.errors import RegraftError, explain_full_disk, first_line
+from regraft.config.schema.types import NAME_PATTERN
+from regraft.errors import RegraftError, cause_of
 from regraft.gate.policy import Decision
 from regraft.records import write_atomically
-from regraft.redaction import redact
 from regraft.registry.client import Registry
+from regraft.registry.promotion import release_hold
 from regraft.registry.versions import Event
 from regraft.report.mlflow_logging import log_result
 from regraft.report.page import render_report, render_summary
+from regraft.runs.history import remember_review, remembered_review
 from regraft.runs.mirror import Mirror, mirrored
 from regraft.runs.result import DebugLog, RedactingFormatter, Result, collect_result, listening, record_provenance
 from regraft.runs.retention import apply_retention
 from regraft.runs.run import Run
 from regraft.runs.skip_check import keep_skip, remember_rows
-from regraft.runs.validation import RunInputs
+from regraft.runs.validation import RunInputs, guarded
 from regraft.system import folders
 from regraft.system.folders import using_cache
 from regraft.tasks.base import emit, note_reuse, regraft_task, reused_tasks
+from regraft.tasks.deployed import expect_next_night
+from regraft.tracking.nights import NightLog
 from regraft.tracking.store import run_link
 from regraft.tracking.tracker import (
-    Request,
     ResumePoint,
     Tracker,
     flatten,
@@ -48,6 +52,7 @@ _WORK = [
     *("resolve_config", "load_model", "prepare_data", "prepare_adapter"),
     *("train", "find_latest_checkpoint", "merge", "evaluate", "promote"),
 ]
+_night: ContextVar[NightLog] = ContextVar("night")
 
 
 @regraft_task
@@ -67,8 +72,12 @@ def open_run(run: Run, inputs: RunInputs) -> Tracker:
     counts = run.data.summary.counts.model_dump()
     tracker.log_params(flatten(run.config.shareable()) | flatten({"data": counts, "resolved": resolved}))
     tracker.log_file(run.folder.config)
-    if not inputs.resume_point:
-        remember_rows(tracker, inputs.files.train)
+    _night.get().note(run=run.name)
+    if inputs.resume_point:
+        inputs.review = remembered_review(tracker)
+    else:
+        remember_rows(tracker, inputs.files.train, inputs.columns)
+        remember_review(tracker, inputs.snapshot, inputs.review, run.config.evaluate.log_text)
     resume_point = ResumePoint(request=inputs.request, base=run.base.pin, run=run.name, data=run.data.folder.name)
     remember_resume_point(tracker, flow_run.id, flow_run.run_count, resume_point)
     remember_parents(tracker, inputs.request.training, run.parents.resolved)
@@ -78,15 +87,16 @@ def open_run(run: Run, inputs: RunInputs) -> Tracker:
 
 
 @regraft_task
-def record_result(run: Run, request: Request, decision: Decision, tracker: Tracker) -> Result:
+def record_result(run: Run, inputs: RunInputs, decision: Decision, tracker: Tracker) -> Result:
     cached = [name for name, reused in reused_tasks.get({}).items() if reused]
     latest = next(reversed(Registry(run.config.name).read().history), None)
-    result = collect_result(run, _as_if_unbroken(decision, latest, tracker), tracker.run_id, cached, request.key)
+    decision = _as_if_unbroken(decision, latest, tracker)
+    result = collect_result(run, decision, tracker.run_id, cached, inputs.request.key, inputs.review)
     result.save(run.folder.result)
     write_atomically(run.folder.report, render_report(run, result))
     log_result(run, result, tracker)
     _announce(run.config.name, result)
-    remember_decision(tracker, request, latest.number if latest else 0)
+    remember_decision(tracker, inputs.request, latest.number if latest else 0, decision.held)
     tracker.end("FINISHED")
     return result
 
@@ -95,6 +105,8 @@ def record_result(run: Run, request: Request, decision: Decision, tracker: Track
 def record_skip(config: Config, earlier: Result) -> Result:
     _rename_flow_run(f"{config.name}-nothing-new")
     result = keep_skip(earlier, cached=_WORK)
+    if not (result.gate and result.gate.held):
+        release_hold(config.name)
     log.info("Skipped. %s", result.gate and result.gate.reason)
     _announce(config.name, result)
     return result
@@ -114,8 +126,10 @@ def _announce(name: str, result: Result) -> None:
     decision, link = result.gate, run_link(result.mlflow_run_id)
     key = re.sub(r"[^a-z0-9]+", "-", f"regraft-{name.lower()}")  # Prefect keeps a history under each key.
     create_markdown_artifact(render_summary(name, result, decision, link), key, decision.headline)
+    outcome = "held" if decision.held else decision.outcome
+    _night.get().note(outcome="skipped" if result.skipped and not decision.held else outcome, reason=decision.reason)
     emit(
-        decision.outcome,
+        outcome,
         name,
         decision.version,
         reason=decision.reason,
@@ -134,31 +148,51 @@ class FlowScope:
     name: str
     """The model's, as far as it is known yet."""
     debug_log: DebugLog
+    night: NightLog
+    is_a_night: bool
 
     @contextmanager
     def of(self, config: Config) -> Iterator[None]:
-        self.name = config.name
-        with using_cache():
-            yield
+        self.name, self.night.name = config.name, config.name if self.is_a_night else None
+        if self.is_a_night:
+            expect_next_night(config.name)
+        try:
+            with guarded(config), self.night.running(), using_cache():
+                yield
+        except Exception:
+            apply_retention(config)  # Otherwise a model that fails each night would fill the disk.
+            raise
         apply_retention(config)
 
 
 @contextmanager
-def flow_scope(deployed: dict[str, Any] | None) -> Iterator[FlowScope]:
+def flow_scope(deployed: dict[str, Any] | None, is_a_night: bool = True) -> Iterator[FlowScope]:
     name = str((deployed or {}).get("name", "regraft"))
-    scope, prefect_log = FlowScope(name, DebugLog()), APILogHandler(logging.INFO)
+    night = NightLog(name if deployed and is_a_night and re.fullmatch(NAME_PATTERN, name) else None)
+    scope, prefect_log = FlowScope(name, DebugLog(), night, is_a_night), APILogHandler(logging.INFO)
     prefect_log.setFormatter(RedactingFormatter())
-    token = reused_tasks.set({})
+    reuse_token, night_token = reused_tasks.set({}), _night.set(night)
     with listening(scope.debug_log), listening(prefect_log):
         try:
             yield scope
         except BaseException as error:
             log.debug("The run failed.", exc_info=True)
-            if isinstance(error, Exception):  # Anything else is a cancellation or an eviction.
-                emit("failed", scope.name, reason=redact(explain_full_disk(error) or first_line(error)))
+            _tell_of(error, scope)
             raise
+        else:
+            night.write()
         finally:
-            reused_tasks.reset(token)
+            reused_tasks.reset(reuse_token)
+            _night.reset(night_token)
+
+
+def _tell_of(error: BaseException, scope: FlowScope) -> None:
+    if isinstance(error, Exception):
+        emit("failed", scope.name, reason=cause_of(error))
+        scope.night.fail(cause_of(error))
+    else:  # a cancellation or an eviction
+        scope.night.note(outcome="cancelled")
+        scope.night.write()
 
 
 @contextmanager
@@ -176,5 +210,5 @@ def run_scope(run: Run, inputs: RunInputs, debug_log: DebugLog) -> Iterator[tupl
                 with suppress(RegraftError):  # If MLflow is what failed, the first error says so.
                     if mirror:
                         mirror.require_lock()  # Otherwise the run's status is its new holder's to set.
-                    tracker.end("FAILED" if isinstance(error, Exception) else "KILLED")
+                    tracker.fail(cause_of(error)) if isinstance(error, Exception) else tracker.end("KILLED")
                 raise

@@ -32,7 +32,18 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 MEMORY_DISK = Path("/dev/shm")
 SLOW_FIXTURES = {"prefect_url", "mlflow_server", "server", "nodes", "fresh_compiler", "finish", "shared_data"}
 # Begun last, one of these would keep one process busy long after the other has finished.
-SLOWEST_FILES = ["deploying", "flow", "bad_days", "launchers", "kills", "gpu_branch", "stored", "skip_check", "doctor"]
+SLOWEST_FILES = [
+    "deploying",
+    "flow",
+    "nights",
+    "bad_days",
+    "launchers",
+    "kills",
+    "gpu_branch",
+    "stored",
+    "skip_check",
+    "doctor",
+]
 
 
 def pytest_addoption(parser):

@@ -89,7 +89,14 @@ def test_a_page_has_real_commands_keys_and_links(page):
     assert [error for block in blocks(page, "yaml") if parse_yaml(block, "") for error in schema_errors(block)] == []
     sections = "|".join(key[0] for key in GENERATOR["SECTIONS"] if len(key) == 1)
     named = re.findall(rf"`((?:{sections})\.[a-z_]+)[`:]", page.read_text())
-    in_results = {"data.overlapping_rows", "gate.outcome", "gate.reason", "gate.rows_needed"}
+    in_results = {
+        "data.overlapping_rows",
+        "gate.outcome",
+        "gate.reason",
+        "gate.rows_needed",
+        "gate.held",
+        "data.changes",
+    }
     assert [key for key in set(named) - in_results if not keys.is_known(keys.from_dotted(key))] == []
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page

@@ -107,13 +107,16 @@ def _check_arguments(command: ArgumentParser) -> None:
 @using_cache()
 def check(arguments: Namespace) -> Output:
     config = load_config(arguments.configs, arguments.overrides)
+    from regraft.data.changes import describe_untrained, untrained_labels
     from regraft.models.tokenizer import load_tokenizer
-    from regraft.runs.validation import validate
+    from regraft.runs.validation import RunInputs
     from regraft.search.memory_estimate import forecast_memory
 
-    run = validate(config)
+    inputs = RunInputs(config, needs_mlflow=False)
+    run = inputs.validate()
     summary = run.data.summary
-    for warning in summary.warnings:
+    warnings = summary.warnings + describe_untrained(untrained_labels(inputs.snapshot))
+    for warning in warnings:
         log.warning("%s", warning)
     tokenizer = load_tokenizer(run.adapter_job.tokenizer, run.base.trust_remote_code, summary.vocabulary.new_tokens)
     preview = run.objective.preview(run, tokenizer, arguments.show)
@@ -123,7 +126,7 @@ def check(arguments: Namespace) -> Output:
         "profile": preview.profile,
         "plan": {"run": run.name, "steps": run.plan.steps, "lr": run.plan.lr},
         "memory": forecast_memory(run).model_dump(),
-        "warnings": summary.warnings,
+        "warnings": warnings,
         "examples": preview.examples,
     }
     return Output(document, [*_show_plan(document, preview), *_findings(document)])

@@ -25,6 +25,9 @@ def _deploy_arguments(command: ArgumentParser) -> None:
     command.add_argument("--cron", metavar="EXPR", help="the schedule, as in '0 2 * * *' (default: none)")
     command.add_argument("--timezone", default="UTC", metavar="ZONE", help="of the schedule (default: UTC)")
     command.add_argument(
+        "--notify", metavar="BLOCK", help="a Prefect notification block for promotions, holds and failures"
+    )
+    command.add_argument(
         "--job-variable",
         type=_assignment,
         action="append",
@@ -54,7 +57,13 @@ def deploy(arguments: Namespace) -> Output:
 
     variables = job_variables(arguments.job_variable)
     options = deploying.DeploymentOptions(
-        arguments.pool, arguments.cron, arguments.timezone, variables, arguments.resubmissions, arguments.flow
+        arguments.pool,
+        arguments.cron,
+        arguments.timezone,
+        variables,
+        arguments.resubmissions,
+        arguments.flow,
+        arguments.notify,
     )
     document = deploying.deploy(config, options)
     return Output(document, _show_deployment(document))
@@ -77,6 +86,7 @@ def _show_deployment(document: dict[str, Any]) -> list[RenderableType]:
     when = f"at '{document['cron']}' ({document['timezone']})" if document["cron"] else "with no schedule"
     return [
         Text(f"Deployed {document['deployment']} on the pool {document['pool']}, {when}."),
+        *([Text(f"Promotions, holds and failures go to {document['notify']}.")] if document["notify"] else []),
         Text(f"To run it now: prefect deployment run {document['deployment']}"),
     ]
 

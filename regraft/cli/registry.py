@@ -1,7 +1,8 @@
-"""`status`, `promote` and `rollback`: the champion and its history."""
+"""`status`, `accept`, `promote` and `rollback`: the champion and its history."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from rich.console import RenderableType
@@ -9,14 +10,22 @@ from rich.text import Text
 
 from regraft.cli.common import Command, Output, loading_of, model_arguments
 from regraft.config.loading import load_config_without_training
+from regraft.redaction import harmless
 from regraft.system.folders import using_cache
 
 if TYPE_CHECKING:
     from regraft.registry.rollback import Change
 
+_WIDTH, _NIGHTS_SHOWN, _EVENTS_SHOWN, _WAITING_CHARACTERS = 80, 7, 3, 560
+
 
 def _name_argument(command: ArgumentParser) -> None:
     command.add_argument("name", metavar="NAME", help="the config's name")
+
+
+def _status_arguments(command: ArgumentParser) -> None:
+    _name_argument(command)
+    command.add_argument("--check", action="store_true", help="exit with 1 if the model needs a person")
 
 
 def _promote_arguments(command: ArgumentParser) -> None:
@@ -28,10 +37,16 @@ def _promote_arguments(command: ArgumentParser) -> None:
 
 
 def status(arguments: Namespace) -> Output:
-    from regraft.registry.client import read_status
+    from regraft.registry.status import read_status
 
     document = read_status(arguments.name)
-    return Output(document, _show_status(document))
+    return Output(document, _show_status(document), int(arguments.check and bool(document["needs_a_person"])))
+
+
+def accept(arguments: Namespace) -> Output:
+    from regraft.registry import rollback
+
+    return _changed("promoted", rollback.accept(arguments.name))
 
 
 @using_cache()
@@ -57,18 +72,21 @@ def _changed(event: str, change: "Change") -> Output:
 
 
 def _show_status(document: dict[str, Any]) -> list[RenderableType]:
-    name, champion, challenger = document["name"], document["champion"], document["challenger"]
-    shown = [Text(f"Champion of {name}: {_version(champion) if champion else 'none yet'}.", style="bold")]
-    if challenger:
-        approve = f"regraft promote models:/{name}@challenger"
-        shown.append(Text(f"Challenger: {_version(challenger)}. To approve it: {approve}"))
-    events = [(event["time"], _event(event), event["reason"]) for event in reversed(document["history"])]
-    runs = [(run["time"], f"{run['run']}: {_ending(run)}", run["reason"]) for run in document["latest_runs"]]
-    return [*shown, *_section("History", events), *_section("Latest runs", runs)]
+    """At most 24 lines of 80 columns. `--json` has the rest."""
+    name, champion, waiting = document["name"], document["champion"], document["needs_a_person"]
+    shown = [Text(f"Champion of {name}: {_version(champion) if champion else 'none'}.", style="bold")]
+    shown += [Text(_shortened(what, _WAITING_CHARACTERS // len(waiting)), style="bold yellow") for what in waiting]
+    runs = [(run["time"], _ending(run), run["reason"] or run["run"]) for run in document["latest_runs"]]
+    nights = [(night["time"], night["outcome"], night["reason"] or night["run"]) for night in document["nights"]]
+    events = [(event["time"], _event(event), "") for event in reversed(document["history"][-_EVENTS_SHOWN:])]
+    shown += [*_section("Latest nights", (nights or runs)[:_NIGHTS_SHOWN]), *_section("Latest changes", events)]
+    return [*shown[:1], *([] if waiting else [Text("Nothing waits for a person.")]), *shown[1:]]
 
 
 def _show_change(document: dict[str, Any]) -> list[RenderableType]:
     name, version, previous = document["name"], document["version"], document["previous"]
+    if document.get("accepted") and previous == version:
+        return [Text(f"The data of {document['accepted']} is accepted. Its model did not win, so the champion stays.")]
     if previous == version:
         return [Text(f"Version {version} is already the champion of {name}.")]
     return [
@@ -77,8 +95,9 @@ def _show_change(document: dict[str, Any]) -> list[RenderableType]:
 
 
 def _version(version: dict[str, Any]) -> str:
-    base = f", on {version['base']}" if "base" in version else ""
-    return f"version {version['version']}" + (f", from the run {version['run']}{base}" if version["run"] else "")
+    hours = (datetime.now(UTC) - datetime.fromisoformat(version["created"])) // timedelta(hours=1)
+    age = f"{hours // 24} days" if hours >= 48 else f"{hours} hours" if hours >= 2 else "under two hours"
+    return f"version {version['version']}, {age} old" + (f", from the run {version['run']}" if version["run"] else "")
 
 
 def _event(event: dict[str, Any]) -> str:
@@ -93,17 +112,22 @@ def _ending(run: dict[str, Any]) -> str:
     return str(run["outcome"] if run["outcome"] and run["status"] == "finished" else run["status"])
 
 
-def _section(heading: str, entries: list[tuple[str, str, str | None]]) -> Iterator[Text]:
+def _section(heading: str, entries: list[tuple[str, str, str]]) -> Iterator[Text]:
     if entries:
         yield Text(f"\n{heading} (UTC)", style="bold")
     for time, what, reason in entries:
-        yield Text(f"{time[:16].replace('T', ' ')}  {what}")
-        if reason:
-            yield Text(f"{'':18}{reason}", style="dim")
+        start = f"{time[:16].replace('T', ' ')}  {what:10}"
+        yield Text.assemble(start, (f" {_shortened(reason, _WIDTH - len(start) - 1)}" if reason else "", "dim"))
+
+
+def _shortened(text: str, width: int) -> str:
+    text = harmless(" ".join(text.split()))
+    return text if len(text) <= width else text[: width - 1] + "…"
 
 
 COMMANDS = [
-    Command("status", "show the champion and its history", _name_argument, status),
+    Command("status", "show the champion, the latest nights, and what waits for a person", _status_arguments, status),
+    Command("accept", "accept a held night's data, and promote its challenger", _name_argument, accept),
     Command("promote", "make a model the champion by hand", _promote_arguments, promote, takes_overrides=True),
     Command("rollback", "go back to the previous champion", _name_argument, rollback),
 ]

@@ -17,10 +17,12 @@ from regraft.cli.models import score_tables, show_merge
 from regraft.config.loading import load_config
 from regraft.config.schema import Config
 from regraft.config.search_space import sweep_space, tune_space
+from regraft.errors import cause_of
 from regraft.redaction import redact
 from regraft.system.folders import using_cache
 from regraft.system.jobs import worker_on_standby
 from regraft.system.launchers import find_allocation, leading
+from regraft.system.silence import watched
 
 ShownTrial = dict[str, Any]
 _STYLES = {"promoted": "bold green", "challenger": "bold yellow", "rejected": "bold red", "unchanged": "bold"}
@@ -65,7 +67,7 @@ def _run_flow(
     with leading(allocation), ExitStack() as processes, ExitStack() as cache_lock:
         cache_lock.enter_context(using_cache())
         with listening(early_log := BufferingHandler(sys.maxsize)):
-            validated = _validate(name, config, processes)
+            validated = _validate_or_record(name, config, processes)
         from regraft import flows
         from regraft.flows.server import prefect_server
         from regraft.tracking.store import open_experiment
@@ -77,6 +79,22 @@ def _run_flow(
         with prefect_server(), handing_over(validated, cache_lock, early_log.buffer):
             result: dict[str, Any] = getattr(flows, name)(files, masked, **options)
             return result
+
+
+def _validate_or_record(flow: str, config: Config, processes: ExitStack) -> object:
+    """A failure here is a failed night too, unless this is a first try and there is no MLflow yet."""
+    from regraft.runs.validation import guarded
+    from regraft.tracking import is_blank
+
+    try:
+        with guarded(config), watched("Reading the data"):
+            return _validate(flow, config, processes)
+    except Exception as error:
+        if flow != "tune" and not is_blank():
+            from regraft.tracking.nights import NightLog
+
+            NightLog(config.name).fail(cause_of(error))
+        raise
 
 
 def _validate(flow: str, config: Config, processes: ExitStack) -> object:
@@ -97,7 +115,9 @@ def _validate(flow: str, config: Config, processes: ExitStack) -> object:
 
 def _show_result(document: dict[str, Any]) -> list[RenderableType]:
     train, gate = document["train"], document["gate"]
-    verdict = Text.assemble((f"{gate['headline']}. ", _STYLES[gate["outcome"]]), gate["reason"])
+    verdict = Text.assemble(
+        (f"{gate['headline']}. ", _STYLES["challenger" if gate["held"] else gate["outcome"]]), gate["reason"]
+    )
     if document["skipped"]:
         return [verdict]
     titles = {"base": "base", "champion": f"version {gate['compared_with']}", "candidate": "candidate"}

@@ -7,11 +7,13 @@ from typing import Any
 from regraft.config.schema.training import DataConfig
 from regraft.config.schema.types import Task
 from regraft.data.chat import Message, is_trained, read_messages, read_tools
-from regraft.data.rows import PASSAGE, Fields, RowError, Template, as_text, with_plain_names
+from regraft.data.rows import PASSAGE, Cells, Fields, RowError, Template, as_text, with_plain_names
 from regraft.models.metadata import PromptFormat
 
 # Beside any other column, "text" is as likely the input of a labelled row as a document.
 _DOCUMENT_COLUMNS = {"text", PASSAGE, "id", "_id", "title", "url", "source", "date", "timestamp", "meta", "metadata"}
+LAYOUT_COLUMNS = "messages|conversations|prompt|completion|instruction|input|output|history|system|tools|functions|text"
+"""All that is read of a row without templates."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,20 @@ class Layout:
         if layout == "chat" or (layout == "alpaca" and (fields.get("history") or fields.get("system"))):
             raise RowError("this row is a conversation, but the task is 'completion'. Set task: chat")
         return self._pair(fields) if layout == "pair" else _alpaca_pair(fields, ending="\n\n")
+
+    def cells(self, fields: Fields) -> Cells:
+        """A chat is known by its opening and its first answer, which stay as it grows or gets another system prompt."""
+        sample = self.read(fields)
+        if isinstance(sample, Document):
+            return Cells(self._text.texts(fields), None)
+        if self._format.prompt:
+            answers = self._completion.texts(fields)
+            return Cells(self._prompt.texts(fields) or answers, " ".join(answers.values()))
+        if isinstance(sample, Pair):
+            return Cells({"prompt": "\n".join(sample.inputs)}, sample.completion)
+        turns = [message for message in sample.messages if message["role"] != "system"]
+        opening = _opening(turns)
+        return Cells({"prompt": "\n".join(opening)}, "".join(map(_whole_text, turns[len(opening) :][:1])))
 
     def _pair(self, fields: Fields) -> Pair:
         answers = self._completion.values(fields)

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,14 @@ WORKBOOK = ".xlsx"
 
 
 @dataclass(frozen=True)
+class KeptSplit:
+    """The rows to hold out, where earlier runs chose others than their hashes now would."""
+
+    row_ids: frozenset[int] = field(repr=False, compare=False)
+    digest: str
+
+
+@dataclass(frozen=True)
 class DataFile:
     label: str
     """The name for messages, free of secrets."""
@@ -50,11 +58,12 @@ class DataFile:
     """Likewise."""
     encoding: str | None = None
     """As `data.encoding`."""
+    split: KeptSplit | None = None
 
     @property
     def content(self) -> list[str]:
         """For the key of whatever is made from its rows."""
-        return [self.digest, self.suffix, *filter(None, [self.encoding])]
+        return [self.digest, self.suffix, *filter(None, [self.encoding, self.split.digest if self.split else None])]
 
 
 def rows_of(file: DataFile) -> Iterator[Row]:

@@ -1,6 +1,9 @@
 """Which rows some files hold, found without a tokenizer. That is enough to tell whether anything is new."""
 
 import hashlib
+import re
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -8,33 +11,44 @@ from numpy.typing import NDArray
 
 import regraft
 from regraft.data.readers import DataFile, rows_of, unchanged
+from regraft.data.rows import Fields, Row, plain_name
 from regraft.records import digest
 from regraft.system import folders
 
 RowIds = NDArray[np.uint64]
+ALL_COLUMNS = ".*"
 
 _IDS = "ids.npy"
 
 
-def distinct_rows(files: list[DataFile]) -> RowIds:
-    return np.unique(np.concatenate([_row_ids(file) for file in files]))
+def distinct_rows(files: list[DataFile], columns: str = ALL_COLUMNS) -> RowIds:
+    """`columns` is a regular expression for those that count."""
+    return np.unique(np.concatenate([_row_ids(file, columns) for file in files]))
 
 
-def rows_digest(files: list[DataFile]) -> str:
+def rows_digest(files: list[DataFile], columns: str = ALL_COLUMNS) -> str:
     """Depends on the rows and their weights, but not on their order or on which file holds which."""
     by_weight = {}
     for weight in {file.weight for file in files}:
-        ids = np.concatenate([_row_ids(file) for file in files if file.weight == weight])
+        ids = np.concatenate([_row_ids(file, columns) for file in files if file.weight == weight])
         by_weight[weight] = hashlib.sha256(np.sort(ids).tobytes()).hexdigest()
     return digest(sorted(by_weight.items()))
 
 
-def _row_ids(file: DataFile) -> RowIds:
+def keeping(columns: str) -> Callable[[Fields], Fields]:
+    counts = cache(lambda name: re.fullmatch(columns, plain_name(name)))
+    return lambda fields: {name: value for name, value in fields.items() if counts(name)}
+
+
+def _row_ids(file: DataFile, columns: str) -> RowIds:
+    kept = keeping(columns)
+
     @unchanged([file])
     def build(out: Path) -> None:
-        np.save(out / _IDS, np.fromiter((row.id for row in rows_of(file)), "<u8"))
+        rows = rows_of(file) if columns == ALL_COLUMNS else (Row(kept(row.fields), row.origin) for row in rows_of(file))
+        np.save(out / _IDS, np.fromiter((row.id for row in rows), "<u8"))
 
-    key = digest(regraft.__version__, *file.content)
+    key = digest(regraft.__version__, *file.content, columns)
     folder = folders.cached("rows", key, build)
     ids: RowIds = np.load(folder / _IDS)
     return ids

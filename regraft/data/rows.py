@@ -6,9 +6,10 @@ Unlike `str.format`, a template leaves JSON's braces alone.
 import hashlib
 import json
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from regraft.errors import InputError, suggest
 
@@ -20,6 +21,9 @@ _PLAIN = re.compile(_COLUMN)
 # JSON often holds "}}" but never "{{", so a template with "{{" is one whose author doubled the literal braces.
 _WITH_ESCAPES = re.compile(r"\{\{|\}\}|" + _COLUMN)
 _OTHER_SYNTAX = re.compile(r"\{\s*[A-Za-z_].*\}|\$[A-Za-z_]")
+_MARKS = r"\s.,;:!?'\"`‘’“”„«»¿¡。、()\[\]–—/_"  # noqa: RUF001
+# Marks between digits, and a minus sign, change a number.
+_PUNCTUATION = re.compile(rf"((?<=\d)[-{_MARKS}]+(?=\d)|(?<!\w)-(?=\d))|[{_MARKS}]+|-")
 
 
 class RowError(Exception):
@@ -44,6 +48,28 @@ class Row:
         return InputError(f"{self.origin}: {problem}{'' if str(problem).endswith(('.', '?')) else '.'}")
 
 
+class Cells(NamedTuple):
+    """What a row says, without the words of any template."""
+
+    inputs: dict[str, str]
+    """By column."""
+    answer: str | None
+    """None for a document."""
+
+
+def normalised(text: str) -> str:
+    """Without letter case, white space and punctuation, in which two exports of one row may differ."""
+    return _PUNCTUATION.sub(r"\1", unicodedata.normalize("NFKC", text).casefold()) or text.strip()
+
+
+def normalised_hash(*texts: str) -> int:
+    return text_hash("\n".join(map(normalised, texts)))
+
+
+def text_hash(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+
+
 def plain_name(column: str) -> str:
     return "_".join(column.casefold().split())
 
@@ -58,20 +84,29 @@ def with_plain_names(fields: Fields) -> Fields:
 
 
 def short_hash(value: Any) -> int:
-    encoded = json.dumps(value, sort_keys=True, ensure_ascii=False).encode()
-    return int.from_bytes(hashlib.sha256(encoded).digest()[:8])
+    return text_hash(json.dumps(value, sort_keys=True, ensure_ascii=False))
+
+
+def columns_in(template: str) -> list[str]:
+    return sorted({match["column"] for match in _pattern_of(template).finditer(template) if match["column"]})
+
+
+def _pattern_of(template: str) -> re.Pattern[str]:
+    return _WITH_ESCAPES if "{{" in template else _PLAIN
 
 
 class Template:
     def __init__(self, source: str, key: str) -> None:
         self._source, self._key = source, key
-        self._pattern = _WITH_ESCAPES if "{{" in source else _PLAIN
-        self.columns = sorted({match["column"] for match in self._pattern.finditer(source) if match["column"]})
+        self._pattern, self.columns = _pattern_of(source), columns_in(source)
         if not self.columns and _OTHER_SYNTAX.search(source):
             raise InputError(f"{key} names no column, so every row would get the same text. Write one as {{column}}.")
 
     def values(self, fields: Fields) -> list[Any]:
         return [look_up(fields, column, self._key) for column in self.columns]
+
+    def texts(self, fields: Fields) -> dict[str, str]:
+        return dict(zip(self.columns, map(as_text, self.values(fields)), strict=True))
 
     def render(self, fields: Fields) -> str:
         """Empty when all its columns are, whatever fixed text stands around them."""

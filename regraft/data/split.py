@@ -13,14 +13,16 @@ from typing import Any, Protocol
 import regraft
 from regraft.config.schema.training import DataConfig
 from regraft.data.readers import JOINED, DataFile, rows_of, unchanged
-from regraft.data.rows import Fields, Row, RowError, as_text, look_up, short_hash
+from regraft.data.rows import Cells, Fields, Row, RowError, as_text, look_up, short_hash
 from regraft.data.sources import DataFiles
 from regraft.data.store import EvalRow
 from regraft.errors import InputError
 from regraft.records import digest, file_digest
+from regraft.redaction import quoted
 from regraft.system import folders
 
 _FEWEST_GROUPS = 5
+_MOST_OLD_ROWS_AMONG_THE_NEWEST, _DATES_OF_A_RECURRING_INPUT = 0.25, 3
 _SIDES = ("fit", "validation")
 
 
@@ -28,13 +30,15 @@ class Reading(Protocol):
     def read(self, fields: Fields, /) -> Any:
         """What the row holds. Its `inputs` are what the model is given."""
 
+    def cells(self, fields: Fields, /) -> Cells: ...
+
 
 class Grouper:
     def __init__(self, layout: Reading, group_by: str | None, section: str = "data") -> None:
         self._layout, self._group_by, self._key = layout, group_by, f"{section}.group_by"
 
     def group(self, row: Row) -> int:
-        return short_hash(_cell(row, self._group_by, self._key)) if self._group_by else self._inputs(row)
+        return short_hash(cell_of(row, self._group_by, self._key)) if self._group_by else self._inputs(row)
 
     def for_evaluation(self, row: Row) -> EvalRow:
         inputs = self._inputs(row)
@@ -66,11 +70,35 @@ def sided_files(
 
 def _holdout_test(data: DataConfig, grouper: Grouper, files: list[DataFile]) -> Callable[[Row], bool]:
     rows = (row for file in files for row in rows_of(file))
-    if column := data.split_by_date:
-        newest = newest_groups(((grouper.group(row), time_of(row, column)) for row in rows), data.eval_fraction)
-        return lambda row: grouper.group(row) in newest
+    if split := files and files[0].split:
+        return lambda row: row.id in split.row_ids
+    if data.split_by_date:
+        return _newest_test(data, grouper, rows, data.eval_fraction)
     bound = holdout_bound(map(grouper.group, rows), data.eval_fraction)
     return lambda row: grouper.group(row) < bound
+
+
+def is_split_by_input(data: DataConfig, files: DataFiles) -> bool:
+    """Only then does a row's side depend on its wording."""
+    return bool(data.eval_fraction) and not (data.eval or data.group_by or data.split_by_date or files.held_out)
+
+
+def _newest_test(data: DataConfig, grouper: Grouper, rows: Iterable[Row], share: float) -> Callable[[Row], bool]:
+    """An input that comes every day, such as "hello", would take all its old rows along. Then the date alone counts."""
+    column = str(data.split_by_date)
+
+    def dated(row: Row) -> tuple[int, float]:
+        return grouper.group(row), time_of(row, column)
+
+    all_rows = list(map(dated, rows))
+    groups = newest_groups(all_rows, share)
+    by_date = newest_groups(((short_hash(pair), pair[1]) for pair in all_rows), share)
+    are_old = [short_hash(pair) not in by_date for pair in all_rows if pair[0] in groups]
+    repeats = Counter(group for group, _ in set(all_rows) if group in groups)
+    is_daily = max(repeats.values(), default=0) >= _DATES_OF_A_RECURRING_INPUT
+    if is_daily and not data.group_by and sum(are_old) > _MOST_OLD_ROWS_AMONG_THE_NEWEST * len(are_old):
+        return lambda row: short_hash(dated(row)) in by_date
+    return lambda row: grouper.group(row) in groups
 
 
 def holdout_bound(group_hashes: Iterable[int], fraction: float) -> int:
@@ -108,7 +136,7 @@ def newest_groups(dated_groups: Iterable[tuple[int, float]], fraction: float) ->
 
 
 def time_of(row: Row, column: str) -> float:
-    text = _cell(row, column, "data.split_by_date").strip()
+    text = cell_of(row, column, "data.split_by_date").strip()
     try:
         if text.replace(".", "", 1).isdecimal() and math.isfinite(float(text)):
             return float(text)
@@ -116,13 +144,13 @@ def time_of(row: Row, column: str) -> float:
     except ValueError:
         # 03/04/2026 is in March or in April, depending on who wrote it.
         raise row.error(
-            f"data.split_by_date cannot read '{text}' in the column '{column}'. "
+            f"data.split_by_date cannot read {quoted(text)} in the column '{column}'. "
             "Write dates year first, as in 2026-03-04 or 2026-03-04T09:30:00Z, or as numbers"
         ) from None
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
-def _cell(row: Row, column: str, key: str) -> str:
+def cell_of(row: Row, column: str, key: str) -> str:
     try:
         return as_text(look_up(row.fields, column, key))
     except RowError as error:
@@ -161,9 +189,8 @@ def split_for_validation(
 
 
 def _validation_test(data: DataConfig, grouper: Grouper, rows: Iterator[Row], share: float) -> Callable[[Row], bool]:
-    if column := data.split_by_date:
-        newest = newest_groups(((grouper.group(row), time_of(row, column)) for row in rows), share)
-        return lambda row: grouper.group(row) in newest
+    if data.split_by_date:
+        return _newest_test(data, grouper, rows, share)
 
     def rehashed(row: Row) -> int:
         """The groups with the lowest hashes are the evaluation's, and so are gone."""
@@ -183,7 +210,7 @@ def _write_sides(file: DataFile, rows: Iterator[Row], validates: Callable[[Row],
 def _files_of(side: str, train: list[DataFile], folder: Path) -> list[DataFile]:
     parts = ((file, folder / f"{side}-{number}") for number, file in enumerate(train))
     return [
-        replace(file, path=path, suffix=JOINED, digest=file_digest(path), test_split=None)
+        replace(file, path=path, suffix=JOINED, digest=file_digest(path), test_split=None, split=None)
         for file, path in parts
         if path.exists() and path.stat().st_size
     ]

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from regraft.config.yaml_text import map_text
 from regraft.data.chat import ChatTemplate, Message, is_trained
 from regraft.data.formats import Chat, Document, Layout, Pair, Sample
-from regraft.data.rows import Row, RowError, as_text, short_hash
+from regraft.data.rows import Row, RowError, as_text, normalised_hash, short_hash
 from regraft.models.metadata import PromptFormat
+from regraft.redaction import quoted
 
 if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
@@ -58,8 +59,8 @@ class Encoded:
     examples: list[Example] = field(default_factory=list)
     """Usually one; several for a long document, or a chat whose template rewrites earlier turns; none if dropped."""
     question: Question | None = None
-    prompt_hashes: list[int] = field(default_factory=list)
-    """One for each trained answer, by which the same prompt is recognised in another row."""
+    prompt_hashes: list[list[int]] = field(default_factory=list)
+    """For each trained answer, those by which the same prompt is recognised in another row."""
     label_bytes: int = 0
     """The size of the trained text in UTF-8. An EOS token counts as one byte."""
     truncated: bool = False
@@ -165,7 +166,7 @@ class Encoder:
         if not examples:
             return Encoded(dropped_because="the text is empty")
         size = _bytes(document.text) + document.is_last
-        return Encoded(examples, prompt_hashes=[_prompt_hash(map(as_text, document.inputs))], label_bytes=size)
+        return Encoded(examples, prompt_hashes=[_prompt_hashes(map(as_text, document.inputs))], label_bytes=size)
 
     def _pair(self, pair: Pair) -> Encoded:
         prompt = self.codec.start_ids + self.codec.encode(pair.prompt)
@@ -181,7 +182,7 @@ class Encoder:
         return Encoded(
             [EMPTY.followed_by(prompt, answer[:room])],
             question,
-            [_prompt_hash(pair.inputs)],
+            [_prompt_hashes(pair.inputs)],
             label_bytes=_bytes(self.codec.decode(answer[:room]) if len(answer) > room else pair.completion) + 1,
             truncated=len(answer) > room,
         )
@@ -195,7 +196,7 @@ class Encoder:
                 break
             _add_turn(examples, question.prompt_ids, answer)
             questions.append(question)
-            hashes.append(_prompt_hash([*map(as_text, chat.tools), *chat.own_texts[:index]]))
+            hashes.append(_prompt_hashes([*map(as_text, chat.tools), *chat.own_texts[:index]]))
         if not questions:
             too_long = f"the first answer ends beyond data.max_length ({self.max_length} tokens)"
             return Encoded(dropped_because=too_long if truncated else "there is no question with an answer to train")
@@ -214,7 +215,8 @@ class Encoder:
             if not whole.startswith(prompt):
                 raise RowError(
                     f"the chat template writes message {index + 1} differently from how it asks for it (its prompt "
-                    f"ends in {prompt[-40:]!r}). Set data.chat_template_args or data.chat_template so that they agree"
+                    f"ends in {quoted(prompt[-40:])}). Set data.chat_template_args or data.chat_template so that "
+                    "they agree"
                 )
             text = whole[len(prompt) :].removesuffix(template.trailer)
             answer = self.codec.encode_after(prompt, text)
@@ -223,9 +225,13 @@ class Encoder:
             yield index, Question(self.codec.encode(prompt), reference, len(answer), calls), answer
 
 
-def _prompt_hash(texts: Iterable[str]) -> int:
-    """Of the row's own words, so that a prompt is recognised under any tokenizer, template or layout."""
-    return short_hash(unescape(" ".join(texts)).split())
+def _prompt_hashes(texts: Iterable[str]) -> list[int]:
+    """Of the row's own words, so that a prompt is recognised under any tokenizer, template or layout.
+
+    Models of regraft 0.1.0 hold only the first, which depends on case and punctuation.
+    """
+    words = unescape(" ".join(texts))
+    return [short_hash(words.split()), normalised_hash(words)]
 
 
 def _bytes(text: str) -> int:

@@ -7,11 +7,9 @@ import logging
 import os
 import shutil
 import tempfile
-import threading
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from contextvars import copy_context
+from concurrent.futures import wait
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -23,6 +21,8 @@ from regraft.system import hardware
 from regraft.system.folders import home
 from regraft.system.hardware import main_memory
 from regraft.system.remote_storage import Remote
+from regraft.system.silence import in_background
+from regraft.tracking import is_blank
 
 log = logging.getLogger(__name__)
 
@@ -123,15 +123,7 @@ def _raise_if(problem: str | None) -> None:
 
 def in_time(check: Callable[[], str]) -> str:
     """Each client has its own waits and retries, which add up to minutes. Its thread is left behind."""
-    outcome: Future[str] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(check())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    outcome = in_background(check)
     if not wait([outcome], _PATIENCE_SECONDS).done:
         raise RegraftError(f"There was no answer in {_PATIENCE_SECONDS} seconds. Check the address and any firewall.")
     return outcome.result()
@@ -141,7 +133,7 @@ def check_mlflow() -> str:
     _require_installed("mlflow", "MLFLOW_TRACKING_URI")
     from regraft.tracking import store
 
-    if store.is_blank():
+    if is_blank():
         raise NotApplicableError("MLFLOW_TRACKING_URI is not set, so the first run creates a database in REGRAFT_HOME.")
     with store.explained():
         store.open_client().search_registered_models(max_results=1)

@@ -105,7 +105,7 @@ class Details(Record):
 
 
 class Scores(StoredRecord):
-    """Of one set of rows. Each field is by model: candidate, base or champion."""
+    """Of one set of rows. Each field is by model: candidate, base, champion, or the best past champion."""
 
     metrics: dict[str, dict[str, float]]
     rows: dict[str, int]
@@ -115,6 +115,16 @@ class Scores(StoredRecord):
 
     def without_text(self) -> "Scores":
         return self.model_copy(update={"details": {role: item.without_text() for role, item in self.details.items()}})
+
+
+class UsualScores(Record):
+    """What a champion and the base scored on data that is trusted."""
+
+    version: int
+    champion: dict[str, float]
+    base: dict[str, float]
+    base_revision: str
+    rows: int
 
 
 class EvalFolder(Record):
@@ -132,14 +142,21 @@ class EvalFolder(Record):
     def outcomes(self, role: str, set_name: str | None = None) -> list[Outcome]:
         return read_outcomes(self.of_set(set_name) / f"{role}.jsonl")
 
-    def copy_without_text(self, out: Path) -> None:
+    def copy_for_sharing(
+        self, out: Path, with_text: bool, kept: Callable[[str | None], Callable[[Fields], Fields]]
+    ) -> None:
+        """`kept` takes a set's name, and gives what is left of each of its raw rows."""
         for path in self.root.rglob("*"):
             copy = out / path.relative_to(self.root)
             copy.parent.mkdir(parents=True, exist_ok=True)
             if path.name == SCORES:
-                Scores.load(path).without_text().save(copy)
+                (Scores.load(path) if with_text else Scores.load(path).without_text()).save(copy)
             elif path.suffix == ".jsonl" and path.is_file():
-                write_outcomes(copy, read_outcomes(path), leave_out=USERS_TEXT)
+                trim = kept(None if path.parent == self.root else path.parent.name)
+                rows = (
+                    one.model_copy(update={"row": trim(one.row)}) if one.row else one for one in read_outcomes(path)
+                )
+                write_outcomes(copy, rows, leave_out=() if with_text else USERS_TEXT)
 
 
 Rows = Sequence[Outcome]

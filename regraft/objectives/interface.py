@@ -160,7 +160,11 @@ class Objective(ABC):
 
     @abstractmethod
     def row_layout(self, config: Config, first_row: Row) -> Reading:
-        """It tells the split what a row's inputs are."""
+        """It says what a row's inputs and answer are, for the split and for comparing one night with another."""
+
+    def layout_columns(self, has_templates: bool) -> str:
+        """A regular expression for the columns, in lower case, that are read although no template names them."""
+        return ".*"
 
     def data_key(self, config: Config, base: Base, files: DataFiles) -> list[object]:
         """What else the prepared data depends on, beside the files, `data` and the tokenizer."""

@@ -1,31 +1,28 @@
-"""One registered model in MLflow: reading it and its status, and changing it under its lock."""
+"""One registered model in MLflow: reading it, and changing it under its lock."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from regraft.config.schema.types import valid_name
 from regraft.errors import InputError, TransientError
 from regraft.records import Record
-from regraft.registry.versions import CHALLENGER, CHAMPION, Action, Event, RegistryState, Version
+from regraft.registry.versions import CHALLENGER, CHAMPION, Action, Event, Hold, RegistryState, Version
 from regraft.system.environment import overridden
 from regraft.system.lease import LEASE_SECONDS, Lease, hold_lease
-from regraft.tracking.store import explained, open_client, tracking_uri
-from regraft.tracking.tracker import latest_runs
+from regraft.tracking.store import explained, open_client
 
 FORMAT_VERSION = 1
 _FORMAT, _MODEL, _CONTENT, _EVENT = "regraft.format", "regraft.run", "regraft.content", "regraft.event."
-_BEAT, _LOCK = "beat_version", "regraft.lock."
+_BEAT, _BEST, _LOCK = "beat_version", "regraft.best", "regraft.lock."
+_HOLD, _ACCEPTED = "regraft.hold", "regraft.accepted"
 _WRITE_SECONDS = int(LEASE_SECONDS / 2)
-_LONGEST_REASON, _LONGEST_DESCRIPTION = 1000, 5000
-_RUNS_SHOWN = 5
+_LONGEST_REASON, _LONGEST_HOLD, _LONGEST_DESCRIPTION = 1000, 1500, 5000
 
 
 class Entry(Record):
@@ -36,6 +33,7 @@ class Entry(Record):
     model: str | None
     content: str
     beat: int | None
+    best: int | None = None
     lineage: dict[str, str]
     description: str
 
@@ -59,7 +57,16 @@ class Registry:
             versions = {int(found.version): _version(found) for found in self._all_versions()}
             for number in set(numbers.values()) - versions.keys():  # A search may lag behind a write.
                 versions[number] = _version(self._client.get_model_version(self.name, str(number)))
-        return RegistryState(versions=dict(sorted(versions.items())), aliases=numbers)
+        hold, accepted = (
+            Hold.parse(model.tags[tag], self.name) if tag in model.tags else None for tag in (_HOLD, _ACCEPTED)
+        )
+        return RegistryState(
+            versions=dict(sorted(versions.items())),
+            aliases=numbers,
+            rollbacks=_events(model.tags),
+            last_hold=hold,
+            last_accepted=accepted,
+        )
 
     @contextmanager
     def locked(self) -> Iterator["Editor"]:
@@ -122,11 +129,14 @@ class Editor:
     def register(self, entry: Entry) -> int:
         """The version with this content, which is created unless an interrupted attempt left it."""
         own = {_FORMAT: FORMAT_VERSION, _MODEL: entry.model, _CONTENT: entry.content, _BEAT: entry.beat or "none"}
+        own[_BEST] = entry.best
         tags = entry.lineage | {key: str(value) for key, value in own.items() if value}
         description = entry.description[:_LONGEST_DESCRIPTION]
         self._require_time_left()
         if left := self.state.with_content(entry.content):
             self._client.set_model_version_tag(self._name, str(left.number), _BEAT, tags[_BEAT])
+            if left.best != entry.best:
+                self._client.set_model_version_tag(self._name, str(left.number), _BEST, str(entry.best or "none"))
             self._client.update_model_version(self._name, str(left.number), description)
             return left.number
         created = self._client.create_model_version(
@@ -134,20 +144,48 @@ class Editor:
         )
         return int(created.version)
 
-    def appoint(self, number: int, action: Action, reason: str) -> None:
+    def appoint(self, number: int, action: Action, reason: str, held: bool = False) -> None:
         alias = CHALLENGER if action == "challenger" else CHAMPION
         self._require_time_left()
         self._client.set_registered_model_alias(self._name, alias, str(number))
-        self.record(number, action, self.state.aliases.get(alias), reason)
-        if alias == CHAMPION and self.state.aliases.get(CHALLENGER) == number:
+        self.record(number, action, self.state.aliases.get(alias), reason, held)
+        if alias == CHAMPION:
+            self.release(winner=number)
+            self._set_tag(_ACCEPTED, None, self.state.last_accepted)
+
+    def hold(self, hold: Hold) -> None:
+        """An earlier held night's challenger makes way, so that accepting this night cannot promote it."""
+        self._require_time_left()
+        self._set_tag(_HOLD, hold, self.state.last_hold)
+        challenger = self.state.holder_of(CHALLENGER)
+        if challenger and challenger.was_only_held and challenger.model != hold.run:
             self._client.delete_registered_model_alias(self._name, CHALLENGER)
+
+    def release(self, winner: int | None = None) -> None:
+        """Ends a hold. Its challenger is one no longer, and nor is a `winner` that has become the champion."""
+        challenger = self.state.holder_of(CHALLENGER)
+        if challenger and (challenger.was_only_held or challenger.number == winner):
+            self._client.delete_registered_model_alias(self._name, CHALLENGER)
+        self._set_tag(_HOLD, None, self.state.last_hold)
+
+    def accept(self, hold: Hold) -> None:
+        self._require_time_left()
+        self._set_tag(_ACCEPTED, hold, self.state.last_accepted)
+        self.release()
+
+    def _set_tag(self, tag: str, hold: Hold | None, present: Hold | None) -> None:
+        if hold:
+            shortened = hold.model_copy(update={"reason": hold.reason[:_LONGEST_HOLD]})
+            self._client.set_registered_model_tag(self._name, tag, shortened.model_dump_json())
+        elif present:
+            self._client.delete_registered_model_tag(self._name, tag)
 
     def _require_time_left(self) -> None:
         """Called before a write. The other half of the lease is for that write to arrive."""
         if self._lease.is_half_spent:
             raise TransientError("MLflow answers too slowly to change the champion safely. Run the command again.")
 
-    def record(self, number: int, action: Action, replaced: int | None, reason: str) -> None:
+    def record(self, number: int, action: Action, replaced: int | None, reason: str, held: bool = False) -> None:
         gone = self.state.versions.get(replaced or 0)
         event = Event(
             number=max((event.number for event in self.state.history), default=0) + 1,
@@ -157,8 +195,14 @@ class Editor:
             replaced=replaced,
             replaced_model=gone.model if gone else None,
             reason=reason[:_LONGEST_REASON],
+            held=held,
         )
         self._client.set_model_version_tag(self._name, str(number), f"{_EVENT}{event.number}", event.model_dump_json())
+        for rollback in (one for one in [*self.state.history, event] if one.action == "rolled back"):
+            if rollback not in self.state.rollbacks:
+                self._client.set_registered_model_tag(
+                    self._name, f"{_EVENT}{rollback.number}", rollback.model_dump_json()
+                )
 
 
 def versions_stored_in(folder_name: str) -> list[str]:
@@ -180,27 +224,12 @@ def _version(found: ModelVersion) -> Version:
         model=tags.get(_MODEL),
         content=tags.get(_CONTENT),
         beat=int(tags[_BEAT]) if tags.get(_BEAT, "").isdecimal() else None,
+        best=int(tags[_BEST]) if tags.get(_BEST, "").isdecimal() else None,
         mlflow_run_id=found.run_id or None,
         lineage={key: value for key, value in tags.items() if not key.startswith(("regraft.", "mlflow."))},
-        events=[Event.model_validate_json(value) for key, value in tags.items() if key.startswith(_EVENT)],
+        events=_events(tags),
     )
 
 
-def read_status(name: str) -> dict[str, Any]:
-    state, runs = Registry(valid_name(name)).read(), latest_runs(name, _RUNS_SHOWN)
-    if not (state.versions or runs):
-        raise InputError(f"MLflow at {tracking_uri()} has nothing called '{name}'. Use the name in your config.")
-    return {
-        "name": name,
-        "champion": _summary(state.champion),
-        "challenger": _summary(state.holder_of(CHALLENGER)),
-        "history": [event.model_dump(mode="json", exclude={"number", "replaced_model"}) for event in state.history],
-        "latest_runs": [run.model_dump(mode="json") for run in runs],
-    }
-
-
-def _summary(version: Version | None) -> dict[str, Any] | None:
-    if version is None:
-        return None
-    identity = {"version": version.number, "run": version.model, "mlflow_run_id": version.mlflow_run_id}
-    return version.lineage | identity | {"beat_version": version.beat}
+def _events(tags: dict[str, str]) -> list[Event]:
+    return [Event.model_validate_json(value) for key, value in tags.items() if key.startswith(_EVENT)]

@@ -1,4 +1,4 @@
-"""Rolls back, and promotes by hand: the changes of champion that a person asks for. No gate is passed."""
+"""Rolls back, accepts a held night, and promotes by hand: the changes that a person asks for. No gate is passed."""
 
 import logging
 import shutil
@@ -27,7 +27,7 @@ from regraft.redaction import redact
 from regraft.registry.client import Entry, Registry
 from regraft.registry.lookup import find_version, locate
 from regraft.registry.transfer import Lineage, ModelFiles, upload_entry
-from regraft.registry.versions import CHALLENGER, RegistryState
+from regraft.registry.versions import CHALLENGER, RegistryState, Version
 from regraft.runs.folder import RunFolder
 from regraft.system import folders
 from regraft.system.folders import home
@@ -40,9 +40,15 @@ _FORMAT_KEYS = {"prompt", "text", "system", "chat_template", "chat_template_args
 
 class Change(Record):
     name: str
-    version: int
+    version: int | None
+    """The champion's."""
     previous: int | None
     """Equal to `version` when nothing changed."""
+
+
+class Acceptance(Change):
+    accepted: str | None
+    """The run whose data was held."""
 
 
 @dataclass(frozen=True)
@@ -70,15 +76,43 @@ def _states_a_format(config: Config) -> bool:
 
 
 def roll_back(name: str) -> Change:
+    """After the champion's version was deleted, this restores the last one that survives."""
     registry = Registry(_require_name(name))
-    if registry.read().champion is None:
+    if registry.read().incumbent is None:
         raise InputError(f"'{name}' has no champion to roll back. Check the name and MLFLOW_TRACKING_URI.")
     with registry.locked() as editor:
         champion, previous = editor.state.champion, editor.state.predecessor()
-        if not (champion and previous):
+        if not previous:
             raise InputError(f"'{name}' has no earlier champion to go back to. Name one with 'regraft promote'.")
         editor.appoint(previous.number, "rolled back", "")
-    return Change(name=name, version=previous.number, previous=champion.number)
+    return Change(name=name, version=previous.number, previous=champion.number if champion else None)
+
+
+def accept(name: str) -> Acceptance:
+    """Takes a held night's data as right, and promotes its challenger. Without a hold, approves any challenger."""
+    registry = Registry(_require_name(name))
+    _to_accept(name, registry.read())
+    with registry.locked() as editor:
+        state = editor.state
+        challenger = _to_accept(name, state)
+        if challenger:
+            _warn_if_stale(state, challenger.number)
+            editor.appoint(
+                challenger.number, "promoted by hand", "Its night's data was accepted." if state.hold else ""
+            )
+        elif state.hold:
+            editor.accept(state.hold)
+    previous = state.champion.number if state.champion else None
+    version = challenger.number if challenger else previous
+    return Acceptance(name=name, version=version, previous=previous, accepted=state.hold and state.hold.run)
+
+
+def _to_accept(name: str, state: RegistryState) -> Version | None:
+    """The challenger to promote, if the night has one."""
+    hold, challenger = state.hold, state.holder_of(CHALLENGER)
+    if not (hold or challenger):
+        raise InputError(f"'{name}' has no held night and no challenger. See what it has with 'regraft status {name}'.")
+    return None if hold and challenger and challenger.model != hold.run else challenger
 
 
 def _appoint(registry: Registry, what: int | Entry) -> Change:

@@ -13,6 +13,7 @@ import mlflow.artifacts
 
 from regraft import redaction
 from regraft.errors import InputError, TransientError
+from regraft.evaluation.results import UsualScores
 from regraft.gate.policy import Verdict
 from regraft.lora.files import ADAPTER_CONFIG, Ancestor, Start, read_start
 from regraft.models.base import Pin, model_files
@@ -23,11 +24,12 @@ from regraft.registry.client import Entry
 from regraft.registry.versions import MLMODEL, TOKENIZER, WEIGHTS, Version
 from regraft.system import folders
 from regraft.tracking.store import explained, open_client, tracking_uri
+from regraft.tracking.tracker import read_artifact
 from regraft.training.checkpoints import OPTIMIZER
 
 log = logging.getLogger(__name__)
 
-_ADAPTER = "adapter"
+_ADAPTER, _LINEAGE = "adapter", "lineage.json"
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def upload_model(files: ModelFiles, mlflow_run_id: str, documents: Mapping[str, 
 
     The place depends on the content, so that no later upload can change a registered version.
     """
-    client, model, place = open_client(), files.folder, f"models/{folders.content_digest(files.folder)[:12]}"
+    client, model, place = open_client(), files.folder, _place(folders.content_digest(files.folder))
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, explained():
         wrapper = Path(scratch, "wrapper")
         metadata = read_metadata(model)
@@ -146,6 +148,8 @@ class Lineage(StoredRecord):
     taken_from: str | None = None
     """What was named, for a promotion by hand."""
     beat_version: int | None = None
+    best_version: int | None = None
+    """The past champion that was still better."""
     verdict: Verdict | None = None
     metrics: dict[str, dict[str, float]] = {}
 
@@ -154,17 +158,39 @@ class Lineage(StoredRecord):
         return base | ({"data_digest": self.origin.data_digest} if self.origin else {})
 
 
+def scores_at_promotion(version: Version) -> UsualScores | None:
+    """None for a version that passed no gate. Its run's own files may be from a later night."""
+    if not (version.content and version.mlflow_run_id):
+        return None
+    stored = read_artifact(version.mlflow_run_id, f"{_place(version.content)}/{_LINEAGE}")
+    lineage = Lineage.parse(stored, f"The lineage of {version.title}") if stored else None
+    if not (lineage and lineage.base and lineage.verdict and lineage.verdict.rows):
+        return None
+    return UsualScores(
+        version=version.number,
+        champion=lineage.metrics["candidate"],
+        base=lineage.metrics["base"],
+        base_revision=lineage.base.revision,
+        rows=lineage.verdict.groups,
+    )
+
+
+def _place(content: str) -> str:
+    return f"models/{content[:12]}"
+
+
 def upload_entry(files: ModelFiles, mlflow_run_id: str, lineage: Lineage) -> Entry:
     start = read_start(files.adapter) if files.adapter else Start()
     lineage = lineage.model_copy(update={"continued_from": start.continued, "stacked_on": start.stack})
     card = _model_card(files.folder, lineage)
-    documents = {"README.md": card, "lineage.json": lineage.model_dump_json(indent=2) + "\n"}
+    documents = {"README.md": card, _LINEAGE: lineage.model_dump_json(indent=2) + "\n"}
     return Entry(
         source=upload_model(files, mlflow_run_id, documents),
         mlflow_run_id=mlflow_run_id,
         model=lineage.origin.model_id if lineage.origin else None,
         content=folders.content_digest(files.folder),
         beat=lineage.beat_version,
+        best=lineage.best_version,
         lineage=lineage.tags(),
         description=card,
     )

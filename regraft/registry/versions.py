@@ -8,7 +8,8 @@ from typing import Literal
 
 import yaml
 
-from regraft.records import Record
+from regraft.evaluation.results import UsualScores
+from regraft.records import Record, StoredRecord
 
 WEIGHTS, TOKENIZER, MLMODEL = "model", "components/tokenizer", "MLmodel"
 """In a version's folder."""
@@ -26,6 +27,19 @@ class Event(Record):
     replaced_model: str | None = None
     """Kept here so that a rollback holds even if the version that it took out is deleted."""
     reason: str = ""
+    held: bool = False
+    """Whether it became the challenger because its night was held."""
+
+
+class Hold(StoredRecord):
+    """A night whose data waits for a person, or which a person has accepted."""
+
+    run: str
+    mlflow_run_id: str
+    time: datetime
+    reason: str
+    scores: UsualScores
+    """Of the champion that stays, on that night."""
 
 
 class Version(Record):
@@ -37,6 +51,8 @@ class Version(Record):
     """The run that trained it, if regraft did."""
     content: str | None
     beat: int | None
+    best: int | None = None
+    """The past champion that was still better when this one passed the gate."""
     mlflow_run_id: str | None
     lineage: dict[str, str]
     events: list[Event]
@@ -44,6 +60,11 @@ class Version(Record):
     @property
     def title(self) -> str:
         return f"version {self.number}"
+
+    @property
+    def was_only_held(self) -> bool:
+        """Then nothing is settled about it, and it may face the gate again."""
+        return bool(self.events) and all(event.held for event in self.events)
 
     @property
     def first_rival(self) -> int | None:
@@ -57,17 +78,55 @@ class RegistryState(Record):
 
     versions: dict[int, Version] = {}
     aliases: dict[str, int] = {}
+    rollbacks: list[Event] = []
+    """Copies that outlast their versions."""
+    last_hold: Hold | None = None
+    last_accepted: Hold | None = None
 
     @property
     def champion(self) -> Version | None:
         return self.holder_of(CHAMPION)
+
+    @property
+    def incumbent(self) -> Version | None:
+        """The one to beat: the champion or, if that has been deleted, the last one that survives."""
+        return self.champion or self.predecessor()
+
+    @property
+    def hold(self) -> Hold | None:
+        return self._if_current(self.last_hold)
+
+    @property
+    def accepted(self) -> Hold | None:
+        return self._if_current(self.last_accepted)
+
+    def _if_current(self, hold: Hold | None) -> Hold | None:
+        """Moving the alias in MLflow itself does not clear these."""
+        return hold if hold and (incumbent := self.incumbent) and hold.scores.version == incumbent.number else None
 
     def holder_of(self, alias: str) -> Version | None:
         return self.versions[self.aliases[alias]] if alias in self.aliases else None
 
     @property
     def history(self) -> list[Event]:
-        return sorted((event for version in self.versions.values() for event in version.events), key=lambda e: e.number)
+        events = {*self.rollbacks, *(event for version in self.versions.values() for event in version.events)}
+        return sorted(events, key=lambda event: (event.number, event.time))
+
+    @property
+    def last_change(self) -> Event | None:
+        """Of champion."""
+        return next((event for event in reversed(self.history) if event.action != "challenger"), None)
+
+    def best_past_champion(self) -> Version | None:
+        """None if that is the champion itself. A model that was put in by hand has not shown that it is better."""
+        best: int | None = None
+        for event in (event for event in self.history if event.action != "challenger"):
+            version = self.versions.get(event.version)
+            is_approved = version and any(one.action == "challenger" for one in version.events)
+            if best is None or event.action != "promoted by hand" or is_approved:
+                best = (version and version.best) or event.version
+        found = self.versions.get(best or 0)
+        return found if found and found != self.incumbent and not self.is_withdrawn(found) else None
 
     def with_content(self, content: str) -> Version | None:
         return next((version for version in self.versions.values() if version.content == content), None)
@@ -79,7 +138,7 @@ class RegistryState(Record):
         return max(same, key=lambda version: (version == self.champion, version.number), default=None)
 
     def was_rolled_back(self, model: str | None) -> bool:
-        return any(event.action == "rolled back" and event.replaced_model == model for event in self.history)
+        return bool(model) and any(one.action == "rolled back" and one.replaced_model == model for one in self.history)
 
     def is_withdrawn(self, version: Version) -> bool:
         """Whether the last that happened to it is that a rollback took it out."""
@@ -93,7 +152,7 @@ class RegistryState(Record):
             return "the champion"
         if version == self.holder_of(CHALLENGER):
             return "which waits for approval"
-        return "which was rolled back" if self.was_rolled_back(version.model) else "which is not in service"
+        return "which was rolled back" if self.is_withdrawn(version) else "which is not in service"
 
     def predecessor(self) -> Version | None:
         """Champions form a stack, so that one rollback after another goes further back."""

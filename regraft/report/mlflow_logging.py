@@ -1,13 +1,16 @@
-"""Sends a finished run to MLflow, without the text of its rows if the config says so."""
+"""Sends a finished run to MLflow: never its unused columns, and no text of its rows if the config says so."""
 
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from regraft.data.row_ids import keeping
 from regraft.evaluation.results import EvalFolder, Scores
+from regraft.gate.holding import Review
 from regraft.report.page import render_report
+from regraft.runs.columns import used_columns
 from regraft.runs.folder import RunFolder
-from regraft.runs.result import ROLES, Evaluation, Result
+from regraft.runs.result import ROLES, DataResult, Evaluation, Result
 from regraft.runs.run import Run
 from regraft.system import folders
 from regraft.tracking.tracker import Tracker
@@ -17,22 +20,28 @@ from regraft.training.checkpoints import read_history
 def log_result(run: Run, result: Result, tracker: Tracker) -> None:
     tracker.log_steps(read_history(run.folder.history))
     tracker.log_metrics(dict(_figures(EvalFolder(root=run.folder.eval), result)), step=run.plan.steps)
-    if result.gate:
-        tracker.log_decision(result.gate.outcome, result.gate.reason, replace=result.gate.outcome != "unchanged")
+    if gate := result.gate:
+        tracker.log_decision("held" if gate.held else gate.outcome, gate.reason, replace=gate.outcome != "unchanged")
     tracker.log_folder(run.folder.adapter)
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
-        shared = run.folder if run.config.evaluate.log_text else _without_text(run, result, Path(scratch))
+        shared = _for_sharing(run, result, Path(scratch))
         tracker.log_folder(shared.eval)
         tracker.log_file(shared.report)
         tracker.log_file(shared.result)
 
 
-def _without_text(run: Run, result: Result, scratch: Path) -> RunFolder:
-    copy = RunFolder(root=scratch)
+def _for_sharing(run: Run, result: Result, scratch: Path) -> RunFolder:
+    copy, with_text = RunFolder(root=scratch), run.config.evaluate.log_text
     with folders.publish(copy.eval) as out:
-        EvalFolder(root=run.folder.eval).copy_without_text(out)
-    result.model_copy(update=dict(Evaluation.read(EvalFolder(root=copy.eval), ROLES))).save(copy.result)
-    copy.report.write_text(render_report(run, result, with_text=False), encoding="utf-8")
+        EvalFolder(root=run.folder.eval).copy_for_sharing(
+            out, with_text, lambda set_name: keeping(used_columns(run.config, run.objective, set_name))
+        )
+    if not with_text:
+        found = Review(changes=result.data.changes, untrained_labels=result.data.untrained_labels)
+        data = DataResult.of(run.data.summary.counts, found.without_text())
+        result = result.model_copy(update=dict(Evaluation.read(EvalFolder(root=copy.eval), ROLES), data=data))
+    result.save(copy.result)
+    copy.report.write_bytes(run.folder.report.read_bytes() if with_text else render_report(run, result, False).encode())
     return copy
 
 
@@ -41,6 +50,8 @@ def _figures(folder: EvalFolder, result: Result) -> Iterator[tuple[str, float]]:
     for name, scores in folder.set_scores().items():
         yield from _scores(f"sets/{name}/", scores)
     yield from ((f"merge/{name}", value) for name, value in result.merge.items() if isinstance(value, float))
+    changes = result.data.changes.counts() if result.data.changes else {}
+    yield from ((f"changes/{name}", count) for name, count in changes.items())
     gains = result.gate.model_dump(include={"gain", "gain_low", "gain_high", "rows"}) if result.gate else {}
     yield from ((f"gate/{name}", value) for name, value in gains.items() if value is not None)
 

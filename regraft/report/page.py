@@ -15,7 +15,7 @@ from regraft.gate.comparison import read_pairs
 from regraft.gate.policy import Decision
 from regraft.redaction import plain
 from regraft.report import charts
-from regraft.runs.result import Result
+from regraft.runs.result import ROLES, Result
 from regraft.runs.run import Run
 from regraft.training.checkpoints import read_history
 
@@ -83,7 +83,7 @@ def render_report(run: Run, result: Result, with_text: bool = True) -> str:
     assert decision
     scores = {eval_set.name: folder.scores(eval_set.name) for eval_set in run.eval_sets}
     losses = {role: values["loss"] for role, values in scores[None].metrics.items() if "loss" in values}
-    losses = losses if run.objective.has_token_loss else {}
+    losses = {role: losses[role] for role in ROLES if role in losses and run.objective.has_token_loss}
     rival = "champion" if decision.compared_with else "base"
     metrics = [metric for eval_set in run.eval_sets for metric in [*eval_set.metrics, "loss_per_byte"]]
     return load_template("report.jinja").render(
@@ -134,8 +134,11 @@ def render_summary(name: str, result: Result, decision: Decision, link: str | No
     run = f"`{result.mlflow_run_id}`"
     where = f"[MLflow run]({link}), with the full report" if link else f"MLflow run {run}; see it with `regraft ui`"
     scores = [] if result.skipped else ["\n".join(_score_table(result, decision))]
+    changes = [] if result.skipped or not result.data.changes else [plain(result.data.changes.in_words())]
     notice = [f"**{plain(result.notice)}**"] if result.notice else []
-    return "\n\n".join([f"# {plain(name)}: {decision.headline}", plain(decision.reason), *notice, *scores, f"{where}."])
+    return "\n\n".join(
+        [f"# {plain(name)}: {decision.headline}", plain(decision.reason), *notice, *changes, *scores, f"{where}."]
+    )
 
 
 def _score_table(result: Result, decision: Decision) -> Iterator[str]:

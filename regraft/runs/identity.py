@@ -95,7 +95,7 @@ def settings_digest(config: Config, base: Pin, parents: list[object]) -> str:
 
 def training_digest(config: Config, base: Pin, parents: list[object], rows: list[str | None]) -> str:
     """Of only the rows and settings that the weights depend on, before any of them is tokenised."""
-    data = hashed(config.data, without=(*_SOURCES, "chat_template")) | {"eval": bool(config.data.eval)}
+    data = hashed(config.data, without=(*_SOURCES, "chat_template", "id")) | {"eval": bool(config.data.eval)}
     return digest(*rows, config.seed, config.task, data, config.lora.identity(), *_experiment(config, base, parents))
 
 

@@ -13,8 +13,10 @@ from typing import Annotated, Any, Self
 
 import yaml
 
+from regraft.data.changes import Changes
 from regraft.data.stats import DataCounts
 from regraft.evaluation.results import Details, EvalFolder, Scores
+from regraft.gate.holding import Review
 from regraft.gate.policy import Decision
 from regraft.lora.files import read_start
 from regraft.lora.jobs import PARAMETER_COUNTS, ParameterCounts
@@ -53,6 +55,17 @@ class Evaluation(Record):
         )
 
 
+class DataResult(DataCounts):
+    changes: Changes | None = None
+    """None without a champion."""
+    untrained_labels: list[str] = []
+    """Those that only held-out rows have."""
+
+    @classmethod
+    def of(cls, counts: DataCounts, review: Review) -> Self:
+        return cls(**dict(counts), changes=review.changes, untrained_labels=review.untrained_labels)
+
+
 class Result(StoredRecord):
     run_dir: Path | None
     adapter_dir: Path | None
@@ -63,7 +76,7 @@ class Result(StoredRecord):
     skipped: bool = False
     """Nothing called for a run, so all but the gate's outcome and reason is that of the run before."""
     cached: list[str]
-    data: DataCounts
+    data: DataResult
     parents: dict[str, Any] = {}
     train: dict[str, Any]
     merge: dict[str, Any]
@@ -74,7 +87,9 @@ class Result(StoredRecord):
     """What a person must do because of the decision."""
 
 
-def collect_result(run: Run, decision: Decision, mlflow_run_id: str, cached: list[str], request: str = "") -> Result:
+def collect_result(
+    run: Run, decision: Decision, mlflow_run_id: str, cached: list[str], request: str = "", review: Review | None = None
+) -> Result:
     folder = run.folder
     state = TrainingState.load(folder.adapter / STATE)
     parameters = ParameterCounts.load(folder.adapter / PARAMETER_COUNTS)
@@ -86,7 +101,7 @@ def collect_result(run: Run, decision: Decision, mlflow_run_id: str, cached: lis
         mlflow_run_id=mlflow_run_id,
         request=request,
         cached=cached,
-        data=run.data.summary.counts,
+        data=DataResult.of(run.data.summary.counts, review or Review()),
         parents=read_start(folder.adapter).summary(),
         train={
             **state.content(),

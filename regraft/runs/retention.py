@@ -20,7 +20,7 @@ from regraft.system import folders
 from regraft.system.folders import home, if_cache_is_idle
 from regraft.system.lease import may_be_held
 from regraft.system.remote_storage import Remote
-from regraft.tracking.store import is_blank
+from regraft.tracking import is_blank
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class _Needs:
 
 
 def apply_retention(config: Config) -> None:
-    """After a flow run. What fails here leaves more on the disk, and must not fail a run that has succeeded."""
+    """After a flow run, also a failed one. What fails here leaves more on the disk, and changes no run's outcome."""
     cleanup = Cleanup(for_real=True)
     try:
         if config.keep_runs != "all":

@@ -12,7 +12,7 @@ import numpy as np
 from regraft.config import Config
 from regraft.config.schema.training import RetrainConfig
 from regraft.data.readers import DataFile
-from regraft.data.row_ids import distinct_rows, rows_digest
+from regraft.data.row_ids import ALL_COLUMNS, distinct_rows, rows_digest
 from regraft.data.sources import DataFiles, corpus_files
 from regraft.errors import InputError
 from regraft.gate.policy import Decision
@@ -22,6 +22,7 @@ from regraft.records import digest
 from regraft.registry.client import Registry
 from regraft.registry.parents import parents_in_a_request
 from regraft.registry.versions import RegistryState
+from regraft.runs.columns import columns_that_matter
 from regraft.runs.folder import RunFolder
 from regraft.runs.identity import settings_digest, training_digest
 from regraft.runs.result import Result
@@ -31,7 +32,8 @@ from regraft.tracking.tracker import DecidedRun, Request, Tracker, latest_decide
 
 log = logging.getLogger(__name__)
 
-_ROW_IDS = "row_ids.npy"
+ROW_IDS, _READ_IDS = "row_ids.npy", "read_ids.npy"
+"""Of the whole rows, and of only the columns that matter."""
 
 
 def describe_request(config: Config, objective: Objective, base: Pin, files: DataFiles) -> Request:
@@ -44,14 +46,21 @@ def describe_request(config: Config, objective: Objective, base: Pin, files: Dat
         {key: rows_digest(own) for key, own in found.items() if own},
         parents_in_a_request(config.name, config.lora),
     )
-    trained_on = objective.training_rows(config, files, rows)
+    trained_on, read = objective.training_rows(config, files, rows), rows | _read_rows(config, objective, files)
     return Request(
         settings=settings_digest(config, base, parents),
         rows=digest(rows | {"data.train": trained_on[0]}),
+        read_rows=digest(read | {"data.train": objective.training_rows(config, files, read)[0]}),
         training=training_digest(config, base, parents, trained_on),
         sources={key: digest(written) for key, written in _written_sources(config).items() if key in found},
         row_counts=count_rows(found),
     )
+
+
+def _read_rows(config: Config, objective: Objective, files: DataFiles) -> dict[str, str]:
+    sources = [("data.train", files.train, ""), ("data.eval", files.held_out, "")]
+    sources += [(key, own, name) for name, (key, own) in zip(config.evaluate.sets, files.sets.items(), strict=False)]
+    return {key: rows_digest(own, columns_that_matter(config, objective, name)) for key, own, name in sources if own}
 
 
 def count_rows(found: dict[str, list[DataFile]]) -> dict[str, dict[int, int]]:
@@ -72,15 +81,17 @@ def _written_sources(config: Config) -> dict[str, Any]:
     return {"data.train": data["train"], "data.eval": data["eval"], "data.corpus": corpus, **sets}
 
 
-def find_reason_to_skip(name: str, retrain: RetrainConfig, request: Request, train: list[DataFile]) -> Result | None:
+def find_reason_to_skip(
+    name: str, retrain: RetrainConfig, request: Request, train: list[DataFile], columns: str
+) -> Result | None:
     """An earlier run's result, saying why it still stands. None when there is work to do."""
     if retrain.force:
         return None
-    same = latest_decided_run(name, request, "key")
+    same = latest_decided_run(name, request, "read_key") or latest_decided_run(name, request, "key")
     if same and same.is_finished and (result := _unchanged(name, same)):
         return result
     check_row_counts(name, request, retrain.max_shrink)
-    return None if same else _too_few_new_rows(name, request, train, retrain.min_new_rows)
+    return None if same else _too_few_new_rows(name, request, train, columns, retrain.min_new_rows)
 
 
 def keep_skip(earlier: Result, cached: list[str]) -> Result:
@@ -93,18 +104,29 @@ def keep_skip(earlier: Result, cached: list[str]) -> Result:
     return result
 
 
-def remember_rows(tracker: Tracker, train: list[DataFile]) -> None:
+def remember_rows(tracker: Tracker, train: list[DataFile], columns: str) -> None:
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
-        np.save(Path(scratch, _ROW_IDS), distinct_rows(train))
-        tracker.log_file(Path(scratch, _ROW_IDS))
+        for name, ids in {ROW_IDS: distinct_rows(train), _READ_IDS: distinct_rows(train, columns)}.items():
+            np.save(Path(scratch, name), ids)
+            tracker.log_file(Path(scratch, name))
 
 
 def _unchanged(name: str, past: DecidedRun) -> Result | None:
     result = None if _needs_repair(past) else _result_of(past)
     if not (result and result.gate):
         return None
-    fate = _what_became_of(past, result.gate, Registry(name).read())
+    state = Registry(name).read()
+    if result.gate.held and state.hold and state.hold.run == past.run:
+        return _skipped(result, f"The rows and settings are those of {past.run}. {state.hold.reason}", held=True)
+    fate = None if _is_unsettled(past, result.gate, state) else _what_became_of(past, result.gate, state)
     return _skipped(result, f"The rows and settings are those of {past.run}. {fate}") if fate else None
+
+
+def _is_unsettled(past: DecidedRun, decision: Decision, state: RegistryState) -> bool:
+    """Whether it was held, and its hold has ended without a person's accepting it."""
+    version = state.versions.get(decision.version or 0)
+    is_accepted = (state.accepted and state.accepted.run == past.run) or (version and not version.was_only_held)
+    return decision.held and not is_accepted
 
 
 def _what_became_of(past: DecidedRun, decision: Decision, state: RegistryState) -> str | None:
@@ -113,19 +135,26 @@ def _what_became_of(past: DecidedRun, decision: Decision, state: RegistryState) 
         version = state.versions.get(decision.version)
         is_same = version and version.model == past.run
         return f"That model is {version.title}, {state.status_of(version)}." if version and is_same else None
-    champion = state.champion
+    champion = state.incumbent
     return "That model was not promoted." if decision.compared_with == (champion and champion.number) else None
 
 
-def _too_few_new_rows(name: str, request: Request, train: list[DataFile], wanted: int) -> Result | None:
+def _too_few_new_rows(name: str, request: Request, train: list[DataFile], columns: str, wanted: int) -> Result | None:
     past = latest_decided_run(name, request, "settings") if wanted else None
     if not past or past.request.sources != request.sources:
         return None
-    known, result = past.read_artifact(_ROW_IDS), _result_of(past)
+    read_ids, result = past.read_artifact(_READ_IDS), _result_of(past)
+    known = read_ids or past.read_artifact(ROW_IDS)
     if not (known and result):
         log.warning("MLflow has lost files of %s, so new rows cannot be counted and the run goes ahead.", past.run)
         return None
-    new = len(np.setdiff1d(distinct_rows(train), np.load(io.BytesIO(known)), assume_unique=True))
+    if (result.gate and result.gate.held) or Registry(name).read().hold:  # Mended data may have no new row.
+        return None
+    new = len(
+        np.setdiff1d(
+            distinct_rows(train, columns if read_ids else ALL_COLUMNS), np.load(io.BytesIO(known)), assume_unique=True
+        )
+    )
     reason = f"New rows since {past.run}: {new:,}. retrain.min_new_rows asks for {wanted:,}."
     return _skipped(result, reason) if new < wanted else None
 
@@ -159,8 +188,9 @@ def _result_of(past: DecidedRun) -> Result | None:
     return result and result.model_copy(update={key: path if path.is_dir() else None for key, path in places.items()})
 
 
-def _skipped(result: Result, reason: str) -> Result:
-    gate = result.gate and result.gate.model_copy(update={"outcome": "unchanged", "promoted": False, "reason": reason})
+def _skipped(result: Result, reason: str, held: bool = False) -> Result:
+    said = {"outcome": "unchanged", "promoted": False, "reason": reason, "held": held}
+    gate = result.gate and result.gate.model_copy(update=said)
     return result.model_copy(update={"gate": gate, "skipped": True, "notice": None})
 
 

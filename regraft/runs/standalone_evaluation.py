@@ -1,5 +1,6 @@
 """`regraft evaluate`: scores any model on the rows that a config names, without a run or a gate."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from regraft.config.schema import Config
@@ -12,6 +13,7 @@ from regraft.evaluation.runner import ensure_evaluated, evaluation_key
 from regraft.inference.eval_model import EvalModel
 from regraft.objectives.interface import Objective
 from regraft.objectives.registry import resolve_objective, stated_objective
+from regraft.runs.validation import RunInputs
 from regraft.system import folders
 from regraft.system.folders import home
 
@@ -19,7 +21,8 @@ from regraft.system.folders import home
 def evaluate_model(eval_model: EvalModel, config: Config) -> Path:
     """Returns the folder with the scores and every row's outcome."""
     files = DataFiles(config.data, config.evaluate.sets)
-    held_out = _objective_to_score_by(eval_model, config, files).prepare_held_out(config, files, eval_model)
+    objective = _objective_to_score_by(eval_model, config, files)
+    held_out = objective.prepare_held_out(config, _as_a_run_splits(config, files), eval_model)
     if not held_out.path.stat().st_size:
         raise InputError("The split holds out no rows to evaluate on. Set data.eval, or raise data.eval_fraction.")
     sets = prepare_sets(config.evaluate.sets, files, held_out)
@@ -31,6 +34,13 @@ def evaluate_model(eval_model: EvalModel, config: Config) -> Path:
     with folders.locked(target):
         ensure_evaluated(eval_models, eval_sets, target)
     return target
+
+
+def _as_a_run_splits(config: Config, files: DataFiles) -> DataFiles:
+    """A config that leaves the templates to the model can have had no run. Any other fault is found again later."""
+    with suppress(InputError):
+        return RunInputs(config, files, needs_mlflow=False).split_files
+    return files
 
 
 def _objective_to_score_by(eval_model: EvalModel, config: Config, files: DataFiles) -> Objective:

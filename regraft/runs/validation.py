@@ -1,6 +1,6 @@
 """Takes a config to a planned run, and finds bad input on the way, before any weights are fetched.
 
-MLflow is imported late: it takes seconds, and only a flow or a run with parents needs it.
+MLflow is imported late: it takes seconds, and a first config can be checked without it.
 """
 
 from __future__ import annotations
@@ -19,26 +19,35 @@ from regraft.config.schema import Config
 from regraft.config.search_space import tune_space
 from regraft.data.chat import read_chat_template
 from regraft.data.readers import unchanged
+from regraft.data.snapshot import Snapshot, take_snapshot, with_kept_split
 from regraft.data.sources import DataFiles
+from regraft.data.split import Reading, is_split_by_input
 from regraft.data.stats import SUMMARY, DataSummary, PreparedData
+from regraft.errors import TransientError
 from regraft.evaluation.eval_sets import prepare_sets
 from regraft.lora.parents import NO_PARENTS, Parents
 from regraft.models.base import Base, Pin, describe_base, pin_base
 from regraft.objectives.interface import Objective
 from regraft.objectives.registry import resolve_objective, stated_objective
 from regraft.records import digest
+from regraft.redaction import quoting
+from regraft.runs.columns import columns_that_matter
 from regraft.runs.result import Result
 from regraft.runs.run import Run, plan_run
 from regraft.system import folders
 from regraft.system.jobs import run_job
 from regraft.system.remote_storage import Remote
+from regraft.system.silence import limiting_silence
+from regraft.tracking import is_blank
 
 if TYPE_CHECKING:
+    from regraft.gate.holding import Review
+    from regraft.runs.history import History, Tonight
     from regraft.tracking.tracker import Request, ResumePoint
 
 log = logging.getLogger(__name__)
 
-_DATA_LAYOUT = 3
+_DATA_LAYOUT = 4
 """Raised when the cached files change, so that earlier ones are built again."""
 
 
@@ -50,11 +59,11 @@ _handed_over: ContextVar[list[_HandedOver] | None] = ContextVar("handed_over", d
 class RunInputs:
     """Each part is worked out once, when a command or a flow's task first asks for it."""
 
-    def __init__(self, config: Config, files: DataFiles | None = None) -> None:
+    def __init__(self, config: Config, files: DataFiles | None = None, needs_mlflow: bool = True) -> None:
         self.config, self.files = config, files or DataFiles(config.data, config.evaluate.sets)
         self.resume_point: ResumePoint | None = None
         """Of a flow run that was submitted again. Its data takes the place of today's."""
-        self._is_valid = False
+        self._is_valid, self._needs_mlflow = False, needs_mlflow
 
     @cached_property
     def objective(self) -> Objective:
@@ -83,7 +92,60 @@ class RunInputs:
 
         if self.resume_point:
             return None
-        return find_reason_to_skip(self.config.name, self.config.retrain, self.request, self.files.train)
+        config = self.config
+        return find_reason_to_skip(config.name, config.retrain, self.request, self.files.train, self.columns)
+
+    @cached_property
+    def columns(self) -> str:
+        return columns_that_matter(self.config, self.objective)
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        return self._remembered_split or self._by_hash
+
+    @cached_property
+    def split_files(self) -> DataFiles:
+        """They hold out the rows that earlier nights did."""
+        kept = self._remembered_split
+        return self.files.with_split(with_kept_split(self.files.train, kept), []) if kept else self.files
+
+    @cached_property
+    def review(self) -> Review:
+        return self._history.review(self.tonight)
+
+    @property
+    def tonight(self) -> Tonight:
+        from regraft.runs.history import Tonight
+
+        return Tonight(self.snapshot, self._layout, self.files)
+
+    @cached_property
+    def _layout(self) -> Reading:
+        return self.objective.row_layout(self.config, self.files.first_row())
+
+    @cached_property
+    def _by_hash(self) -> Snapshot:
+        return take_snapshot(
+            self.config.data, self._layout, self.files, [self.config.task, type(self.objective).__name__]
+        )
+
+    @cached_property
+    def _history(self) -> History:
+        from regraft.runs.history import History
+
+        return History(self.config.name, lambda: self._by_hash)
+
+    @cached_property
+    def _remembered_split(self) -> Snapshot | None:
+        if not is_split_by_input(self.config.data, self.files) or is_blank():
+            return None
+        try:
+            return self._history.with_remembered_sides()
+        except TransientError as error:
+            if self._needs_mlflow:
+                raise
+            log.warning("%s. So rows are held out by their hashes, and a run may hold out others.", error.cause)
+            return None
 
     @cached_property
     def base(self) -> Base:
@@ -109,6 +171,8 @@ class RunInputs:
 
     def validate(self) -> Run:
         if not self._is_valid:
+            if self.config.data.id and not self.resume_point:
+                self.snapshot  # noqa: B018  # Taking it finds a row without an id.
             if self.config.train.tune:
                 tune_space(self.config)
             if self.config.storage:
@@ -119,7 +183,7 @@ class RunInputs:
         return self.run
 
     def _prepare_data(self) -> Path:
-        config, files = self.config, self.files
+        config, files = self.config, self.split_files
 
         @unchanged(files.train + files.held_out + files.all_corpora)
         def build(out: Path) -> None:
@@ -136,13 +200,21 @@ class RunInputs:
             self.base.pin.revision,
             config.model.new_tokens,
             *self.parents.tokenizer_identity,
+            *{file.split.digest for file in files.train if file.split},
         )
         more = self.objective.data_key(config, self.base, files)
         return folders.cached("data", digest(key, *more) if more else key, build)
 
 
 def validate(config: Config) -> Run:
-    return RunInputs(config).validate()
+    return RunInputs(config, needs_mlflow=False).validate()
+
+
+@contextmanager
+def guarded(config: Config) -> Iterator[None]:
+    """Inside, a step that hangs is ended, and with `evaluate.log_text: false` no message quotes the data."""
+    with limiting_silence(config.train.stall_minutes), quoting(config.evaluate.log_text):
+        yield
 
 
 @contextmanager

@@ -194,7 +194,9 @@ def plan_sweep(config: Config) -> Sweep:
     if not files.held_out:
         _require_one_split(space.within(*_OF_READING).configs(own), objective, files)
     fraction, task = own.sweep.validation_fraction, [own.task, type(objective).__name__]
-    fit, validation = split_for_validation(own.data, files, _grouper(own, objective, files), fraction, task)
+    fit, validation = split_for_validation(
+        own.data, RunInputs(own, files).split_files, _grouper(own, objective, files), fraction, task
+    )
     settings = settings_digest(own, pin_base(own.model), parents_in_a_request(own.name, own.lora))
     request = digest(rows_digest(fit + validation), settings, own.sweep.space)
     sweep = Sweep(own, space, files.with_split(fit, validation), request)

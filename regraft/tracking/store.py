@@ -6,7 +6,7 @@ import socket
 import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from json import JSONDecodeError
 from urllib.parse import urlsplit
 
@@ -16,8 +16,9 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from regraft.errors import InputError, RegraftError, TransientError, first_line
 from regraft.system import folders
-from regraft.system.folders import home
+from regraft.system.folders import has_writable_home, home
 from regraft.system.spawn import spawn, stop
+from regraft.tracking import is_blank
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +29,6 @@ _OPENS_AS_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
-
-
-def is_blank() -> bool:
-    """Whether MLflow is embedded and has yet to be created, so that it can hold nothing."""
-    return not (os.environ.get("MLFLOW_TRACKING_URI") or (home() / "mlflow.db").exists())
 
 
 def run_link(run_id: str) -> str | None:
@@ -90,8 +86,9 @@ def open_experiment(name: str) -> tuple[MlflowClient, str]:
 
 @contextmanager
 def _setting_up() -> Iterator[None]:
-    """Two processes that set up one new database at once crash one of them."""
-    with folders.locked(home() / "mlflow.db"), explained():
+    """Two processes that set up one new database at once crash one of them. Reading needs no writable home."""
+    is_made = is_server() or not (os.environ.get("MLFLOW_TRACKING_URI") or is_blank())
+    with nullcontext() if is_made or not has_writable_home() else folders.locked(home() / "mlflow.db"), explained():
         yield
 
 
@@ -103,7 +100,18 @@ def _create_database() -> None:
         database.rename(home() / "mlflow.db")
 
 
+def _refuse_unity_catalog() -> None:
+    """Its searches give no tags, and it refuses dots in their keys."""
+    default = "databricks-uc" if tracking_uri().startswith("databricks") else ""
+    if (os.environ.get("MLFLOW_REGISTRY_URI") or default).startswith(("databricks-uc", "uc:")):
+        raise InputError(
+            "MLflow's registry here is Unity Catalog, which cannot keep regraft's history of champions. "
+            "Set MLFLOW_REGISTRY_URI=databricks for the workspace's own registry, or use an MLflow server."
+        )
+
+
 def _connect() -> MlflowClient:
+    _refuse_unity_catalog()
     if is_blank():
         _create_database()
     try:

@@ -21,7 +21,8 @@ from regraft.models.base import Pin
 from regraft.records import Record, StoredRecord, digest
 from regraft.system import folders
 from regraft.system.folders import home
-from regraft.tracking.store import explained, is_blank, open_client, open_experiment, tracking_uri
+from regraft.tracking import is_blank
+from regraft.tracking.store import explained, open_client, open_experiment, tracking_uri
 from regraft.training.checkpoints import Step
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,8 @@ _LONGEST_VALUE = 5000  # MLflow's limit for a tag; a param may be a little longe
 _SECONDS_BETWEEN_SENDS = 5
 _REQUEST, _RESUME_POINT, _FLOW_RUN = "regraft.request", "regraft.beginning", "regraft.flow_run"
 _ANSWERED_AT, _ATTEMPT, _PARENTS = "regraft.answered_at", "regraft.attempt", "regraft.parents"
-_LAST_EVENT = "regraft.last_event"
-_SEARCHABLE = ("key", "settings", "train_source")
+_LAST_EVENT, _TRUSTED_AT, _FAILURE = "regraft.last_event", "regraft.trusted_at", "failure"
+_SEARCHABLE = ("key", "read_key", "settings", "train_source")
 
 
 class Tracker:
@@ -123,6 +124,10 @@ class Tracker:
             found: str | None = self._client.get_run(self.run_id).data.tags.get(key)
         return found
 
+    def fail(self, cause: str) -> None:
+        self.set_tags({_FAILURE: _as_text(cause)})
+        self.end("FAILED")
+
     def end(self, status: str) -> None:
         with explained():
             self._client.set_terminated(self.run_id, status)
@@ -131,7 +136,7 @@ class Tracker:
 def read_artifact(run_id: str, name: str) -> bytes | None:
     client = open_client()
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, explained():
-        if name not in {found.path for found in client.list_artifacts(run_id)}:
+        if name not in {found.path for found in client.list_artifacts(run_id, name.rpartition("/")[0] or None)}:
             return None
         return Path(client.download_artifacts(run_id, name, scratch)).read_bytes()
 
@@ -156,7 +161,7 @@ def latest_runs(experiment: str, count: int) -> list[PastRun]:
             time=datetime.fromtimestamp(run.info.start_time // 1000, UTC),
             status=run.info.status.lower(),
             outcome=run.data.tags.get(_OUTCOME),
-            reason=run.data.tags.get(_REASON),
+            reason=run.data.tags.get(_FAILURE if run.info.status == "FAILED" else _REASON),
         )
         for run in runs
     ]
@@ -210,6 +215,8 @@ class Request(StoredRecord):
     """Distinct rows, by the same keys and then by the source's place in its list."""
     training: str = ""
     """Of only the rows and settings that the weights depend on."""
+    read_rows: str = ""
+    """As `rows`, but of only the columns that something reads."""
 
     @property
     def train_source(self) -> str:
@@ -218,6 +225,10 @@ class Request(StoredRecord):
     @property
     def key(self) -> str:
         return digest(self.settings, self.rows)
+
+    @property
+    def read_key(self) -> str:
+        return digest(self.settings, self.read_rows or self.rows)
 
 
 class ResumePoint(StoredRecord):
@@ -267,12 +278,29 @@ def remembered_parents(experiment: str, training: str) -> Resolved:
     return _Parents.parse(run.data.tags[tag], f"The MLflow run {run.info.run_id}").resolved if run else {}
 
 
-def remember_decision(tracker: Tracker, request: Request, last_event: int) -> None:
+def remember_decision(tracker: Tracker, request: Request, last_event: int, is_held: bool = False) -> None:
     """`last_event` is the number of the registry's latest."""
     now = datetime.now(UTC).isoformat(timespec="microseconds")
     searchable = {f"{_REQUEST}.{field}": getattr(request, field) for field in _SEARCHABLE}
-    tracker.set_tags(
-        {_REQUEST: request.model_dump_json(), _ANSWERED_AT: now, _LAST_EVENT: str(last_event), **searchable}
+    if is_held:  # Mended data must not count as shrunk beside it.
+        searchable[f"{_REQUEST}.train_source"] = "held"
+    times = {_ANSWERED_AT: now, _TRUSTED_AT: "held" if is_held else now}
+    tracker.set_tags({_REQUEST: request.model_dump_json(), _LAST_EVENT: str(last_event), **times, **searchable})
+
+
+class TrustedRun(Record):
+    """One that was decided and not held."""
+
+    mlflow_run_id: str
+    time: datetime
+    last_event: int
+
+
+def latest_trusted_run(experiment: str) -> TrustedRun | None:
+    if not (run := _first_found(experiment, f"tags.`{_TRUSTED_AT}` != 'held'", f"tags.`{_TRUSTED_AT}` DESC")):
+        return None
+    return TrustedRun(
+        mlflow_run_id=run.info.run_id, time=run.data.tags[_TRUSTED_AT], last_event=run.data.tags[_LAST_EVENT]
     )
 
 
@@ -290,7 +318,7 @@ def unfinished_resume_point(experiment: str, flow_run_id: str) -> ResumePoint | 
 
 
 def latest_decided_run(experiment: str, request: Request, alike_in: str) -> DecidedRun | None:
-    """The run that was decided last among those whose request has the same `key`, `settings` or `train_source`."""
+    """The run that was decided last among those whose request is the same in `alike_in`, one of `_SEARCHABLE`."""
     if not (run := _latest(experiment, f"{_REQUEST}.{alike_in}", getattr(request, alike_in), by=_ANSWERED_AT)):
         return None
     return DecidedRun(

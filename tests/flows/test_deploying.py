@@ -18,7 +18,7 @@ from regraft.training.checkpoints import latest_checkpoint, read_history
 
 from places import ROOT
 from pools import connected, create_pool, ending, events_of, runs_of
-from servers import PREFECT, has_ended, is_training, serve_prefect, wait_until, work
+from servers import PREFECT, has_ended, is_training, serve_prefect, serve_webhook, wait_until, work
 
 DEPLOYMENTS = ROOT / "deployments"
 REMOTE = ["--model.base=org/model", "--data.train=s3://bucket/train.csv", "--data.eval=${DATA}/eval.csv"]
@@ -64,7 +64,9 @@ def test_a_scheduled_run_promotes_the_next_finds_nothing_new_and_a_cancelled_one
             )  # The night has come.
             assert ending(prefect, night).name == "Completed", (tmp_path / "worker.log").read_text()
             assert prefect.read_flow_run(night.id).name.startswith(name)
-        champion = regraft("status", on_server)["champion"]
+        status = regraft("status", on_server, "--check")
+        champion, nights = status["champion"], [night["outcome"] for night in status["nights"]]
+        assert (nights, datetime.fromisoformat(status["next_night_due"]).hour) == (["skipped", "promoted"], 8)
         (summary,) = prefect.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [first.id]}))
         assert "Promoted as version 1" in summary.data
         assert f"/runs/{champion['mlflow_run_id']})" in summary.data
@@ -282,3 +284,31 @@ def test_a_search_is_deployed_beside_the_retraining_and_runs_from_what_the_deplo
     )
     assert [trial["status"] for trial in result["trials"]] == ["ok", "ok"]
     assert sum(one.name.startswith(f"regraft beside-{name}") for one in prefect.read_automations()) == 4
+
+
+def test_promotions_holds_and_failures_reach_a_webhook_and_a_schedule_is_noted(prefect, config_file, regraft):
+    from prefect.blocks.notifications import CustomWebhookNotificationBlock
+
+    from regraft.tasks.base import emit
+
+    words = ["deploy", config_file, "--name=told", "--pool=regraft-process"]
+    with serve_webhook() as (url, received):
+        CustomWebhookNotificationBlock(name="ops", url=url, json_data={"text": "{{body}}"}).save("ops")
+        assert "Did you mean 'custom-webhook/ops'" in regraft(*words, "--notify=custom-webhook/opps", status=2)
+        regraft(*words, "--notify=ops")
+        identity = regraft(*words, "--notify=custom-webhook/ops", "--cron=0 2 * * *")["id"]
+        run = prefect.create_flow_run_from_deployment(identity)
+        wait_until(lambda: emit("promoted", "told", 3, reason="Better.") or received, pause=1)
+        for what in ("unchanged", "rejected", "held", "failed"):
+            emit(what, "told", reason='{{ 6 * 7 }} "quoted"')
+        prefect.set_flow_run_state(run.id, Crashed(message="No such image."), force=True)
+        wait_until(lambda: len({one["text"] for one in received}) >= 4, pause=0.2)
+    assert {one["text"] for one in received} == {
+        "regraft told: promoted (version 3). Better.",
+        *(f'regraft told: {what}. {{{{ 6 * 7 }}}} "quoted"' for what in ("held", "failed")),
+        "regraft told: crashed. No such image.",
+    }
+    due = datetime.fromisoformat(regraft("status", "told", "--check")["next_night_due"])
+    assert (due.hour, timedelta(hours=6) <= due - datetime.now(UTC) <= timedelta(hours=30)) == (8, True)
+    regraft(*words)
+    assert "nothing called" in regraft("status", "told", status=2)

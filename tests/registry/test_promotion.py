@@ -289,3 +289,17 @@ def test_damaged_files_in_the_registry_and_a_newer_format_are_errors(compete, co
     MlflowClient().set_model_version_tag(on_server, "1", "regraft.format", "2")
     assert "newer regraft" in regraft("status", on_server, status=2)
     assert "nothing called 'other'" in regraft("status", "other", status=2)
+
+
+def test_a_weak_model_is_compared_with_the_best_past_champion_and_with_the_survivor_of_a_deleted_one(
+    compete, colours, on_server, regraft, base
+):
+    compete(colours())
+    regraft("promote", base, f"--name={on_server}")
+    weak = colours(known=2, gate__policy="balanced")
+    _, decision = compete(weak)
+    assert (decision.outcome, decision.compared_with, decision.gain > 0) == ("rejected", 2, True)
+    assert decision.reason.endswith("Version 1 is the best past champion.")
+    MlflowClient().delete_model_version(on_server, "2")
+    _, decision = compete(weak)
+    assert (decision.outcome, decision.compared_with) == ("rejected", 1)

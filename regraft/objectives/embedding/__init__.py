@@ -25,7 +25,13 @@ from regraft.models.metadata import PromptFormat
 from regraft.models.sentence_transformers import EmbeddingFormat, has_sentence_files, read_sentence_files
 from regraft.objectives.embedding import evaluation, preparation, sampling, serving
 from regraft.objectives.embedding.embedding_tokenizer import build_format_into, embedding_format_of
-from regraft.objectives.embedding.layouts import PairLayout, is_flag_embedding, is_for_an_embedder, shares_negatives
+from regraft.objectives.embedding.layouts import (
+    PairLayout,
+    is_flag_embedding,
+    is_for_an_embedder,
+    layout_columns,
+    shares_negatives,
+)
 from regraft.objectives.embedding.store import GroupStore
 from regraft.objectives.interface import FirstConfig, Objective, RowSizes, Wording
 from regraft.records import digest
@@ -100,6 +106,9 @@ class Embedding(Objective):
 
     def row_layout(self, config: Config, first_row: Row) -> PairLayout:
         return PairLayout(config.data.prompt, config.data.completion)
+
+    def layout_columns(self, has_templates: bool) -> str:
+        return layout_columns(has_templates)
 
     def data_key(self, config: Config, base: Base, files: DataFiles) -> list[object]:
         """Without the keys that only training reads, so that runs which differ in them share their data."""

@@ -10,7 +10,18 @@ from typing import Any, NamedTuple
 
 from regraft.data.beir import GRADES, passage_of
 from regraft.data.readers import DataFile
-from regraft.data.rows import Fields, Row, RowError, Template, as_text, short_hash, with_plain_names
+from regraft.data.rows import (
+    Cells,
+    Fields,
+    Row,
+    RowError,
+    Template,
+    as_text,
+    normalised_hash,
+    short_hash,
+    with_plain_names,
+)
+from regraft.redaction import quoted
 
 _NO_SHARED_NEGATIVES = re.compile(r"no_in_batch_neg(/[^/]*|(\.\w+)+)$")
 _QUERIES = ("query", "anchor", "question", "sentence1", "text1")
@@ -54,7 +65,8 @@ class QueryRow:
     @property
     def hashes(self) -> list[int]:
         """By which it is recognised in another row: one with the same query, or with the same two texts."""
-        return [words_hash(self.query.words), *(_pair_hash(self.query.words, one.words) for one in self.positives)]
+        query = self.query.words
+        return [words_hash(query), normalised_hash(query), *(_pair_hash(query, one.words) for one in self.positives)]
 
     @property
     def query_as_passage(self) -> Text:
@@ -78,7 +90,7 @@ class ScoredPair:
 
     @property
     def hashes(self) -> list[int]:
-        return [_pair_hash(self.first, self.second)]
+        return [_pair_hash(self.first, self.second), normalised_hash(*self.inputs)]
 
     def for_evaluation(self) -> Fields:
         return {"sentence1": self.first, "sentence2": self.second, "score": self.score}
@@ -116,6 +128,14 @@ class PairLayout:
             return ScoredPair(query, positives[0], _numbers([fields[score]], score)[0])
         return _query_row(query, positives, fields, has_extras=not self._templates)
 
+    def cells(self, fields: Fields) -> Cells:
+        sample = self.read(fields)
+        if isinstance(sample, ScoredPair):
+            return Cells({"pair": "\n".join(sample.inputs)}, str(sample.score))
+        if self._templates:
+            return Cells(self._templates[0].texts(fields), " ".join(self._templates[1].texts(fields).values()))
+        return Cells({"query": sample.query.words}, " ".join(sorted(one.words for one in sample.positives)))
+
     def _main_texts(self, fields: Fields) -> tuple[str, list[str]]:
         if self._templates:
             return self._templates[0].render(fields), [self._templates[1].render(fields)]
@@ -127,6 +147,12 @@ class PairLayout:
                 f'{self._section}.completion: "{{body}}"'
             )
         return as_text(fields[query]), _texts(fields[positive], positive) if positive else []
+
+
+def layout_columns(has_templates: bool) -> str:
+    extras = ("prompt", "type", "category", "pos_scores", "neg_scores", GRADES)
+    named = ("pos", "score") if has_templates else (*_QUERIES, *_POSITIVES, *_SCORES, *extras)
+    return "|".join([_NEGATIVE.pattern, *named])
 
 
 def is_for_an_embedder(fields: Fields) -> bool:
@@ -211,7 +237,7 @@ def _written_list(cell: str) -> list[Any] | str:
         if not _QUOTED.sub("", cell[1:-1]).strip(", \n"):
             return list(map(ast.literal_eval, _QUOTED.findall(cell)))
     if cell.startswith(("['", '["')):
-        raise RowError(f"the list {cell[:40]}… cannot be read. Write it as JSON")
+        raise RowError(f"the list {quoted(cell)} cannot be read. Write it as JSON")
     return cell
 
 
@@ -227,5 +253,5 @@ def _numbers(items: list[Any], column: str) -> list[float]:
         if all(map(math.isfinite, numbers := list(map(float, items)))):
             return numbers
     raise RowError(
-        f"'{column}' is read as a score, but holds {as_text(items)[1:-1][:40]}. Write a number, or rename it"
+        f"'{column}' is read as a score, but holds {quoted(as_text(items)[1:-1])}. Write a number, or rename it"
     )

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from regraft.config.schema import Config
 from regraft.config.schema.training import DataConfig
-from regraft.data.formats import Layout, infer_task
-from regraft.data.rows import Fields, Row, RowError
+from regraft.data.formats import LAYOUT_COLUMNS, Layout, infer_task
+from regraft.data.rows import PASSAGE, Fields, Row, RowError
 from regraft.data.sources import DataFiles
 from regraft.data.stats import has_labels
 from regraft.data.store import RowSet, TokenStore
@@ -78,6 +78,9 @@ class Supervised(Objective):
 
     def row_layout(self, config: Config, first_row: Row) -> Layout:
         return Layout(preparation.choose_format(config.task, config.data, first_row))
+
+    def layout_columns(self, has_templates: bool) -> str:
+        return PASSAGE if has_templates else f"{PASSAGE}|{LAYOUT_COLUMNS}"
 
     def write_data(self, config: Config, base: Base, files: DataFiles, parents: Parents, out: Path) -> None:
         preparation.DataBuilder(config, base, files, parents).write(out)

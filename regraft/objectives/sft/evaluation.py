@@ -18,6 +18,7 @@ from regraft.inference.eval_model import EvalModel
 from regraft.models.base import LM_HEAD
 from regraft.models.metadata import PromptFormat
 from regraft.models.tokenizer import has_chat_template, load_tokenizer
+from regraft.redaction import quoted
 
 _WELL_KNOWN_ANSWERS = (["completion"], ["output"])
 _CHECKED = {"final_number", "tool_call", *LABEL_METRICS}
@@ -52,7 +53,8 @@ def _trained_format(own: PromptFormat, rows: RowSet, title: str) -> PromptFormat
         origin, problem = unreadable
         raise InputError(
             f"{origin}: {title} cannot be asked in the format that it was trained on: {problem}. Keep its "
-            "columns in the evaluation rows. To replace a champion without a comparison, use 'regraft promote'."
+            "columns in the evaluation rows. To replace a champion without a comparison, train with "
+            "retrain.force: true, and then use 'regraft promote' on that run."
         )
     return own
 
@@ -120,7 +122,7 @@ def check_references(eval_set: EvalSet, tokenizer_folder: Path, trust_remote_cod
             calls = read_calls(question.answer)
             if calls is None or len(calls) < question.tool_calls:
                 raise row.error(
-                    f"tool_call cannot read the calls in {question.answer[:80]!r}. "
+                    f"tool_call cannot read the calls in {quoted(question.answer)}. "
                     "Set data.chat_template: default, or score them with a function of your own"
                 )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -114,7 +115,7 @@ class DataBuilder:
         self._encoder = Encoder(tokenizer, self._format, self._max_length, new_tokens)
         self._vocabulary = plan_vocabulary(self._encoder, tokenizer, base, new_tokens, config.model.new_tokens)
         self._row_warnings = RowWarnings()
-        self._trained_prompts, self._held_out_prompts = array("Q"), array("Q")
+        self._trained_prompts, self._held_out_prompts = array("Q"), list[list[int]]()
         self._uses_tools = False
 
     def write(self, out: Path) -> None:
@@ -138,13 +139,13 @@ class DataBuilder:
 
     def _train_on(self, row: Row, encoded: Encoded, weight: float, writer: StoreWriter) -> None:
         writer.add(encoded.examples, row.id, weight)
-        self._trained_prompts.extend(encoded.prompt_hashes)
+        self._trained_prompts.extend(chain(*encoded.prompt_hashes))
         self._uses_tools |= encoded.uses_tools
 
     def _count_overlap(self, out: Path) -> int:
         trained, count = TrainedRows(out), 0
         for held, prompt in zip(read_eval_rows(out / EVAL_ROWS), self._held_out_prompts, strict=True):
-            if trained.has_any([prompt]):
+            if trained.has_any(prompt):
                 count += 1
                 self._row_warnings.note(held.origin, OVERLAP)
         return count

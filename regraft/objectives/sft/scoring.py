@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -118,8 +119,8 @@ class Scorer:
             yield Outcome(
                 row_id=f"{row_id:016x}",
                 group=f"{held.group:016x}",
-                in_training=trained.has_any([row_id, last_prompt]),
-                earlier_turn_in_training=trained.has_any(earlier_prompts),
+                in_training=trained.has_any([row_id, *last_prompt]),
+                earlier_turn_in_training=trained.has_any([*chain(*earlier_prompts)]),
                 turns=len(encoded.prompt_hashes),
                 truncated=encoded.truncated,
                 label_tokens=sum(example.label_count for example in encoded.examples),

@@ -1,0 +1,32 @@
+"""Which columns of the data a config reads. The others never call for a run, and never go to MLflow."""
+
+import re
+
+from regraft.config import Config
+from regraft.config.schema.evaluation import BUILT_IN_METRICS, SetConfig
+from regraft.config.schema.training import DataConfig
+from regraft.data.row_ids import ALL_COLUMNS
+from regraft.data.rows import columns_in, plain_name
+from regraft.evaluation.metrics.custom import takes_the_row
+from regraft.objectives.interface import Objective
+
+
+def used_columns(config: Config, objective: Objective, set_name: str | None = None) -> str:
+    """A regular expression. A set without templates may be read as the training data is, or by its own layout."""
+    data, own = config.data, config.evaluate.sets.get(set_name or "")
+    sections: list[DataConfig | SetConfig] = [data, own] if own else [data]
+    templates = [text for one in sections for text in (one.prompt, one.completion, one.text) if text]
+    named = [column for text in [*templates, *config.evaluate.templates.values()] for column in columns_in(text)]
+    named += filter(None, [data.split_by_date, *(one.group_by for one in sections)])
+    names = {re.escape(plain_name(name)) for column in named for name in (column, column.partition(".")[0])}
+    return "|".join([*sorted(names), objective.layout_columns(bool(sections[-1].prompt or sections[-1].text))])
+
+
+def columns_that_matter(config: Config, objective: Objective, set_name: str | None = None) -> str:
+    """A metric that is given the whole row may read any of them."""
+    lists = [config.evaluate.metrics, *(one.metrics for one in config.evaluate.sets.values())]
+    listed = [metric for metrics in lists for metric in metrics or ()]
+    metrics = {*listed, config.gate.metric, *(guard.metric for guard in config.gate.guards)}.difference(
+        BUILT_IN_METRICS
+    )
+    return ALL_COLUMNS if any(map(takes_the_row, metrics)) else used_columns(config, objective, set_name)
