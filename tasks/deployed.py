@@ -70,7 +70,7 @@ def _next_times(schedule: BaseModel) -> list[datetime]:
 
     own = getattr(schedules, type(schedule).__name__).model_validate(schedule.model_dump())
     times: list[datetime] | None = run_coro_as_sync(own.get_dates(n=2, start=datetime.now(UTC)))
-    return [time.astimezone(UTC) for time in times or ()]
+    return [datetime.fromtimestamp(time.timestamp(), UTC) for time in times or ()]
 
 
 def title_of(flow_name: str, deployment_name: str) -> str:

@@ -74,7 +74,7 @@ def _changed(event: str, change: "Change") -> Output:
 def _show_status(document: dict[str, Any]) -> list[RenderableType]:
     """At most 24 lines of 80 columns. `--json` has the rest."""
     name, champion, waiting = document["name"], document["champion"], document["needs_a_person"]
-    shown = [Text(f"Champion of {name}: {_version(champion) if champion else 'none'}.", style="bold")]
+    shown = [Text(f"Champion of {name}: {_version(champion) if champion else 'none yet'}.", style="bold")]
     shown += [Text(_shortened(what, _WAITING_CHARACTERS // len(waiting)), style="bold yellow") for what in waiting]
     runs = [(run["time"], _ending(run), run["reason"] or run["run"]) for run in document["latest_runs"]]
     nights = [(night["time"], night["outcome"], night["reason"] or night["run"]) for night in document["nights"]]

@@ -10,8 +10,8 @@ smaller than they are, and the best bound stands.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from statistics import NormalDist
 
 import numpy as np
@@ -87,22 +87,23 @@ class Gains:
             self.span * usual_size,
         )
 
+        @cache
         def bound(cap: float, imagined_loss: float) -> float:
             return _quantile(np.append(np.minimum(parts, cap), -imagined_loss), sizes, counts, 1 - confidence)
 
         least_loss = max(-parts.min(), total_failure if conservative else 0.0)
-        best = max(bound(cap, max(cap, least_loss)) for cap in _caps(parts, least_loss))
+        best = max(bound(min(cap, parts.max()), max(cap, least_loss)) for cap in _caps(parts, least_loss))
         if best > 0 or conservative:
             return best
-        return min(bound(math.inf, np.abs(parts).max() or total_failure), 0.0)
+        return min(bound(parts.max(), np.abs(parts).max() or total_failure), 0.0)
 
 
-def _caps(parts: Numbers, least_loss: float) -> Iterator[float]:
+def _caps(parts: Numbers, least_loss: float) -> list[float]:
     """Those worth trying, of a ladder that does not depend on the data."""
-    yield 0.0
-    if len(wins := parts[parts > 0]):
-        ends = _CAPS_IN_A_DOUBLING * np.log2([max(wins.min(), least_loss), max(wins.max(), least_loss)])
-        yield from (2 ** (step / _CAPS_IN_A_DOUBLING) for step in range(math.floor(ends[0]), math.ceil(ends[1]) + 1))
+    if not len(wins := parts[parts > 0]):
+        return [0.0]
+    ends = _CAPS_IN_A_DOUBLING * np.log2([max(wins.min(), least_loss), max(wins.max(), least_loss)])
+    return [2 ** (step / _CAPS_IN_A_DOUBLING) for step in range(math.floor(ends[0]), math.ceil(ends[1]) + 1)]
 
 
 def _quantile(parts: Numbers, sizes: Numbers, counts: Numbers, chance: float) -> float:
@@ -113,7 +114,7 @@ def _quantile(parts: Numbers, sizes: Numbers, counts: Numbers, chance: float) ->
     if (width := np.ptp(rates)) < _ROUNDING:
         return float(rates[0])
     ends = rates.min() - width * 1e-6, rates.max() + width * 1e-6
-    return float(brentq(lambda gain: _z_below_zero(parts - gain * sizes, counts) - wanted, *ends, xtol=width * 1e-12))
+    return float(brentq(lambda gain: _z_below_zero(parts - gain * sizes, counts) - wanted, *ends, xtol=width * 1e-11))
 
 
 def _z_below_zero(values: Numbers, counts: Numbers) -> float:

@@ -72,6 +72,11 @@ class Pairs:
         )
 
     @property
+    def loses_no_row(self) -> bool:
+        name = self.metric_name
+        return all(a.scores[name] >= b.scores[name] for a, b in zip(self.candidate, self.rival, strict=True))
+
+    @property
     def groups(self) -> int:
         return len({row.group for row in self.candidate})
 

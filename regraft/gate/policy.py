@@ -20,8 +20,10 @@ _HEADLINES = {
     "rejected": "Not promoted",
     "unchanged": "Nothing new",
 }
-_SLACK = 0.5
+_SLACK = 0.4
 """In standard errors. With none, a champion that was lucky on the held-out rows stays for too long."""
+_CLEAR_LEAD = 0.01
+"""A score that is higher by less, with lower probabilities, is too often luck."""
 _NEGLIGIBLE_LOSS = 0.005
 """For each token. Two models that are both nearly certain of every answer differ by less, however reliably."""
 
@@ -130,7 +132,8 @@ def _keeps_up(pairs: Pairs, interval: Interval, min_gain: float) -> bool:
     if interval.high < min(min_gain, 0):
         return False
     if chances := pairs.probability_gains:
-        return pairs.gains.reaches(min_gain, 0) or chances.reaches(min_gain, _SLACK)
+        lead = 0 if pairs.loses_no_row else _CLEAR_LEAD
+        return chances.reaches(min_gain, _SLACK) or pairs.gains.reaches(min_gain + lead, 0)
     return pairs.gains.reaches(min_gain, _SLACK)
 
 

@@ -17,6 +17,7 @@ from regraft.runs.run import Run
 from regraft.system import folders
 from regraft.system.lease import leased
 from regraft.system.remote_storage import Remote, discard_folder, get_folder, put_folder
+from regraft.system.silence import watched
 from regraft.training.checkpoints import latest_checkpoint
 
 log = logging.getLogger(__name__)
@@ -96,7 +97,11 @@ class Mirror:
             yield
         finally:
             self._stopping.set()
-            self._thread.join()
+            try:
+                with watched("The last upload to storage"):
+                    self._thread.join()
+            except TransientError as error:
+                log.warning("%s", error)
 
     def shed(self) -> None:
         """After the decision only the last checkpoint is of use: with it, a new comparison needs no training."""
@@ -165,13 +170,15 @@ def mirrored(run: Run) -> Iterator[Mirror | None]:
         with mirror.running():
             yield mirror
         try:
-            mirror.shed()
+            with watched("Thinning out the mirror"):
+                mirror.shed()
         except RegraftError as error:
             log.warning("The run is done, but its mirror was not thinned out. %s", error)
 
 
 def _patiently(work: Callable[[], T]) -> T:
-    """Opening the mirror is no task, so Prefect would not try it again."""
+    """Opening the mirror is no task, so Prefect would not try it again, and nothing else would watch it."""
+    work = watched("Opening the mirror")(work)
     for _ in range(_OPENING_RETRIES):
         try:
             return work()

@@ -20,6 +20,7 @@ from regraft.system import folders
 from regraft.system.folders import home, if_cache_is_idle
 from regraft.system.lease import may_be_held
 from regraft.system.remote_storage import Remote
+from regraft.system.silence import limiting_silence, watched
 from regraft.tracking import is_blank
 
 log = logging.getLogger(__name__)
@@ -107,7 +108,8 @@ def apply_retention(config: Config) -> None:
             cleanup.trim_runs(_runs_by_name()[config.name][config.keep_runs :], config.name)
             cleanup.clear_cache(CACHE_DAYS)
             if config.storage:
-                _thin_out_storage(Remote.open(config.storage, "storage"), config.name, config.keep_runs)
+                with limiting_silence(config.train.stall_minutes), watched("Thinning out storage"):
+                    _thin_out_storage(Remote.open(config.storage, "storage"), config.name, config.keep_runs)
     except (RegraftError, OSError) as error:
         log.warning("Old runs' files were not all deleted: %s", error)
     if cleanup.freed:

@@ -17,6 +17,7 @@ from typing import Protocol
 
 from regraft.errors import RegraftError
 from regraft.system.remote_storage import Remote
+from regraft.system.silence import still_working
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ def hold_lease(claims: Claims, what: str) -> Iterator[Lease]:
             finally:
                 with suppress(RegraftError):  # A claim that stays behind expires.
                     claims.delete(lease.name)
+        still_working()  # The holder has its own limit on silence.
         time.sleep(random.SystemRandom().uniform(0, LEASE_SECONDS / 60))  # Seeded workers must not pause in step.
 
 

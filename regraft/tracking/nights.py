@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
+from pydantic import AwareDatetime
+
 from regraft.errors import RegraftError
 from regraft.records import Record, StoredRecord
 from regraft.tracking import is_blank
@@ -36,7 +38,7 @@ class Night(StoredRecord):
 
 class Schedule(StoredRecord):
     noted: datetime
-    due: datetime
+    due: AwareDatetime
     """If no night has begun by then, the model has gone quiet."""
 
 

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import fsspec
@@ -5,6 +6,7 @@ import pytest
 
 from regraft import InputError
 from regraft.config.schema.training import DataConfig
+from regraft.data.readers import rows_of
 from regraft.data.sources import DataFiles, find_files
 from regraft.errors import TransientError
 
@@ -13,13 +15,13 @@ from tiny import write_jsonl
 
 
 def contents(sources, side="train"):
-    return [file.path.read_text().strip() for file in find_files(sources, side)]
+    return [next(rows_of(file)).fields["name"] for file in find_files(sources, side)]
 
 
 def lay_out(folder, *names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(name)
+        (folder / name).write_text(json.dumps({"name": name}) if ".json" in name else f"name\n{name}\n")
     return folder
 
 

@@ -109,7 +109,8 @@ def test_one_command_trains_merges_evaluates_and_tracks_without_leaking_a_secret
     ] == []
 
 
-def test_only_what_is_stale_is_done_again(retrain, mlflow):
+def test_only_what_is_stale_is_done_again(retrain, mlflow, config_file):
+    config_file.write_text(config_file.read_text() + "gate: {min_gain: 9}\n")
     first = retrain()
     folder = Path(first["run_dir"])
     assert redone(first) == TASKS
@@ -151,7 +152,7 @@ def test_the_champion_changes_only_for_a_better_model_and_a_rollback_holds(retra
     monkeypatch.setenv("REGRAFT_HOME", "another-machine")
     worse, decision = gate(colours(known=1))
     assert (decision, worse["metrics"]["champion"]) == (("rejected", False, None, "1"), first["metrics"]["candidate"])
-    assert worse["gate"]["reason"].startswith("The candidate is worse than version 1")
+    assert worse["gate"]["comparison"].startswith("The candidate is worse than version 1")
     better, decision = gate(colours(known=3))
     assert decision == ("promoted", True, 2, "2")
     assert 0 < better["gate"]["gain_low"] < better["gate"]["gain"] == pytest.approx(1 / 3)
@@ -214,10 +215,8 @@ def test_prefect_shows_each_task_and_retries_only_what_may_pass(retrain, monkeyp
             return {run.name: (run.run_count, run.state_name) for run in found}
 
         wait_until(lambda: task_runs().get("evaluate", (0, ""))[1] == "Failed")
-        expected = dict.fromkeys(
-            [*TASKS[:-1], "read_data", "find_nothing_new", "validate", "download_weights", "open_run", "find_champion"],
-            (1, "Completed"),
-        )
+        uncached = "read_data find_nothing_new validate download_weights compare_rows check_champion"
+        expected = dict.fromkeys([*TASKS[:-1], *uncached.split(), "open_run", "find_champion"], (1, "Completed"))
         assert task_runs() == expected | {"train": (2, "Completed"), "evaluate": (1, "Failed")}
     (tracked,) = mlflow().search_runs([mlflow().get_experiment_by_name("tiny").experiment_id])
     assert (tracked.info.status, tracked.info.run_name) == ("FAILED", flow_run.name)

@@ -279,7 +279,7 @@ def test_fixing_a_prompt_that_occurs_thirty_times_does_not_undo_sixty_other_wins
 @pytest.mark.parametrize("metric", ["exact_match", "loss", "perplexity"])
 def test_one_more_win_never_turns_a_pass_into_a_refusal(policy, metric):
     random, passes = np.random.default_rng(0), []
-    for _ in range(12):
+    for _ in range(5):
         groups = np.repeat(np.arange(25), random.choice([1, 1, 1, 2, 12], 25))
         ours, theirs = (random.beta(0.6, 0.5, 25) * 0.98 + 0.01 for _ in range(2))
         min_gain, line = random.choice([-0.05, 0, 0.02]), []

@@ -91,8 +91,8 @@ def test_the_cache_goes_by_its_last_use_and_never_while_a_command_has_it(plan, c
 
 
 def test_after_gc_a_base_stays_nothing_is_new_and_a_forced_run_trains_nothing(retrain, regraft):
-    parent = retrain()
-    settings = {"model.base": parent["merged_dir"]}
+    parent = retrain({"gate.min_gain": 9})
+    settings = {"model.base": parent["merged_dir"], "gate.min_gain": 9}
     child = retrain(settings)
     assert [kept["path"] for kept in regraft("gc", "--yes")["kept"]] == [parent["run_dir"]]
     again = retrain(settings)

@@ -37,12 +37,13 @@ def test_an_empty_disk_learns_from_mlflow_that_nothing_is_new(retrain, on_server
     assert [path.name for path in Path("home/cache").iterdir()] == ["rows"]  # nothing tokenised, and no model
 
 
-def test_a_refusal_stands_only_until_the_champion_changes(retrain, on_server, colours, regraft):
-    for known in (1, 3):
-        retrain(colours(known))
-    assert [ending(retrain(colours(known=2))) for _ in range(2)] == [(False, "rejected"), (True, "unchanged")]
+def test_a_refusal_stands_only_until_the_champion_changes(retrain, on_server, colours, regraft, base):
+    regraft("promote", base, f"--name={on_server}")
+    retrain(colours())
+    fewer = colours(known=2, gate__hold_suspicious=False)
+    assert [ending(retrain(fewer)) for _ in range(2)] == [(False, "rejected"), (True, "unchanged")]
     regraft("rollback", on_server)
-    assert ending(retrain(colours(known=2))) == (False, "promoted")
+    assert ending(retrain(fewer)) == (False, "promoted")
 
 
 def test_new_rows_add_up_over_the_nights_until_there_are_enough(retrain, on_server):
@@ -99,7 +100,7 @@ def test_a_promotion_is_announced_although_its_run_was_cut_off(retrain, colours,
         (True, True),
         *[(False, False)] * 2,
     ]
-    retrain(colours(known=1))
+    retrain(colours(known=1, gate__hold_suspicious=False))
     assert events == ["rejected", "failed", "promoted", "unchanged", "unchanged", "rejected"]
 
 

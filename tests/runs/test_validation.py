@@ -7,7 +7,7 @@ import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from regraft import InputError
-from regraft.data import sources
+from regraft.data import queries as sql
 
 from servers import serve_hub
 from tiny import parity_rows, write_jsonl
@@ -24,8 +24,8 @@ def test_each_query_runs_once(retrain, regraft, config_file, prefect_url, monkey
         "evaluate.sets.more.path": "limit 5 offset 25",
     }
     queries = {key: f"{{sql: select * from rows {limit}, url: 'sqlite:///rows.db'}}" for key, limit in limits.items()}
-    asked, run_query = [], sources.run_query
-    monkeypatch.setattr(sources, "run_query", lambda query, *more: (asked.append(query.sql), run_query(query, *more)))
+    asked, run_query = [], sql.run_query
+    monkeypatch.setattr(sql, "run_query", lambda query, *more: (asked.append(query.sql), run_query(query, *more)))
     if by_command:
         with temporary_settings({PREFECT_API_URL: prefect_url}):
             result = regraft("run", config_file, *(f"--{key}={query}" for key, query in queries.items()))
