@@ -96,5 +96,5 @@ def _retrain(inputs: RunInputs, debug_log: DebugLog) -> Result:
         while decision is None:  # until the champion stays the same throughout
             comparison = find_champion(run)
             evaluate(run, comparison)
-            decision = promote(run, comparison, tracker, inputs.review)
+            decision = promote(run, comparison, tracker, inputs)
         return record_result(run, inputs, decision, tracker)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from regraft.config import Config
 from regraft.evaluation.runner import ensure_evaluated
-from regraft.gate.holding import Review
 from regraft.gate.policy import Decision
 from regraft.lora.files import describe_loss, read_start
 from regraft.lora.jobs import PARAMETER_COUNTS, ParameterCounts, ensure_initial_adapter
@@ -13,7 +12,7 @@ from regraft.registry.promotion import Comparison, plan_comparison, promote_if_b
 from regraft.runs.mirror import Mirror
 from regraft.runs.result import Result
 from regraft.runs.run import Run, ensure_merged
-from regraft.runs.validation import take_over
+from regraft.runs.validation import RunInputs, take_over
 from regraft.search.sweep import SweepResult, conclude, select
 from regraft.search.sweep_plan import Sweep, plan_sweep
 from regraft.search.tune import TuneResult, tune
@@ -88,8 +87,8 @@ def evaluate(run: Run, comparison: Comparison) -> None:
 
 
 @regraft_task
-def promote(run: Run, comparison: Comparison, tracker: Tracker, review: Review) -> Decision | None:
-    decision = promote_if_better(run.candidate, comparison, tracker.run_id, review)
+def promote(run: Run, comparison: Comparison, tracker: Tracker, inputs: RunInputs) -> Decision | None:
+    decision = promote_if_better(run.candidate, comparison, tracker.run_id, inputs.current_review())
     if decision is None:
         log.info("The registry changed during the evaluation, so the candidate is compared again.")
     else:

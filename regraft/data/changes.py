@@ -14,6 +14,7 @@ from regraft.redaction import fingerprint, quoted
 
 _MOST_LISTED, _MOST_LABELS_LISTED = 5, 1000
 _LEAST_SHIFT_LISTED = 0.005
+_ROWS_TO_LEARN_A_LABEL = 20
 
 
 class Shift(Record):
@@ -88,7 +89,11 @@ class Difference:
         old, new = combined(old_keys, before.answers), combined(new_keys, now.answers)
         gone, came = np.flatnonzero(_unmatched(old, new)), np.flatnonzero(_unmatched(new, old))
         gone, came = gone[old_keys[gone].argsort(kind="stable")], came[new_keys[came].argsort(kind="stable")]
-        is_removed, is_added = _unmatched(old_keys[gone], new_keys[came]), _unmatched(new_keys[came], old_keys[gone])
+        # An input that has many answers, such as "hello", says nothing about which row it is.
+        keys, answers = np.unique(old_keys[np.unique(old, return_index=True)[1]], return_counts=True)
+        is_vague = np.isin(old_keys[gone], keys[answers > 1])
+        is_removed = is_vague | _unmatched(old_keys[gone], new_keys[came])
+        is_added = _unmatched(new_keys[came], old_keys[gone][~is_vague])
         self.removed, self.added = gone[is_removed], np.sort(came[is_added])
         self.relabelled, self._relabelled_from = came[~is_added], gone[~is_removed]
 
@@ -99,6 +104,13 @@ class Difference:
     @cached_property
     def removed_labels(self) -> list[int]:
         return self._only_in(self.answers_before, self.answers_now)
+
+    @cached_property
+    def young_labels(self) -> set[int]:
+        """Those that the earlier night's model can hardly know: it had few or no rows of them, and tonight has many."""
+        trained, growth = count_answers(self.before.answers[~self.before.held_out]), len(self.now) / len(self.before)
+        counts = self.answers_now.items() if self.has_labels else ()
+        return {label for label, rows in counts if trained[label] < min(_ROWS_TO_LEARN_A_LABEL, rows / growth / 2)}
 
     def _only_in(self, ours: Counter[int], theirs: Counter[int]) -> list[int]:
         return [label for label, _ in ours.most_common() if label not in theirs] if self.has_labels else []

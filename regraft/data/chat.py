@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from regraft.data.rows import RowError
 from regraft.errors import InputError, first_line, suggest
+from regraft.redaction import quoted
 from regraft.system.encoding import read_text
 from regraft.system.folders import user_path
 
@@ -67,7 +68,7 @@ def _message(turn: dict[str, Any], number: int) -> Message:
     speaker = str(message.pop("from", None) or message.get("role", "")).lower()
     content = message.pop("value", message.get("content"))
     if speaker not in _ROLES:
-        raise RowError(f"message {number} has the unknown role '{speaker}'. {suggest(speaker, _ROLES)}")
+        raise RowError(f"message {number} has the unknown role {quoted(speaker)}. {suggest(speaker, _ROLES)}")
     if message.get("weight", 1) not in (0, 1):
         raise RowError(f"message {number} has the weight {message['weight']!r}. Use 0 (not trained) or 1")
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)

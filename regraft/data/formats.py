@@ -9,6 +9,7 @@ from regraft.config.schema.types import Task
 from regraft.data.chat import Message, is_trained, read_messages, read_tools
 from regraft.data.rows import PASSAGE, Cells, Fields, RowError, Template, as_text, with_plain_names
 from regraft.models.metadata import PromptFormat
+from regraft.redaction import quoted
 
 # Beside any other column, "text" is as likely the input of a labelled row as a document.
 _DOCUMENT_COLUMNS = {"text", PASSAGE, "id", "_id", "title", "url", "source", "date", "timestamp", "meta", "metadata"}
@@ -151,7 +152,7 @@ def _recognise(fields: Fields) -> str | None:
 
 
 def _unrecognised(fields: Fields, task: Task | None = None, section: str = "data") -> RowError:
-    columns = ", ".join(repr(name) for name in fields if name != PASSAGE) or "none"
+    columns = ", ".join(quoted(name) for name in fields if name != PASSAGE) or "none"
     return RowError(
         f"its columns ({columns}) are no known layout{f' for the task {task!r}' if task else ''}. Name the columns in "
         f'templates, as in {section}.prompt: "{{question}}\\n" and {section}.completion: "{{answer}}", '

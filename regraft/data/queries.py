@@ -12,6 +12,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 from regraft.config.schema.types import Query
 from regraft.data.readers import cell_text
 from regraft.errors import InputError, TransientError, first_line
+from regraft.redaction import may_quote
 from regraft.system.silence import in_background, still_working, watched
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,8 @@ def _run_once(query: Query, out: Path, key: str) -> None:
         except SQLAlchemyError as error:
             if isinstance(error, DBAPIError) and (error.connection_invalidated or is_busy(error.orig)):
                 raise _BusyError(f"{key}: the database is busy or away: {first_line(error)}. Run again.") from None
-            raise InputError(f"{key}: the query fails: {first_line(error)}. Write one SELECT statement.") from None
+            cause = first_line(error) if may_quote() else "'regraft check' shows why, since that may quote a cell"
+            raise InputError(f"{key}: the query fails: {cause}. Write one SELECT statement.") from None
 
 
 def is_busy(error: BaseException | None) -> bool:

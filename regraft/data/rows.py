@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from regraft.errors import InputError, suggest
+from regraft.redaction import may_quote
 
 Fields = dict[str, Any]
 PASSAGE = "regraft:passage"
@@ -132,7 +133,9 @@ def look_up(fields: Fields, column: str, key: str) -> Any:
         elif isinstance(value, list) and part.isdecimal() and int(part) < len(value):
             value = value[int(part)]
         else:
-            raise RowError(f"{key} needs the column '{column}', which this row lacks. {suggest(column, fields)}")
+            # In a file that has lost its header, the columns' names are a row's text.
+            remedy = suggest(column, fields) if may_quote() else "'regraft check' lists those that it has."
+            raise RowError(f"{key} needs the column '{column}', which this row lacks. {remedy}")
     return value
 
 

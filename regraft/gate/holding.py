@@ -1,6 +1,8 @@
 """Whether a night is held for a person: by what its data showed before training, and by the champion's score on it."""
 
 import math
+from collections import Counter
+from statistics import NormalDist
 from typing import Self
 
 import numpy as np
@@ -8,12 +10,11 @@ import numpy as np
 from regraft.data.changes import Changes, Shift
 from regraft.evaluation.metrics import BUILT_IN
 from regraft.evaluation.results import EvalFolder, Outcome, UsualScores, ratio
-from regraft.gate.suspicion import gap_in_errors
 from regraft.records import StoredRecord
 from regraft.redaction import fingerprint
 
 _FEWEST_ROWS, _STANDARD_ERRORS = 8, 3.5
-_TELLING_SCORE, _SCORE_LEFT = 0.3, 0.6
+_TELLING_SCORE, _SCORE_LEFT, _TELLING_LEAD_OVER_CHANCE = 0.3, 0.6, 0.2
 _TELLING_LEAD, _LEAD_LEFT = 0.05, 0.5
 
 
@@ -28,7 +29,7 @@ class Review(StoredRecord):
     new_rows: list[str] = []
     """The ids of those that are held out."""
     rows_with_new_labels: list[str] = []
-    """Likewise."""
+    """Likewise, and with labels that the champion had only a few rows of."""
     is_replaced: bool = False
     """Whether no row is as before."""
 
@@ -73,8 +74,12 @@ class _Collapse:
         return f"the champion's {name} collapsed from {score.before:.3g} to {score.now:.3g} on {len(rows):,} {what}"
 
     def _has_fallen(self, score: Shift, rows: list[Outcome]) -> bool:
-        gap = gap_in_errors(score, self._usual.rows, len({row.group for row in rows}))
-        return score.now < _SCORE_LEFT * score.before and gap >= _STANDARD_ERRORS
+        # With two labels, another project's rows leave the champion at chance, which is over half its score.
+        chance = max(Counter(row.reference for row in rows).values()) / len(rows) if self._is_replaced else 0
+        floor = chance if score.before - chance >= _TELLING_LEAD_OVER_CHANCE else 0
+        least = max(_SCORE_LEFT * score.before, floor + (score.before - floor) / 4)
+        groups = len({row.group for row in rows})
+        return score.now < least and _chance_of(score, self._usual.rows, groups) < NormalDist().cdf(-_STANDARD_ERRORS)
 
     def _has_lost_its_lead(self, loss: Shift, rows: list[Outcome]) -> bool:
         """Over the base. Rows that are merely harder are harder for both."""
@@ -92,6 +97,14 @@ class _Collapse:
         # A better template helps the base too, and is no collapse.
         is_worse = self._is_replaced or loss.now > loss.before + lead / 4
         return bool(is_worse and lead_now < min(_LEAD_LEFT * lead, lead - _STANDARD_ERRORS * error))
+
+
+def _chance_of(fall: Shift, rows_before: int, rows_now: int) -> float:
+    """By Fisher's exact test. On a dozen rows, a normal approximation is several times too sure."""
+    from scipy.stats import hypergeom  # It takes a second to import.
+
+    right_before, right_now = round(fall.before * rows_before), round(fall.now * rows_now)
+    return float(hypergeom.cdf(right_now, rows_before + rows_now, right_before + right_now, rows_now))
 
 
 def _is_a_share(name: str) -> bool:

@@ -14,7 +14,7 @@ from regraft.redaction import quoted
 Examples = Callable[[Iterable[int]], dict[int, tuple[str, str]]]
 """Takes positions among tonight's rows, and gives each one's file and line, and its input."""
 
-MOST_RELABELLED = MOST_LOST = 0.15
+_MOST_RELABELLED = _MOST_LOST = 0.15
 """As shares of the rows."""
 _SURGE, _DOMINANT = 0.25, 0.5
 _FEWEST_RELABELLED, _FEWEST_IN_A_FLOOD, _FEWEST_OF_A_LOST_LABEL, _FEWEST_FOR_LENGTHS = 10, 15, 8, 20
@@ -34,7 +34,7 @@ def find_suspicions(difference: Difference, examples: Examples, may_be_relabelle
 
 def is_mass_relabelling(difference: Difference) -> bool:
     count, rows = len(difference.relabelled), min(len(difference.before), len(difference.now))
-    return count >= MOST_RELABELLED * rows and (count >= _FEWEST_RELABELLED or count > max(5, rows / 2))
+    return count >= _MOST_RELABELLED * rows and (count >= _FEWEST_RELABELLED or count > max(5, rows / 2))
 
 
 def _mass_relabelling(difference: Difference, examples: Examples) -> str | None:
@@ -79,19 +79,19 @@ def _lost_labels(difference: Difference) -> str | None:
     unknown = sum(difference.answers_now[label] for label in difference.new_labels) / now
     if unknown >= _DOMINANT:  # Then even labels with few rows each are not missing by chance.
         lost = difference.removed_labels
-    if (share := sum(counts[label] for label in lost) / before) < MOST_LOST:
+    if (share := sum(counts[label] for label in lost) / before) < _MOST_LOST:
         return None
     instead = f", and {unknown:.0%} of the rows have new ones ({_some(difference.new_labels, difference)})"
     unrelated = "no row is as before, as if this were another project's data: " * (len(difference.added) == now)
     return (
         f"{unrelated}labels that had {share:.0%} of the rows are gone ({_some(lost, difference)})"
-        f"{instead if unknown >= MOST_LOST else ''}"
+        f"{instead if unknown >= _MOST_LOST else ''}"
     )
 
 
 def _empty_answers(difference: Difference) -> str | None:
     share = difference.empty_answers
-    if share and _has_risen(share, len(difference.before), len(difference.now), MOST_LOST):
+    if share and _has_risen(share, len(difference.before), len(difference.now), _MOST_LOST):
         return f"the share of empty answers went {_from_to(share)}"
     return None
 
@@ -106,14 +106,9 @@ def _lengths(difference: Difference) -> Iterator[str]:
 
 
 def _has_risen(share: Shift, rows_before: int, rows_now: int, least: float) -> bool:
-    return share.now - share.before >= least and gap_in_errors(share, rows_before, rows_now) >= _STANDARD_ERRORS
-
-
-def gap_in_errors(share: Shift, rows_before: int, rows_now: int) -> float:
-    """In standard errors. For the mean of any scores from 0 to 1, it errs on the small side."""
     pooled = (share.before * rows_before + share.now * rows_now) / (rows_before + rows_now)
     error = math.sqrt(pooled * (1 - pooled) * (1 / rows_before + 1 / rows_now))
-    return abs(share.now - share.before) / error if error else 0.0
+    return share.now - share.before >= max(least, _STANDARD_ERRORS * error)
 
 
 def _differ(ours: np.ndarray, theirs: np.ndarray, examples: Examples) -> bool:

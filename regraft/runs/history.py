@@ -21,6 +21,7 @@ from regraft.gate.holding import Review
 from regraft.gate.suspicion import find_suspicions, is_mass_relabelling
 from regraft.registry.client import Registry
 from regraft.registry.transfer import scores_at_promotion
+from regraft.registry.versions import CHAMPION
 from regraft.runs.skip_check import ROW_IDS
 from regraft.tracking.tracker import Tracker, latest_trusted_run, read_artifact
 
@@ -54,7 +55,13 @@ class History:
     def __init__(self, name: str, tonight: Callable[[], Snapshot]) -> None:
         """Tonight's snapshot is taken only if there is something to compare it with."""
         self._state, self._trusted, self._tonight = Registry(name).read(), latest_trusted_run(name), tonight
+        self._name = name
         self._rows_of = cache(lambda run_id: _read_rows(run_id, tonight) if run_id else _PastRows(None))
+
+    def is_outdated(self) -> bool:
+        """Whether a person or another run has since changed what tonight is to be compared with."""
+        now = Registry(self._name).read()
+        return (now.aliases.get(CHAMPION), now.accepted) != (self._state.aliases.get(CHAMPION), self._state.accepted)
 
     @cached_property
     def _champions(self) -> _PastRows:
@@ -109,7 +116,7 @@ def review_rows(tonight: Tonight, baseline: Snapshot, last_night: Snapshot | Non
     difference = Difference(baseline, tonight.snapshot)
     # Against an old champion, a few corrections each night add up.
     is_gradual = bool(last_night and not is_mass_relabelling(Difference(last_night, tonight.snapshot)))
-    added, new_labels = tonight.snapshot.rows[difference.added], set(difference.new_labels)
+    added, new_labels = tonight.snapshot.rows[difference.added], difference.young_labels
     unknowable = (row for row, answer in (tonight.held_out_answers() if new_labels else ()) if answer in new_labels)
     return Review(
         suspicions=find_suspicions(difference, tonight.examples, may_be_relabelled=is_gradual),

@@ -113,6 +113,13 @@ class RunInputs:
     def review(self) -> Review:
         return self._history.review(self.tonight)
 
+    def current_review(self) -> Review:
+        """Made again if, say, a held night was accepted while this one trained."""
+        if not self.resume_point and self._history.is_outdated():
+            del self._history
+            self.review = self._history.review(self.tonight)
+        return self.review
+
     @property
     def tonight(self) -> Tonight:
         from regraft.runs.history import Tonight

@@ -11,7 +11,6 @@ import json
 import logging
 import os
 import pkgutil
-import signal
 import sys
 import threading
 import time
@@ -30,9 +29,9 @@ from regraft.errors import (
     is_out_of_memory,
 )
 from regraft.system.environment import overridden
-from regraft.system.silence import activity
+from regraft.system.silence import Activity
+from regraft.system.spawn import SHOW_STACK
 
-SHOW_STACK = signal.SIGUSR2
 # A child that has grown past this ends after its job, since only an exit returns memory for certain.
 _MOST_BYTES_KEPT = 2 * 2**30
 _SECONDS_BETWEEN_LOOKS = 1
@@ -63,11 +62,11 @@ def _open_channel() -> _Channel:
 
 def _report_activity(channel: _Channel) -> None:
     """So that the parent can tell a long job from one that hangs."""
-    before = None
+    activity = Activity()
     with suppress(OSError):  # The parent has gone.
         while True:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
-            if before != (before := activity(sys._current_frames().get(threading.main_thread().ident or 0))):
+            if activity.has_moved(sys._current_frames().get(threading.main_thread().ident or 0)):
                 channel.send("active")
 
 

@@ -22,10 +22,9 @@ from typing import IO, Any, Protocol
 from regraft import errors
 from regraft.errors import CrashError, OutOfMemoryError, RegraftError, TransientError, is_allocation_failure
 from regraft.records import Record
-from regraft.system.child import SHOW_STACK
 from regraft.system.progress import progress
 from regraft.system.silence import silence_limit, still_working
-from regraft.system.spawn import Stoppable, spawn, stop
+from regraft.system.spawn import SHOW_STACK, Stoppable, spawn, stop
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 Message = dict[str, Any]

@@ -20,7 +20,7 @@ from regraft.errors import TransientError
 
 T = TypeVar("T")
 _MOST_SECONDS_BETWEEN_LOOKS = 20
-_MEGABYTE = 2**20
+_BYTES_A_SECOND = 50_000
 _limit: ContextVar[float | None] = ContextVar("silence_limit", default=None)
 silence_limit = _limit.get
 """In minutes. None outside a flow."""
@@ -45,13 +45,27 @@ def still_working(*_: object, **__: object) -> None:
     _last_progress[0] = time.monotonic()
 
 
-def activity(frame: FrameType | None) -> object:
-    """A value that stays the same while the thread that is at `frame` hangs."""
-    moved = 0
+class Activity:
+    """Of one thread, from one look to the next."""
+
+    def __init__(self) -> None:
+        self._stack: object = None
+        self._bytes, self._time = 0, time.monotonic()
+
+    def has_moved(self, frame: FrameType | None) -> bool:
+        """A little reading and writing is no sign: heartbeats do some, and so does this very look."""
+        stack = [(one.f_code, one.f_lasti) for one, _ in traceback.walk_stack(frame)] if frame else []
+        moved, now = _bytes_moved(), time.monotonic()
+        has_moved = stack != self._stack or moved - self._bytes > _BYTES_A_SECOND * max(1, now - self._time)
+        self._stack, self._bytes, self._time = stack, moved, now
+        return has_moved
+
+
+def _bytes_moved() -> int:
     with suppress(psutil.Error, OSError, AttributeError):  # Some sandboxes hide the counters.
         counters = psutil.Process().io_counters()
-        moved = counters.read_chars + counters.write_chars + counters.read_bytes
-    return [(one.f_code, one.f_lasti) for one, _ in traceback.walk_stack(frame)] if frame else [], moved // _MEGABYTE
+        return int(counters.read_chars + counters.write_chars + counters.read_bytes)
+    return 0
 
 
 @contextmanager
@@ -63,11 +77,10 @@ def watched(title: str, may_loop: bool = False) -> Iterator[None]:
     if not (minutes := silence_limit()) or threading.current_thread() is not threading.main_thread():
         yield
         return
-    before: object = None
+    activity = Activity()
 
     def look(_: int, frame: FrameType | None) -> None:
-        nonlocal before
-        if not may_loop and before != (before := activity(frame)):
+        if not may_loop and activity.has_moved(frame):
             still_working()
         if time.monotonic() - _last_progress[0] > 60 * minutes:
             raise _Silent

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+SHOW_STACK = signal.SIGUSR2
 _PR_SET_PDEATHSIG = 1
 
 

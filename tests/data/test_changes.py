@@ -12,6 +12,7 @@ from regraft.data.changes import Difference, untrained_labels
 from regraft.data.rows import normalised
 from regraft.data.snapshot import Snapshot, remembered_sides
 from regraft.data.sources import DataFiles
+from regraft.redaction import quoting
 
 from exports import relabelled, tickets, tonight
 from tiny import chat
@@ -85,7 +86,7 @@ def test_a_row_without_an_id_is_refused(cell, message):
         tonight([*tickets(1), {"text": "a", "label": "b"} | cell], data__id="id")
 
 
-def test_an_input_with_several_answers_counts_each():
+def test_a_repeated_input_counts_each_time_and_is_relabelled_only_if_it_had_one_answer():
     def rows(answers):
         return [{"text": "hello", "label": answer} for answer in answers]
 
@@ -93,8 +94,9 @@ def test_an_input_with_several_answers_counts_each():
         (0, 0, 0),
         (1, 0, 0),
         (0, 1, 0),
-        (0, 0, 1),
+        (1, 1, 0),
     ]
+    assert counts(changes(rows("aaa"), rows("abb"))) == (0, 0, 2)
 
 
 @pytest.mark.parametrize(
@@ -153,3 +155,9 @@ def test_files_of_a_folder_that_have_no_rows_are_skipped_with_a_note(caplog):
     Path("days/4.csv").write_text("text,label\na,b\n")
     assert [file.path.name for file in DataFiles(DataConfig(train="days")).train] == ["4.csv"]
     assert "Files without rows are skipped (3, first: " in caplog.text
+
+
+def test_without_log_text_a_lost_header_does_not_put_a_row_into_the_message():
+    with quoting(False), pytest.raises(InputError, match="needs the column") as caught:
+        tonight([{"my secret": "a", "billing": "b"}])
+    assert "secret" not in str(caught.value)

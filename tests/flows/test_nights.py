@@ -15,7 +15,7 @@ from regraft.cli.main import main
 from regraft.evaluation.results import EvalFolder
 from regraft.registry.client import Registry
 from regraft.runs.validation import RunInputs
-from regraft.tasks import records
+from regraft.tasks import model, records
 from regraft.tracking import nights
 
 from tiny import colour_rows, write_jsonl
@@ -95,6 +95,15 @@ def test_a_new_taxonomy_costs_one_command(night, regraft, check, wins):
     assert regraft("accept", "tiny")["version"] == 1 + wins
     assert (ending(night(renamed(90), **settings)), check(0)["challenger"]) == (("unchanged", False), None)
     assert ending(night(renamed(96))) == ("promoted", False)
+
+
+def test_a_night_that_is_accepted_while_the_next_one_trains_stays_accepted(night, regraft, monkeypatch):
+    night(ROWS)
+    night(broken(ROWS))
+    merge = model.ensure_merged
+    monkeypatch.setattr(model, "ensure_merged", lambda run: regraft("accept", "tiny") and merge(run))
+    gate = night(broken(colour_rows(96)), train__max_steps=1)["gate"]
+    assert (gate["held"], gate["compared_with"]) == (False, 2)
 
 
 def test_holding_can_be_switched_off_and_after_a_rollback_a_winner_waits(night, regraft, check):

@@ -84,3 +84,22 @@ def test_a_score_collapses_on_all_rows_or_on_the_new_ones_unless_their_label_is_
 def test_a_loss_collapses_when_its_lead_over_the_base_is_gone(tmp_path, loss, base, is_replaced, has_collapsed):
     rows = [[outcome(n, loss_sum=own + n % 2 / 10, scores={"loss": own}) for n in range(30)] for own in (loss, base)]
     assert bool(collapse(tmp_path, {"loss": 1}, *rows, is_replaced=is_replaced)) == has_collapsed
+
+
+def test_a_label_that_the_champion_saw_twice_is_still_new_to_it():
+    before, now = (tonight(OLD + tickets(count, 1000, ["crypto"])) for count in (2, 100))
+    excused = review_rows(now, before.snapshot, None).rows_with_new_labels
+    assert len(excused) == now.snapshot.held_out[len(OLD) :].sum() > 0
+
+
+def test_other_rows_with_the_same_two_labels_leave_the_champion_at_chance(tmp_path):
+    def found(right):
+        rows = [outcome(n, reference="yn"[n % 2], scores={"exact_match": n < right}) for n in range(100)]
+        return collapse(tmp_path, {"exact_match": 0.8}, rows, is_replaced=True)
+
+    assert (found(52).endswith("from 0.8 to 0.52 on 100 held-out rows"), found(70)) == (True, "")
+
+
+def test_six_wrong_of_eleven_new_rows_can_be_chance(tmp_path):
+    rows = [outcome(n, scores={"exact_match": n >= 6}) for n in range(100)]
+    assert collapse(tmp_path, {"exact_match": 0.88}, rows, new_rows=[row.row_id for row in rows[:11]]) == ""

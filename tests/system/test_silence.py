@@ -16,7 +16,7 @@ from regraft.data.sources import find_files
 from regraft.errors import TransientError
 from regraft.evaluation.metrics import find_metric
 from regraft.system import remote_storage
-from regraft.system.silence import limiting_silence, watched
+from regraft.system.silence import Activity, limiting_silence, watched
 
 import acting
 from servers import serve_slowly
@@ -104,3 +104,10 @@ def test_a_download_may_outlast_the_limit_on_silence(monkeypatch):
         assert find_files(f"{url}/rows.jsonl", "train")[0].path.read_text().count("\n") == 8
     with serve_slowly([b"{}\n"] * 2, pause=2) as url, pytest.raises(TransientError, match="cannot be fetched"):
         find_files(f"{url}/rows.jsonl", "train")
+
+
+def test_looking_is_no_activity_but_reading_much_is():
+    activity = Activity()
+    assert sum(activity.has_moved(None) for _ in range(3000)) == 1
+    Path("large").write_bytes(bytes(10**7))
+    assert activity.has_moved(None)

@@ -132,9 +132,12 @@ class PairLayout:
         sample = self.read(fields)
         if isinstance(sample, ScoredPair):
             return Cells({"pair": "\n".join(sample.inputs)}, str(sample.score))
+        # A query may have many passages, so one with another passage is another row.
         if self._templates:
-            return Cells(self._templates[0].texts(fields), " ".join(self._templates[1].texts(fields).values()))
-        return Cells({"query": sample.query.words}, " ".join(sorted(one.words for one in sample.positives)))
+            query, positive = (template.texts(fields) for template in self._templates)
+            return Cells(query | positive, " ".join(positive.values()))
+        positives = " ".join(sorted(one.words for one in sample.positives))
+        return Cells({"query": sample.query.words, "positive": positives}, positives)
 
     def _main_texts(self, fields: Fields) -> tuple[str, list[str]]:
         if self._templates:
@@ -142,7 +145,7 @@ class PairLayout:
         query, positive = _first(fields, _QUERIES), _first(fields, _POSITIVES)
         if query is None or (positive is None and query not in _QUERIES[:2]):
             raise RowError(
-                f"its columns ({', '.join(map(repr, fields))}) are no known layout for an embedder. Call them query "
+                f"its columns ({', '.join(map(quoted, fields))}) are no known layout for an embedder. Call them query "
                 f'and positive, or name them as in {self._section}.prompt: "{{title}}" and '
                 f'{self._section}.completion: "{{body}}"'
             )
