@@ -130,7 +130,7 @@ class _Builder:
             return 0
         if not (cell := cell_of(row, self._id_column, "data.id").strip()):
             raise row.error(f"its '{self._id_column}' is empty. Give every row one, or remove data.id")
-        return text_hash(cell)
+        return text_hash(cell.removesuffix(".0"))  # as a data frame writes a whole number
 
     def finish(self, eval_fraction: float | None) -> Snapshot:
         rows = np.rec.fromarrays(np.frombuffer(self._rows, "=u8").reshape(-1, len(_ROW.names or ())).T, dtype=_ROW)

@@ -83,7 +83,7 @@ class Gains:
         parts, usual_size = kinds.real, float(self.sizes.mean())
         sizes, counts, total_failure = (
             np.append(kinds.imag, usual_size),
-            np.append(counts, 1).astype(float),
+            np.append(counts, 1),
             self.span * usual_size,
         )
 
@@ -106,7 +106,7 @@ def _caps(parts: Numbers, least_loss: float) -> list[float]:
     return [2 ** (step / _CAPS_IN_A_DOUBLING) for step in range(math.floor(ends[0]), math.ceil(ends[1]) + 1)]
 
 
-def _quantile(parts: Numbers, sizes: Numbers, counts: Numbers, chance: float) -> float:
+def _quantile(parts: Numbers, sizes: Numbers, counts: np.ndarray, chance: float) -> float:
     """Of the gain, when each group has a random weight from the exponential distribution."""
     from scipy.optimize import brentq  # Most commands need no SciPy.
 
@@ -117,7 +117,7 @@ def _quantile(parts: Numbers, sizes: Numbers, counts: Numbers, chance: float) ->
     return float(brentq(lambda gain: _z_below_zero(parts - gain * sizes, counts) - wanted, *ends, xtol=width * 1e-11))
 
 
-def _z_below_zero(values: Numbers, counts: Numbers) -> float:
+def _z_below_zero(values: Numbers, counts: np.ndarray) -> float:
     """The chance that their randomly weighted sum is negative, as a z-score: Barndorff-Nielsen's r*."""
     from scipy.optimize import brentq
 

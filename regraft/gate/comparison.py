@@ -14,6 +14,8 @@ from regraft.gate.bounds import Gains, Interval
 ONE_RIGHT_ANSWER = {"exact_match", "choice_accuracy", "macro_f1"}
 """The metrics under which an answer is right only if it is the reference."""
 _CREDIT_FOR_WORDS = {"token_f1", "rouge_l", "bleu", "chrf"}
+_STEP = 0.02
+"""For a slope, as a share of the sum. BLEU rounds its lengths down, and a tiny step would measure only that."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def _shares(metric: Metric, rows: list[Outcome]) -> tuple[Numbers, Numbers]:
     statistics = metric.statistics(rows)
     if metric.total is ratio:
         return statistics[:, 0], statistics[:, 1]
-    sums, steps = statistics.sum(axis=0), abs(statistics).sum(axis=0) * 1e-5
+    sums, steps = statistics.sum(axis=0), abs(statistics).sum(axis=0) * _STEP
     slopes = np.zeros(len(sums))
     for column in np.flatnonzero(steps):
         step = np.where(np.arange(len(sums)) == column, steps, 0)

@@ -74,7 +74,9 @@ def test_another_eval_fraction_is_a_new_split():
 
 
 def test_an_id_follows_a_row_whose_text_is_edited():
-    edited = [row | {"text": "Re: " + row["text"]} for row in relabelled(tickets(30), share=0.1)]
+    edited = [
+        row | {"id": float(row["id"]), "text": "Re: " + row["text"]} for row in relabelled(tickets(30), share=0.1)
+    ]
     assert [counts(changes(tickets(30), edited, own)) for own in ({"data__id": "id"}, {})] == [(0, 0, 3), (30, 30, 0)]
 
 

@@ -414,3 +414,21 @@ def test_a_lower_loss_does_not_promote_empty_or_endless_answers(tmp_path, rival,
         tmp_path, GateConfig(), **{"candidate": model(1, answer, cut_short), rival: model(2, "no", False)}
     )
     assert (found.passed, "empty or never end" in found.reason) == (passed, not passed)
+
+
+@pytest.mark.parametrize("metric", ["bleu", "chrf"])
+def test_the_bounds_of_a_corpus_metric_are_a_bootstraps_when_answers_differ_in_length(metric):
+    random = np.random.default_rng(0)
+    references = [[f"w{n}" for n in random.integers(99, size=random.integers(8, 16))] for _ in range(300)]
+
+    def model(kept):
+        said = [" ".join(word for word in words if random.random() < kept) for words in references]
+        return [outcome(n, reference=" ".join(references[n]), prediction=text) for n, text in enumerate(said)]
+
+    pairs = pair_rows(model(0.85), model(0.8), metric)
+    weights, found = random.exponential(size=(1000, 300)), verdict(pairs)
+    ours, theirs = (
+        pairs.metric.total(weights @ pairs.metric.statistics(rows)) for rows in (pairs.candidate, pairs.rival)
+    )
+    low, high = np.quantile(ours - theirs, [0.05, 0.95])
+    assert (found.gain_low, found.gain_high) == pytest.approx((low, high), abs=(high - low) / 6)
