@@ -46,7 +46,7 @@ def test_a_folder_gives_each_file_once_and_does_not_take_in_the_evaluation_file(
 def test_an_fsspec_url_is_read_afresh():
     store = fsspec.filesystem("memory")
     for text in ("one", "two"):
-        store.pipe("/bucket/a.csv", text.encode())
+        store.pipe("/bucket/a.csv", f"name\n{text}".encode())
         assert contents("memory://bucket") == [text]
 
 
@@ -55,7 +55,7 @@ def test_a_download_is_repeated_only_when_its_etag_changes():
 
     def respond(_, request):
         downloads.append(request.command)
-        return 200, served, served["ETag"].encode()
+        return 200, served, b"name\n" + served["ETag"].encode()
 
     with serve(respond) as url:
         assert contents(f"{url}/a.csv?sig=1") + contents(f"{url}/a.csv?sig=1") == ["1", "1"]

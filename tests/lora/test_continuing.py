@@ -33,6 +33,8 @@ from reference import (
 )
 from tiny import byte_tokenizer, parity_rows, save_base, write_jsonl
 
+LENIENT = {"gate.min_gain": -9, "evaluate.metrics": "loss"}
+"""After a few steps a model's answers may not end yet, so none are generated."""
 TOKENS = len(byte_tokenizer())
 ROWS = "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta"
 
@@ -300,7 +302,7 @@ def test_a_schedule_continues_the_champion_and_never_its_own_output(
     def night(rows, **more):
         monkeypatch.setenv("REGRAFT_HOME", str(tmp_path / f"worker-{len(list(tmp_path.glob('worker-*')))}"))
         write_jsonl(tmp_path / "train.jsonl", parity_rows(rows))
-        result = retrain({"lora.continue_from": champion, "train.max_steps": 4, "gate.min_gain": -9, **more})
+        result = retrain({"lora.continue_from": champion, "train.max_steps": 4, **LENIENT, **more})
         return result, (result["parents"]["continued"] or {}).get("title")
 
     first, parent = night(22, **{"model.new_tokens": "really"})
@@ -321,7 +323,7 @@ def test_a_schedule_continues_the_champion_and_never_its_own_output(
 def test_a_registered_stack_needs_nothing_else_and_a_withdrawn_parent_is_given_up(
     retrain, on_server, regraft, plan, base, caplog
 ):
-    champion, passing = f"models:/{on_server}@champion", {"gate.min_gain": -9, "train.max_steps": 3}
+    champion, passing = f"models:/{on_server}@champion", LENIENT | {"train.max_steps": 3}
     retrain(passing)
     random_adapter(base, "a", target_modules=["q_proj"])
     stacked = retrain({"lora.stack_on": ["a", champion], **passing})

@@ -297,7 +297,8 @@ def test_only_the_winner_is_evaluated_and_a_sweep_that_continues_its_champion_th
     assert (result["metric"], result["best"]["settings"]) == ("exact_match", {"train.lr": 0.01})
     assert (run["gate"]["outcome"], run["data"]["train_rows"]) == ("promoted", 48)
     assert [path.name for path in (tmp_path / "home" / "runs").glob("tiny-*")] == [Path(run["run_dir"]).name]
-    assert [past["run"] for past in regraft("status", "tiny")["latest_runs"]] == [Path(run["run_dir"]).name]
+    winner, failed = regraft("status", "tiny")["latest_runs"]
+    assert (winner["run"], "gone.csv" in failed["reason"]) == (Path(run["run_dir"]).name, True)
 
     monkeypatch.setattr("regraft.search.sweep.ensure_trained", None)
     repeated = flows.sweep([str(config_file)], settings)

@@ -64,7 +64,7 @@ def locked_table():
 def test_a_query_on_a_locked_table_is_ended(locked_table):
     with limiting_silence(SHORT), pytest.raises(TransientError, match=r"The query of data\.train made no progress"):
         queries.run_query(
-            Query(sql="SELECT * FROM items", url="sqlite:///shop.db?timeout=5"), Path("rows"), "data.train"
+            Query(sql="SELECT * FROM items", url="sqlite:///shop.db?timeout=5"), Path("rows").absolute(), "data.train"
         )
 
 
