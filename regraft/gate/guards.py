@@ -4,7 +4,7 @@ from collections import Counter
 from statistics import fmean
 
 from regraft.config.schema.evaluation import Guard, metric_name
-from regraft.evaluation.metrics import find_metric
+from regraft.evaluation.metrics import BUILT_IN, find_metric
 from regraft.evaluation.results import Outcome
 from regraft.gate.comparison import ONE_RIGHT_ANSWER, Pairs
 from regraft.records import Record
@@ -73,13 +73,19 @@ def check_commonest_answer(pairs: Pairs) -> GuardCheck | None:
 
 def check_answers_end(pairs: Pairs, champion_title: str | None) -> GuardCheck | None:
     """A loss is measured along the reference, so it cannot see that a model's own answers are empty or endless."""
-    if pairs.metric.needs != "loss" or not any("cut_short" in row.model_fields_set for row in pairs.candidate):
+    if pairs.metric.needs != "loss" or not _has_answers(pairs):
         return None
     ours, theirs = (fmean(map(_is_broken, rows)) for rows in (pairs.candidate, pairs.rival))
     if ours <= (theirs + _MOST_BROKEN_BEYOND_THE_CHAMPION if champion_title else _MOST_BROKEN_AT_FIRST):
         return None
     against = f", against {theirs:.0%} of those of {champion_title}" if champion_title else ""
     return _found(pairs, "broken_answers", False, f"{ours:.0%} of its answers are empty or never end{against}")
+
+
+def _has_answers(pairs: Pairs) -> bool:
+    """They are generated only if some metric needs them, as a user's own always does."""
+    names = pairs.candidate[0].scores if pairs.candidate else {}
+    return any(name not in BUILT_IN or BUILT_IN[name].needs == "answers" for name in names)
 
 
 def _is_broken(row: Outcome) -> bool:
@@ -92,7 +98,7 @@ def _is_broken(row: Outcome) -> bool:
 def check_recall(pairs: Pairs, max_drop: float | None) -> GuardCheck | None:
     """A rare label can be lost altogether while the score rises. Without `max_drop`, that is only mentioned."""
     field = "choice" if pairs.metric.needs == "choices" else "prediction"
-    if not any(field in row.model_fields_set and not row.ranking for row in pairs.candidate):
+    if field == "prediction" and not _has_answers(pairs):
         return None
     labels = [row.reference.strip() for row in pairs.candidate]
     rows, (ours, theirs) = Counter(labels), (_hits(labels, own, field) for own in (pairs.candidate, pairs.rival))

@@ -407,7 +407,10 @@ def test_a_lost_label_is_always_mentioned_and_blocks_if_there_is_a_limit(tmp_pat
 def test_a_lower_loss_does_not_promote_empty_or_endless_answers(tmp_path, rival, answer, cut_short, passed):
     def model(loss, prediction, cut_short):
         return [
-            outcome(n, loss_sum=loss, reference="yes", prediction=prediction, cut_short=cut_short) for n in range(20)
+            outcome(
+                n, loss_sum=loss, reference="yes", prediction=prediction, cut_short=cut_short, scores={"exact_match": 0}
+            )
+            for n in range(20)
         ]
 
     found = query_row(
@@ -432,3 +435,11 @@ def test_the_bounds_of_a_corpus_metric_are_a_bootstraps_when_answers_differ_in_l
     )
     low, high = np.quantile(ours - theirs, [0.05, 0.95])
     assert (found.gain_low, found.gain_high) == pytest.approx((low, high), abs=(high - low) / 6)
+
+
+def test_answers_that_were_never_generated_are_not_empty(tmp_path):
+    ours, theirs = (
+        [outcome(n, loss_sum=loss, reference="yes", cut_short=False, scores={"loss": loss}) for n in range(20)]
+        for loss in (1, 2)
+    )
+    assert query_row(tmp_path, GateConfig(), candidate=ours, base=theirs).passed
