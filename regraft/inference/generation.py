@@ -3,27 +3,19 @@
 Prompts are read as one pack, so a shared prefix is computed once, if that gives the logits of the model's own pass.
 """
 
-import inspect
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
-from typing import Any
 
-import numpy as np
 import torch
-from transformers import DynamicCache, GenerationConfig
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from regraft.data.stats import MOST_LABEL_TOKENS
 from regraft.data.tokenize import EMPTY, Example
 from regraft.forward import packing
-from regraft.forward.packing import build_prefix_tree
-from regraft.forward.paths import FastPath, ModelPath, Pack, PlainPath, taking_packs
+from regraft.forward.paths import FastPath, ModelPath, PlainPath
 from regraft.forward.startup_check import (
     TOLERANCES,
     changes_logits,
@@ -31,20 +23,16 @@ from regraft.forward.startup_check import (
     packing_fallback_reason,
     rows_to_compare,
 )
+from regraft.inference.batching import CACHE, Batch, Draft, prefill
 from regraft.inference.loading import FORWARD_TOKENS, LoadedModel, within_memory
 from regraft.inference.prediction import Prediction, PredictionJob, Predictions, PromptBuilder
+from regraft.inference.streaming import Sampling
 from regraft.models.loading import Model, max_positions
-from regraft.models.metadata import PromptFormat
-from regraft.models.multimodal import language_model
 from regraft.system.jobs import ProgressEvent
 
 log = logging.getLogger(__name__)
 
 _BATCH_TOKENS = {"cpu": 8192, "cuda": 32_768}
-# Dropping rows copies the cache, so it waits until this share of the batch has finished.
-_FINISHED_SHARE = 0.2
-# transformers renamed it between the versions that are supported.
-CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
 
 @dataclass(frozen=True)
@@ -61,8 +49,6 @@ def generate(
 ) -> Iterator[dict[int, Answer]]:
     """Yields each batch's answers by the position of their prompts. A repeated prompt is answered once."""
     model = path.model
-    # The model's own settings could add sampling or a repetition penalty, even when asked for greedy search.
-    model.generation_config = GenerationConfig(do_sample=False, eos_token_id=stop_ids, pad_token_id=stop_ids[0])
     positions = defaultdict(list)
     for position, prompt in enumerate(prompts):
         positions[tuple(prompt)].append(position)
@@ -110,84 +96,11 @@ def _by_allowance(
 def _generate_batch(
     path: ModelPath, allowance: int, stop_ids: list[int], prompts: list[tuple[int, ...]]
 ) -> list[Answer]:
-    batch = _Batch(path.model, prompts, stop_ids, prefill(path.model, prompts) if isinstance(path, FastPath) else None)
-    answers: dict[int, Answer] = {}
-    while batch.rows:
-        batch.advance(allowance)
-        answers |= batch.drop_finished(allowance)
-    return [answers[row] for row in range(len(prompts))]
-
-
-class _Batch:
-    """Calls `generate` again and again, each time on the rows that are still writing and their part of its cache."""
-
-    def __init__(self, model: Model, prompts: list[tuple[int, ...]], stop_ids: list[int], cache: Any) -> None:
-        self._model, self._stop_ids, self._width = model, stop_ids, max(map(len, prompts))
-        tensor = partial(torch.tensor, device=model.device)
-        self._ids = tensor([[stop_ids[0]] * (self._width - len(prompt)) + [*prompt] for prompt in prompts])
-        self._mask = tensor([[0] * (self._width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        self._stops = tensor(stop_ids)
-        self._cache = cache
-        self._can_pause = CACHE in inspect.signature(model.forward).parameters
-        self.rows = list(range(len(prompts)))
-
-    def advance(self, allowance: int) -> None:
-        written = self._ids.shape[1] - self._width
-        if hasattr(self._model.base_model, "rope_deltas"):  # Qwen-VL keeps an offset for each row of its last call.
-            self._model.base_model.rope_deltas = None
-        output = self._model.generate(
-            input_ids=self._ids,
-            attention_mask=torch.nn.functional.pad(self._mask, (0, written), value=1),
-            max_new_tokens=allowance - written,
-            stopping_criteria=[self._should_pause] if self._can_pause else [],
-            return_dict_in_generate=True,
-            **({} if self._cache is None else {CACHE: self._cache}),
-        )
-        # Without a cache the prompts are read again, so that happens only once.
-        self._can_pause &= _can_go_on_from(output.get(CACHE))
-        self._ids, self._cache = output.sequences, output[CACHE] if self._can_pause else None
-
-    def drop_finished(self, allowance: int) -> dict[int, Answer]:
-        finished, kept = {}, []
-        for place, (row, written) in enumerate(zip(self.rows, self._ids[:, self._width :].tolist(), strict=True)):
-            ids = list(takewhile(lambda token: token not in self._stop_ids, written))
-            if len(ids) < len(written) or len(ids) >= allowance:
-                ending = written[len(ids)] if len(ids) < len(written) else None
-                finished[row] = Answer(ids, cut_short=ending is None, ending=ending)
-            else:
-                kept.append(place)
-        self.rows, self._ids, self._mask = [self.rows[place] for place in kept], self._ids[kept], self._mask[kept]
-        if kept and self._cache is not None:
-            self._cache.reorder_cache(torch.tensor(kept))
-        return finished
-
-    def _should_pause(self, ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        # A finished row is padded with an EOS token, so its last token tells.
-        return (torch.isin(ids[:, -1], self._stops).float().mean() >= _FINISHED_SHARE).expand(len(ids))
-
-
-def _can_go_on_from(cache: Any) -> bool:
-    """Only from plain attention's: `generate` cannot resume from a recurrent state."""
-    plain = DynamicLayer, DynamicSlidingWindowLayer
-    return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)
-
-
-@torch.no_grad()
-def prefill(model: Model, prompts: Sequence[Sequence[int]]) -> Any:
-    """The cache of all but the last token of each prompt, padded on the left. None if there is nothing to read."""
-    tree, packed = build_prefix_tree([list(prompt[:-1]) for prompt in prompts]), DynamicCache()
-    if not len(tree):
-        return None
-    with taking_packs(model):
-        language_model(model)(**Pack.of(tree, model).to(model.device).inputs | {"use_cache": True, CACHE: packed})
-    width = max(map(len, tree.paths))
-    places = torch.from_numpy(np.stack([np.pad(path, (width - len(path), 0)) for path in tree.paths]))
-    padded = DynamicCache(config=model.config)
-    layers: list[Any] = packed.layers
-    for number, layer in enumerate(layers):
-        keys, values = (part[0][:, places].transpose(0, 1) for part in (layer.keys, layer.values))
-        padded.update(keys, values, number)
-    return padded
+    drafts = [Draft(list(prompt), Sampling(max_new_tokens=allowance)) for prompt in prompts]
+    batch = Batch(path.model, drafts, stop_ids, as_a_pack=isinstance(path, FastPath))
+    while batch.drafts:
+        batch.advance()
+    return [Answer(draft.ids, cut_short=draft.ending is None, ending=draft.ending) for draft in drafts]
 
 
 def choose_path(model: Model, rows: Sequence[list[int]]) -> ModelPath:
@@ -234,11 +147,8 @@ def _gap(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def answer_all(job: PredictionJob) -> Iterator[ProgressEvent]:
-    loaded, metadata = LoadedModel(job.eval_model), job.eval_model.metadata
-    untrained = PromptFormat(task="chat" if loaded.tokenizer.chat_template else "completion")
-    builder = PromptBuilder(
-        metadata.prompt_format if metadata else untrained, lambda asked: loaded.encoder(asked, max_length=2**62)
-    )
+    loaded = LoadedModel(job.eval_model)
+    builder = PromptBuilder(loaded.prompt_format, lambda asked: loaded.encoder(asked, max_length=2**62))
     prompts = [builder.prompt_ids(question.given, question.origin) for question in job.questions]
     found: dict[int, Prediction] = {}
     path = choose_path(loaded.model, prompts)

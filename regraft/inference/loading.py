@@ -78,8 +78,17 @@ class LoadedModel:
         adapter, name = self.eval_model.adapter, str(self.eval_model.folder)
         return without_peft(attach_whole_adapter(model, adapter, len(self.tokenizer), name)) if adapter else model
 
+    @property
+    def prompt_format(self) -> PromptFormat:
+        """Its own or, if regraft did not train it, the plainest."""
+        metadata, task = self.eval_model.metadata, "chat" if self.tokenizer.chat_template else "completion"
+        return metadata.prompt_format if metadata else PromptFormat(task=task)
+
     def encoder(self, prompt_format: PromptFormat, max_length: int) -> Encoder:
-        max_length = min(max_length, max_positions(self.model) or max_length)
+        return self.encoder_up_to(prompt_format, min(max_length, max_positions(self.model) or max_length))
+
+    def encoder_up_to(self, prompt_format: PromptFormat, max_length: int) -> Encoder:
+        """It needs no weights."""
         tokenization = self.eval_model.metadata.tokenization if self.eval_model.metadata else TOKENIZATION
         return Encoder(self.tokenizer, prompt_format, max_length, self.eval_model.new_tokens, tokenization)
 

@@ -95,6 +95,7 @@ class PromptBuilder:
         self._format = prompt_format
         source = (prompt_format.text or "{text}") if prompt_format.task == "text" else prompt_format.prompt
         self._template = Template(source or "{prompt}", "the model's prompt template")
+        self.columns = self._template.columns
         self.encoder = encoder_for(prompt_format.model_copy(update={"completion": _ANSWER}))
 
     def prompt_ids(self, given: str | Fields, origin: str) -> list[int]:

@@ -1,0 +1,177 @@
+"""The one generator: a batch of answers that rows leave as they finish, and that others can join."""
+
+import inspect
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import DynamicCache, GenerationConfig
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from regraft.forward.packing import build_prefix_tree
+from regraft.forward.paths import Pack, taking_packs
+from regraft.inference.streaming import Sampling
+from regraft.models.loading import Model
+from regraft.models.multimodal import language_model
+
+# Dropping rows copies the cache, so it waits until this share of the batch has finished.
+_FINISHED_SHARE = 0.2
+# transformers renamed it between the versions that are supported.
+CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+
+
+@dataclass(eq=False)
+class Draft:
+    """An answer while it is being written."""
+
+    prompt: list[int]
+    sampling: Sampling
+    on_token: Callable[[int], None] = lambda token: None
+    ids: list[int] = field(default_factory=list)
+    ending: int | None = None
+    """The EOS token, which is not among the ids."""
+    log_probability: float = 0.0
+    is_abandoned: bool = False
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.ids)
+
+    @property
+    def tokens_left(self) -> int:
+        has_ended = self.is_abandoned or self.ending is not None
+        return 0 if has_ended else self.sampling.max_new_tokens - len(self.ids)
+
+    def choose(self, logits: Tensor) -> int:
+        token = sample(logits, self.sampling, len(self.ids)) if self.sampling.temperature else int(logits.argmax())
+        if self.sampling.wants_probability:
+            self.log_probability += float(logits[token] - logits.logsumexp(0))
+        return token
+
+
+def sample(logits: Tensor, sampling: Sampling, step: int) -> int:
+    """The draw depends only on the seed and the step, and so not on the other rows of the batch."""
+    chances, tokens = (logits.double() / sampling.temperature).softmax(0), None
+    if sampling.top_p < 1:
+        chances, tokens = chances.sort(descending=True, stable=True)
+        chances = chances[: 1 + int((chances.cumsum(0) < sampling.top_p).sum())]
+    draw = random.Random(None if sampling.seed is None else f"{sampling.seed}/{step}").random()
+    sums = chances.cumsum(0)
+    place = int((sums[:-1] <= draw * sums[-1]).sum())
+    return place if tokens is None else int(tokens[place])
+
+
+class Batch:
+    """Calls `generate` again and again, each time on the rows that are still writing and their part of its cache.
+
+    Rows are padded on the left. A cache holds all but the last token of each.
+    """
+
+    def __init__(self, model: Model, drafts: Sequence[Draft], stop_ids: list[int], as_a_pack: bool = False) -> None:
+        # The model's own settings could add sampling or a repetition penalty, even when asked for greedy search.
+        model.generation_config = GenerationConfig(do_sample=False, eos_token_id=stop_ids, pad_token_id=stop_ids[0])
+        self._model, self._stop_ids, self.drafts = model, stop_ids, list(drafts)
+        self._cache = prefill(model, [draft.prompt + draft.ids for draft in drafts]) if as_a_pack else None
+        self._can_pause = CACHE in inspect.signature(model.forward).parameters
+
+    def advance(self, should_pause: Callable[[], bool] = lambda: False) -> None:
+        """Until a row has no tokens left, enough rows have finished, or `should_pause` says so."""
+        if hasattr(self._model.base_model, "rope_deltas"):  # Qwen-VL keeps an offset for each row of its last call.
+            self._model.base_model.rope_deltas = None
+        output = self._model.generate(
+            **self._inputs(),
+            max_new_tokens=max(1, min(draft.tokens_left for draft in self.drafts)),
+            logits_processor=[self._choose],
+            stopping_criteria=[partial(self._after_a_step, should_pause)],
+            return_dict_in_generate=True,
+            **({} if self._cache is None else {CACHE: self._cache}),
+        )
+        # Without a cache the prompts are read again, so such a model is not paused a second time.
+        self._can_pause &= _can_go_on_from(output.get(CACHE))
+        self._cache = output[CACHE] if self._can_pause else None
+        self._drop_finished()
+
+    def join(self, other: "Batch") -> None:
+        if self._cache is not None and other._cache is None:
+            other.advance(lambda: True)
+        if not other.drafts:
+            return
+        self.drafts += other.drafts
+        if self._cache is not None:
+            for ours, theirs in zip(self._fitted(self._cache), self._fitted(other._cache), strict=True):
+                ours.keys, ours.values = torch.cat([ours.keys, theirs.keys]), torch.cat([ours.values, theirs.values])
+
+    def _inputs(self) -> dict[str, Tensor]:
+        width, tensor = max(map(len, self.drafts)), partial(torch.tensor, device=self._model.device)
+        ids = [[self._stop_ids[0]] * (width - len(draft)) + draft.prompt + draft.ids for draft in self.drafts]
+        mask = [[0] * (width - len(draft)) + [1] * len(draft) for draft in self.drafts]
+        return {"input_ids": tensor(ids), "attention_mask": tensor(mask)}
+
+    def _choose(self, _: Tensor, logits: Tensor) -> Tensor:
+        """`generate` is greedy, so it takes the token that is put on top."""
+        for draft, own in zip(self.drafts, logits, strict=True):
+            if draft.tokens_left and (draft.sampling.temperature or draft.sampling.wants_probability):
+                own[draft.choose(own)] = torch.inf
+        return logits
+
+    def _after_a_step(self, should_pause: Callable[[], bool], ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        for draft, token in zip(self.drafts, ids[:, -1].tolist(), strict=True):
+            if not draft.tokens_left:
+                continue
+            if token in self._stop_ids:
+                draft.ending = token
+            else:
+                draft.ids.append(token)
+            draft.on_token(token)
+        finished = sum(not draft.tokens_left for draft in self.drafts) / len(self.drafts)
+        pauses = finished == 1 or (self._can_pause and (finished >= _FINISHED_SHARE or should_pause()))
+        return torch.full((len(ids),), pauses, device=ids.device)
+
+    def _drop_finished(self) -> None:
+        kept = [place for place, draft in enumerate(self.drafts) if draft.tokens_left]
+        has_shrunk, self.drafts = len(kept) < len(self.drafts), [self.drafts[place] for place in kept]
+        if kept and has_shrunk and self._cache is not None:
+            self._cache.reorder_cache(torch.tensor(kept))
+            self._fitted(self._cache)
+
+    def _fitted(self, cache: Any) -> list[Any]:
+        """The cache's layers, padded or cut on the left to this batch's width."""
+        width = max(map(len, self.drafts)) - 1
+        layers = [layer for layer in cache.layers if layer.get_seq_length()]
+        for layer in layers:
+            missing = (min(width, layer.sliding_window - 1) if layer.is_sliding else width) - layer.keys.shape[-2]
+            if missing:
+                layer.keys, layer.values = (pad(part, (0, 0, missing, 0)) for part in (layer.keys, layer.values))
+            if layer.is_sliding:
+                layer.cumulative_length = width
+        return layers
+
+
+def _can_go_on_from(cache: Any) -> bool:
+    """Only from plain attention's: `generate` cannot resume from a recurrent state."""
+    plain = DynamicLayer, DynamicSlidingWindowLayer
+    return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)
+
+
+@torch.no_grad()
+def prefill(model: Model, prompts: Sequence[Sequence[int]]) -> Any:
+    """The cache of all but the last token of each prompt, padded on the left. None if there is nothing to read."""
+    tree, packed = build_prefix_tree([list(prompt[:-1]) for prompt in prompts]), DynamicCache()
+    if not len(tree):
+        return None
+    with taking_packs(model):
+        language_model(model)(**Pack.of(tree, model).to(model.device).inputs | {"use_cache": True, CACHE: packed})
+    width = max(map(len, tree.paths))
+    places = torch.from_numpy(np.stack([np.pad(path, (width - len(path), 0)) for path in tree.paths]))
+    padded = DynamicCache(config=model.config)
+    layers: list[Any] = packed.layers
+    for number, layer in enumerate(layers):
+        keys, values = (part[0][:, places].transpose(0, 1) for part in (layer.keys, layer.values))
+        padded.update(keys, values, number)
+    return padded
