@@ -7,7 +7,7 @@ SIDE_BY_SIDE := --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 # Without bytecode, each process that a test starts would compile regraft again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick test-gpu test-kills test-services lint reference simulate
+.PHONY: install install-llama demo test test-quick test-gpu test-kills test-services lint reference simulate
 
 install: .venv/.installed
 
@@ -15,6 +15,10 @@ install: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# The tests that need llama.cpp are skipped without it.
+install-llama: install
+	test -d .venv/llama.cpp || micromamba create --quiet --yes --prefix $(CURDIR)/.venv/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
 
 demo: install
 	$(BIN)/regraft run configs/demo.yaml

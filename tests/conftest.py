@@ -32,6 +32,9 @@ for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "PREFECT_PROFILE"):
 # MLflow searches the whole path for each of these whenever it starts a run.
 sys.modules.update({name: None for name in ("pyspark", "dbruntime", "IPython") if not find_spec(name)})
 
+# `make install-llama` puts llama.cpp there.
+os.environ["PATH"] += f"{os.pathsep}{Path(sys.prefix, 'llama.cpp', 'bin')}"
+
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 MEMORY_DISK = Path("/dev/shm")
 SLOW_FIXTURES = {"prefect_url", "mlflow_server", "server", "nodes", "fresh_compiler", "finish", "shared_data"}
@@ -43,6 +46,7 @@ SLOWEST_FILES = [
     "bad_days",
     "launchers",
     "kills",
+    "server",
     "gpu_branch",
     "stored",
     "skip_check",

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.text import Text
 
 import regraft
-from regraft.cli import adapter, init_and_check, models, operations, registry, training
+from regraft.cli import adapter, init_and_check, models, operations, registry, serving, training
 from regraft.cli.adapter import TOOLS
 from regraft.cli.common import json_argument, loading_arguments
 from regraft.errors import InputError, RegraftError, explain_full_disk
@@ -26,7 +26,7 @@ from regraft.system.progress import console
 
 _OVERRIDES = "Any config key can be overridden, as in --train.lr=1e-4. Later files win, and overrides win over files."
 _Commands = dict[str, argparse.ArgumentParser]
-_GROUPS = init_and_check, training, models, adapter, registry, operations
+_GROUPS = init_and_check, training, models, serving, adapter, registry, operations
 COMMANDS = {command.name: command for group in _GROUPS for command in group.COMMANDS}
 _QUIET_LIBRARIES = {
     "MLFLOW_LOGGING_LEVEL": "ERROR",
@@ -88,7 +88,7 @@ def _parser() -> tuple[argparse.ArgumentParser, _Commands]:
         epilog = _OVERRIDES if takes_overrides else None
         command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         add_arguments(command)
-        if name not in ("ui", "adapter"):
+        if name not in ("ui", "serve", "adapter"):
             json_argument(command)
     return parser, dict(commands.choices) | _add_tools(commands.choices["adapter"])
 
@@ -155,7 +155,7 @@ class _ConsoleHandler(logging.Handler):
         text = redact(record.getMessage())
         if record.levelno < logging.WARNING:
             console.print(Text(text), soft_wrap=True)
-        elif text not in self._warnings:
+        elif text not in self._warnings or record.name.startswith("regraft.serving."):  # A server runs for months.
             self._warnings.add(text)
             console.print(Text.assemble(("Warning: ", "yellow"), text), soft_wrap=True)
 

@@ -1,5 +1,6 @@
 """`merge`, `evaluate`, `predict` and `export`: the commands that take any model."""
 
+import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -156,15 +157,24 @@ def _export_arguments(command: ArgumentParser) -> None:
     model_arguments(command)
     command.add_argument("--out", required=True, metavar="DIR_OR_URL", help="{version} in it becomes the version")
     command.add_argument("--adapter", action="store_true", help="only the adapter, for vLLM's LoRA serving")
+    command.add_argument(
+        "--format", type=str.lower, choices=["safetensors", "gguf"], help="gguf is for llama.cpp and Ollama"
+    )
+    command.add_argument("--quantize", metavar="TYPE", help="of a GGUF file, such as q8_0 or q4_k_m (default: none)")
 
 
 @using_cache()
 def export(arguments: Namespace) -> Output:
+    if arguments.adapter if arguments.format == "gguf" else arguments.quantize is not None:
+        raise InputError("--quantize goes only with --format gguf, and --adapter only without it. Remove one.")
     from regraft.serving.export import export as export_model
+    from regraft.serving.gguf.export import export_gguf
 
-    exported = export_model(
-        arguments.model, arguments.out, "adapter" if arguments.adapter else "model", loading_of(arguments)
-    )
+    model, out, loading = arguments.model, arguments.out, loading_of(arguments)
+    if arguments.format == "gguf":
+        exported = export_gguf(model, out, loading, arguments.quantize)
+    else:
+        exported = export_model(model, out, "adapter" if arguments.adapter else "model", loading)
     return Output(exported.content(), _show_export(exported.content()))
 
 
@@ -173,7 +183,22 @@ def _show_export(document: dict[str, Any]) -> list[RenderableType]:
     return [
         Text(f"Exported {'the adapter of ' if document['kind'] == 'adapter' else ''}{what} to {document['out']}."),
         Text(f"To serve it{', from a local copy' if '://' in document['out'] else ''}: {document['serve_command']}"),
+        *(_show_gguf(document) if document["kind"] == "gguf" else ()),
     ]
+
+
+def _show_gguf(document: dict[str, Any]) -> Iterator[RenderableType]:
+    yield Text(f"For Ollama: ollama create NAME --file {shlex.quote(document['out'] + '/Modelfile')}")
+    if not (scores := document.get("scores")):
+        yield Text("The file was not scored, which needs a working llama-server on the PATH.")
+    elif not scores["rows"]:
+        yield Text("llama.cpp loads the file. It was not scored, since no run's answers to held-out rows were found.")
+    else:
+        yield Text(
+            "llama.cpp gives the model's own answer on {same_answers:,} of {rows:,} held-out rows.".format(**scores)
+        )
+        changes = {name: scores["file"][name] - own for name, own in scores["model"].items()}
+        yield _table("metric", {"model": scores["model"], "file": scores["file"], "difference": changes})
 
 
 COMMANDS = [

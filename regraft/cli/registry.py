@@ -10,6 +10,7 @@ from rich.text import Text
 
 from regraft.cli.common import Command, Output, loading_of, model_arguments
 from regraft.config.loading import load_config_without_training
+from regraft.data.rows import as_text
 from regraft.redaction import harmless
 from regraft.system.folders import using_cache
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from regraft.registry.rollback import Change
 
 _WIDTH, _NIGHTS_SHOWN, _EVENTS_SHOWN, _WAITING_CHARACTERS = 80, 7, 3, 560
+_EXAMPLE_WIDTHS = {"input": 32, "served": 20, "shadow": 20}
 
 
 def _name_argument(command: ArgumentParser) -> None:
@@ -79,8 +81,19 @@ def _show_status(document: dict[str, Any]) -> list[RenderableType]:
     runs = [(run["time"], _ending(run), run["reason"] or run["run"]) for run in document["latest_runs"]]
     nights = [(night["time"], night["outcome"], night["reason"] or night["run"]) for night in document["nights"]]
     events = [(event["time"], _event(event), "") for event in reversed(document["history"][-_EVENTS_SHOWN:])]
-    shown += [*_section("Latest nights", (nights or runs)[:_NIGHTS_SHOWN]), *_section("Latest changes", events)]
+    shown += (shadowing := _show_shadowing(document["shadow"]) if document["shadow"] else [])
+    latest = (nights or runs)[: _NIGHTS_SHOWN - len(shadowing)]
+    shown += [*_section("Latest nights", latest), *_section("Latest changes", events)]
     return [*shown[:1], *([] if waiting else [Text("Nothing waits for a person.")]), *shown[1:]]
+
+
+def _show_shadowing(shadowing: dict[str, Any]) -> list[Text]:
+    summary = "{shadow} differs from {served} on {differ:,} of {compared:,} requests.".format(**shadowing)
+    examples = [
+        "  {}: {} -> {}".format(*(_shortened(as_text(one[key]), width) for key, width in _EXAMPLE_WIDTHS.items()))
+        for one in shadowing["examples"]
+    ]
+    return [Text(_shortened(f"Shadow: {summary}", _WIDTH)), *(Text(line, style="dim") for line in examples)]
 
 
 def _show_change(document: dict[str, Any]) -> list[RenderableType]:

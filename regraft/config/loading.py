@@ -24,7 +24,7 @@ from regraft.config.schema import Config
 from regraft.config.schema.embedding import SolvedExample
 from regraft.config.schema.evaluation import Guard
 from regraft.config.schema.training import PROMPT_KEYS
-from regraft.config.schema.types import NAME_RULE, Query, Section, Source, WeightedQuery
+from regraft.config.schema.types import NAME_RULE, Query, Section, Source, TracesSource, WeightedQuery
 from regraft.config.yaml_text import guess_types, map_text
 from regraft.errors import InputError, first_line, suggest
 from regraft.redaction import holds_secret, redact_tokens
@@ -34,7 +34,7 @@ from regraft.system.folders import user_path
 Files = Iterable[str | Path] | str | Path
 _WRONG_KEYS = ("missing", "extra_forbidden")
 _LIST_ITEMS: dict[Key, tuple[str, list[type[Section]]]] = {
-    ("data", "train"): ("source", [Source, WeightedQuery]),
+    ("data", "train"): ("source", [Source, WeightedQuery, TracesSource]),
     ("gate", "guards"): ("guard", [Guard]),
     ("embedding", "examples"): ("solved example", [SolvedExample]),
 }
@@ -135,6 +135,8 @@ def _key_of(error: ErrorDetails) -> Key:
 def _remedy(errors: list[ErrorDetails], setting: Setting) -> str:
     if keys.is_section(setting.key):
         return "It is a section: put keys under it."
+    if setting.key != ("data", "train") and any(error["loc"][-1] == "traces" for error in errors):
+        return "Traces are only for data.train, since the gate must not judge by the champion's own answers."
     kind, shapes = _LIST_ITEMS.get(setting.key, ("query", [Query]))
     known = dict.fromkeys(name for shape in shapes for name in shape.model_fields)
     for error in errors:

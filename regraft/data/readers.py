@@ -65,11 +65,13 @@ class DataFile:
     """As `data.encoding`."""
     split: KeptSplit | None = None
     header_line: int = 0
+    is_feedback: bool = False
+    """Such rows are never held out: an approved answer is the champion's own, and a corrected one its known error."""
 
     @property
     def content(self) -> list[str]:
         """For the key of whatever is made from its rows."""
-        stated = [self.encoding, self.split and self.split.digest, self.header_line]
+        stated = [self.encoding, self.split and self.split.digest, self.header_line, self.is_feedback]
         return [self.digest, self.suffix, _READING, *map(str, filter(None, stated))]
 
 
@@ -146,6 +148,11 @@ def _shallow(fields: Fields, origin: str) -> Row:
         if not (level := [item for item in inner if isinstance(item, dict | list)]):
             return Row(fields, origin)
     raise InputError(f"{origin}: a row may be nested {NESTING} levels deep, and this one is deeper. Remove it.")
+
+
+def joined_line(file: DataFile, row: Row) -> str:
+    """One of the file's rows, for a JOINED file that takes its place."""
+    return json.dumps([row.origin.removeprefix(f"{file.label} "), row.fields])
 
 
 def _read_joined(file: File) -> Iterator[Row]:

@@ -8,7 +8,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -156,6 +156,20 @@ class Template:
 
         return self._pattern.sub(fill, self._source)
 
+    def parse(self, text: str) -> Fields | None:
+        """The cells from which `render` gives this text, but for white space at its ends."""
+        names, fixed = [], [""]
+        for match, start, end in _spans(self._pattern, self._source):
+            fixed[-1] += self._source[start:end] + ("" if not match or match["column"] else match[0][0])
+            if match and match["column"]:
+                names.append(match["column"])
+                fixed.append("")
+        fixed[0], fixed[-1] = fixed[0].lstrip(), fixed[-1].rstrip()
+        cells = dict(zip(names, _between(text.strip(), fixed), strict=False))
+        unescaped = {name: json.loads(f'"{one}"') if is_json(f'"{one}"') else one for name, one in cells.items()}
+        attempts = (unescaped, cells) if len(cells) == len(self.columns) else ()
+        return next((one for one in attempts if self.render(one).strip() == text.strip()), None)
+
     def _json_writers(self) -> dict[int, Callable[[Any], str]]:
         """For each column that stands in a JSON object or array, by its place in the source."""
         places = [match.start() for match in self._pattern.finditer(self._source) if match["column"]]
@@ -170,6 +184,23 @@ class Template:
             place: _in_string if count % 2 else _as_items if before.rstrip().endswith("[") else _as_value
             for place, count, before in zip(inside, quotes, pieces[:-1], strict=False)
         }
+
+
+def _spans(pattern: re.Pattern[str], source: str) -> Iterator[tuple[re.Match[str] | None, int, int]]:
+    """Each match with the stretch before it, and then the rest."""
+    start = 0
+    for match in pattern.finditer(source):
+        yield match, start, match.start()
+        start = match.end()
+    yield None, start, len(source)
+
+
+def _between(text: str, fixed: list[str]) -> Iterator[str]:
+    rest = text.removeprefix(fixed[0]).removesuffix(fixed[-1])
+    for mark in fixed[1:-1]:
+        cell, _, rest = rest.partition(mark) if mark else ("", "", rest)
+        yield cell
+    yield rest
 
 
 def is_json(text: str) -> bool:

@@ -6,7 +6,7 @@ import glob
 import logging
 import re
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice
@@ -18,7 +18,7 @@ from fsspec.callbacks import Callback
 import regraft
 from regraft.config.schema.evaluation import SetConfig
 from regraft.config.schema.training import DataConfig
-from regraft.config.schema.types import Paths, Query, Source, Sources
+from regraft.config.schema.types import Paths, Query, Source, Sources, TracesSource
 from regraft.data import beir
 from regraft.data.readers import (
     JOINED,
@@ -90,6 +90,11 @@ class DataFiles:
         }
 
     @property
+    def as_exported(self) -> DataFiles:
+        """Before any row is added to them or left out."""
+        return self
+
+    @property
     def all_corpora(self) -> list[DataFile]:
         return corpus_files(self.corpus, self.train + self.held_out)
 
@@ -110,6 +115,11 @@ def _named_in(section: DataConfig | SetConfig) -> list[str]:
     return [column for template in section.all_templates for column in columns_in(template)]
 
 
+def listed(sources: Sources | Paths | None) -> list[Source | Query | TracesSource]:
+    items: Sequence[Any] = sources if isinstance(sources, list) else [sources] if sources else []
+    return [Source(path=source) if isinstance(source, str) else source for source in items]
+
+
 def find_files(
     sources: Sources | Paths | None,
     side: Side,
@@ -119,14 +129,14 @@ def find_files(
 ) -> list[DataFile]:
     """A file that several sources reach is read once, with the weight of the last. `key` is for messages.
 
-    `columns` are those that templates name, by which a table's header is told from a title.
+    `columns` are those that templates name, by which a table's header is told from a title. Traces are no
+    files, and `runs.current_rows` adds them.
     """
-    listed = sources if isinstance(sources, list) else [sources] if sources else []
-    weighted = [Source(path=source) if isinstance(source, str) else source for source in listed]
     key = key or f"data.{side}"
     files = (
         replace(file, entry=n)
-        for n, source in enumerate(weighted)
+        for n, source in enumerate(listed(sources))
+        if not isinstance(source, TracesSource)
         for file in _expand(source, side, key, encoding, columns)
     )
     if side == "corpus":

@@ -1,6 +1,5 @@
 """Decides which rows are held out (those of `data.eval`, a low hash, or the newest), and which validate a sweep."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +11,7 @@ from typing import Any, Protocol
 
 import regraft
 from regraft.config.schema.training import DataConfig
-from regraft.data.readers import JOINED, DataFile, rows_of, unchanged
+from regraft.data.readers import JOINED, DataFile, joined_line, rows_of, unchanged
 from regraft.data.rows import Cells, Fields, Row, RowError, as_text, look_up, short_hash
 from regraft.data.sources import DataFiles
 from regraft.data.store import EvalRow
@@ -61,9 +60,16 @@ def sided_rows(
 def sided_files(
     data: DataConfig, grouper: Grouper, train: list[DataFile], held_out: list[DataFile]
 ) -> Iterator[tuple[DataFile, Row, bool]]:
-    is_held_out = _holdout_test(data, grouper, train) if data.eval_fraction and not held_out else lambda row: False
+    own = [file for file in train if not file.is_feedback]
+    is_held_out = _holdout_test(data, grouper, own) if data.eval_fraction and not held_out else lambda row: False
+    taught = {grouper.group(row) for file in train if file.is_feedback for row in rows_of(file)}
+
+    def is_tested(row: Row) -> bool:
+        """Feedback is always trained on, and so takes its whole group along."""
+        return not (taught and grouper.group(row) in taught) and is_held_out(row)
+
     for file in train:
-        yield from ((file, row, is_held_out(row)) for row in rows_of(file))
+        yield from ((file, row, is_tested(row)) for row in rows_of(file))
     for file in held_out:
         yield from ((file, row, True) for row in rows_of(file))
 
@@ -174,7 +180,9 @@ def split_for_validation(
 
     @unchanged(train)
     def build(out: Path) -> None:
-        validates = _validation_test(data, grouper, (row for _, row in trainable()), fraction)
+        validates = _validation_test(
+            data, grouper, (row for file, row in trainable() if not file.is_feedback), fraction
+        )
         for file, pairs in groupby(trainable(), key=lambda pair: pair[0]):
             _write_sides(
                 file, (row for _, row in pairs), validates, [out / f"{side}-{train.index(file)}" for side in _SIDES]
@@ -203,8 +211,7 @@ def _validation_test(data: DataConfig, grouper: Grouper, rows: Iterator[Row], sh
 def _write_sides(file: DataFile, rows: Iterator[Row], validates: Callable[[Row], bool], paths: list[Path]) -> None:
     with paths[0].open("w", encoding="utf-8") as fit, paths[1].open("w", encoding="utf-8") as validation:
         for row in rows:
-            line = json.dumps([row.origin.removeprefix(f"{file.label} "), row.fields])
-            print(line, file=validation if validates(row) else fit)
+            print(joined_line(file, row), file=validation if not file.is_feedback and validates(row) else fit)
 
 
 def _files_of(side: str, train: list[DataFile], folder: Path) -> list[DataFile]:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from regraft.config import Config
     from regraft.config.schema.evaluation import SetConfig
     from regraft.config.schema.training import DataConfig
+    from regraft.data.feedback import Taught
     from regraft.data.readers import DataFile
     from regraft.data.row_ids import RowIds
     from regraft.data.rows import Fields, Row
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from regraft.models.metadata import ModelMetadata, PromptFormat
     from regraft.models.tokenizer import Tokenizer
     from regraft.runs.run import Run
+    from regraft.serving.responding import Hosting, Responder
     from regraft.system.jobs import ProgressEvent
     from regraft.training.distributed import World
     from regraft.training.launch import TrainJob
@@ -171,6 +173,8 @@ class Objective(ABC):
     """Otherwise a first model is compared with always giving the commonest answer."""
     adapter_files: ClassVar[tuple[str, ...]] = ()
     """Its own files in an adapter's folder."""
+    writes_tokens: ClassVar[bool] = False
+    """Then another engine can run it, and it can be exported as GGUF."""
     vllm_arguments: ClassVar[tuple[str, ...] | None] = ()
     """None if vLLM cannot serve it."""
     adapter_serving_obstacle: ClassVar[str | None] = None
@@ -213,6 +217,10 @@ class Objective(ABC):
     @abstractmethod
     def row_layout(self, config: Config, first_row: Row) -> Reading:
         """It says what a row's inputs and answer are, for the split and for comparing one night with another."""
+
+    @abstractmethod
+    def feedback_row(self, config: Config, like: Row | None, taught: Taught) -> Fields:
+        """`like` is one of the user's own rows, if there are any. A RowError says why it does not fit."""
 
     def layout_columns(self, has_templates: bool) -> str:
         """A regular expression for the columns, in lower case, that are read although no template names them."""
@@ -331,6 +339,10 @@ class Objective(ABC):
     @abstractmethod
     def predict(self, model: EvalModel, request: PredictRequest) -> tuple[dict[str, Any], list[str]]:
         """The document for `--json`, and the lines for a terminal."""
+
+    @abstractmethod
+    def responder(self, loaded: LoadedModel, hosting: Hosting) -> Responder:
+        """For `regraft serve`."""
 
     @abstractmethod
     def write_mlflow_flavor(self, model: Path, out: Path, trust_remote_code: bool) -> None:

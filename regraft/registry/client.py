@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
@@ -12,9 +13,10 @@ from mlflow.exceptions import MlflowException
 
 from regraft.errors import InputError, TransientError
 from regraft.records import Record
-from regraft.registry.versions import CHALLENGER, CHAMPION, Action, Event, Hold, RegistryState, Version
+from regraft.registry.versions import CHALLENGER, CHAMPION, ERASED_TAG, Action, Event, Hold, RegistryState, Version
 from regraft.system.environment import overridden
 from regraft.system.lease import LEASE_SECONDS, Lease, hold_lease
+from regraft.tracking.records import StoredText, quoting_tags
 from regraft.tracking.store import explained, open_client
 
 FORMAT_VERSION = 1
@@ -81,6 +83,25 @@ class Registry:
         claims = _LockTags(self._client, self.name)
         with hold_lease(claims, f"the model {self.name}") as lease, overridden(os.environ, in_time), explained():
             yield Editor(self._client, self.name, self._read_twice(), lease)
+
+    def mark_as_trained_on_erased_rows(self, number: int) -> None:
+        with explained():
+            self._client.set_model_version_tag(self.name, str(number), ERASED_TAG, f"{datetime.now(UTC):%Y-%m-%d}")
+
+    def stored_texts(self) -> list[StoredText]:
+        """Those that may quote the data."""
+        client, name = self._client, self.name
+        if not self.read().versions:
+            return []
+        with explained():
+            texts = quoting_tags(
+                name, client.get_registered_model(name).tags, partial(client.set_registered_model_tag, name)
+            )
+            for one in self._all_versions():
+                title, describe = f"version {one.version}", partial(client.update_model_version, name, one.version)
+                texts += quoting_tags(title, one.tags, partial(client.set_model_version_tag, name, one.version))
+                texts.append(StoredText(f"the description of {title}", one.description or "", explained()(describe)))
+        return texts
 
     def _read_twice(self) -> RegistryState:
         """The client's own retries are off, and a server may close an idle connection just as it is used."""

@@ -62,9 +62,11 @@ def _still_fit(name: str, resolved: Resolved) -> dict[str, Version | None]:
     by_identity = {(version.number, version.created): version for version in state.versions.values()}
     for address, identity in resolved.items():
         version = by_identity.get(identity) if identity else None
-        if identity and (not version or state.is_withdrawn(version)):
+        if identity and (not version or state.is_withdrawn(version) or version.has_learnt_erased_rows):
             log.warning(
-                "This training began from version %d, which is deleted or rolled back, so it begins anew.", identity[0]
+                "This training began from version %d, which is deleted or rolled back or has erased rows, "
+                "so it begins anew.",
+                identity[0],
             )
         else:
             fit[address] = version
@@ -82,6 +84,11 @@ def _parent(name: str, versions: dict[str, Version | None], base: Base) -> Paren
     version = versions.get(name)
     if name in versions and not version:
         log.warning("%s had no champion yet when this training began, so it starts fresh.", registered_name(name))
+        return None
+    if version and version.has_learnt_erased_rows:
+        if not name.endswith(f"@{CHAMPION}"):
+            raise InputError(f"{name} was trained on rows that are now erased, and would pass them on. Name another.")
+        log.warning("%s was trained on rows that are now erased, so this training starts without it.", name)
         return None
     saved = _saved(name, version)
     if saved.base and str(saved.base) != base.pin.source:

@@ -10,6 +10,7 @@ from regraft.registry.client import Registry
 from regraft.registry.versions import CHALLENGER, RegistryState, Version
 from regraft.tracking import is_blank
 from regraft.tracking.nights import Nights, read_nights
+from regraft.tracking.shadowing import read_shadowing
 from regraft.tracking.store import tracking_uri
 from regraft.tracking.tracker import PastRun, latest_runs
 
@@ -28,6 +29,7 @@ def read_status(name: str) -> dict[str, Any]:
         "challenger": _summary(state.holder_of(CHALLENGER)),
         "hold": state.hold and state.hold.model_dump(mode="json", include={"run", "time", "reason"}),
         "needs_a_person": [*_in_the_registry(name, state), *_of_the_nights(nights, runs)],
+        "shadow": read_shadowing(name, {f"{name}/{number}" for number in state.aliases.values()}),
         "nights": [night.content() for night in nights.latest],
         "next_night_due": nights.due and nights.due.isoformat(timespec="seconds"),
         "history": [event.model_dump(mode="json", exclude=hidden) for event in state.history],
@@ -50,6 +52,8 @@ def _in_the_registry(name: str, state: RegistryState) -> Iterator[str]:
         yield f"The night of {state.hold.time:%Y-%m-%d} is held. {state.hold.reason}"
     if (challenger := state.holder_of(CHALLENGER)) and not (state.hold and state.hold.run == challenger.model):
         yield f"{challenger.title.capitalize()} waits for approval: regraft promote models:/{name}@challenger"
+    if state.champion and state.champion.has_learnt_erased_rows:
+        yield "The champion was trained on rows that are now erased. If no run replaces it, promote one by hand."
     if not state.champion and (survivor := state.incumbent):
         yield f"The champion has been deleted. To restore {survivor.title}: regraft rollback {name}"
 

@@ -5,11 +5,13 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import mlflow.artifacts
+import yaml
 
 from regraft import redaction
 from regraft.errors import InputError, TransientError
@@ -17,12 +19,13 @@ from regraft.evaluation.results import UsualScores
 from regraft.gate.policy import Verdict
 from regraft.lora.files import ADAPTER_CONFIG, Ancestor, Start, read_start
 from regraft.models.base import Pin, model_files
-from regraft.models.metadata import Origin, read_metadata
+from regraft.models.metadata import Origin, TrainedRows, read_metadata
 from regraft.objectives.registry import default_objective
 from regraft.records import StoredRecord, digest
 from regraft.registry.client import Entry
-from regraft.registry.versions import MLMODEL, TOKENIZER, WEIGHTS, Version
+from regraft.registry.versions import ERASED_TAG, MLMODEL, TOKENIZER, WEIGHTS, Version
 from regraft.system import folders
+from regraft.tracking.erasures import erased_training_hashes
 from regraft.tracking.store import explained, open_client, tracking_uri
 from regraft.tracking.tracker import read_artifact
 from regraft.training.checkpoints import OPTIMIZER
@@ -158,12 +161,28 @@ class Lineage(StoredRecord):
         return base | ({"data_digest": self.origin.data_digest} if self.origin else {})
 
 
-def scores_at_promotion(version: Version) -> UsualScores | None:
-    """None for a version that passed no gate. Its run's own files may be from a later night."""
+def read_version_file(version: Version, name: str) -> bytes | None:
+    """None for a version that regraft did not register."""
     if not (version.content and version.mlflow_run_id):
         return None
-    stored = read_artifact(version.mlflow_run_id, f"{_place(version.content)}/{_LINEAGE}")
-    lineage = Lineage.parse(stored, f"The lineage of {version.title}") if stored else None
+    return read_artifact(version.mlflow_run_id, f"{_place(version.content)}/{name}")
+
+
+def read_lineage(version: Version) -> Lineage | None:
+    stored = read_version_file(version, _LINEAGE)
+    return Lineage.parse(stored, f"The lineage of {version.title}") if stored else None
+
+
+def may_log_text(version: Version) -> bool:
+    """False if its config said so when it was promoted, or when its run was last opened."""
+    lineage, run_id = read_lineage(version), version.content and version.mlflow_run_id
+    configs = [lineage and lineage.config, yaml.safe_load((run_id and read_artifact(run_id, "config.yaml")) or "")]
+    return all(config.get("evaluate", {}).get("log_text", True) is True for config in configs if config)
+
+
+def scores_at_promotion(version: Version) -> UsualScores | None:
+    """None for a version that passed no gate. Its run's own files may be from a later night."""
+    lineage = read_lineage(version)
     if not (lineage and lineage.base and lineage.verdict and lineage.verdict.rows):
         return None
     return UsualScores(
@@ -184,6 +203,7 @@ def upload_entry(files: ModelFiles, mlflow_run_id: str, lineage: Lineage) -> Ent
     lineage = lineage.model_copy(update={"continued_from": start.continued, "stacked_on": start.stack})
     card = _model_card(files.folder, lineage)
     documents = {"README.md": card, _LINEAGE: lineage.model_dump_json(indent=2) + "\n"}
+    is_marked = TrainedRows(files.folder).has_any(erased_training_hashes(lineage.name))
     return Entry(
         source=upload_model(files, mlflow_run_id, documents),
         mlflow_run_id=mlflow_run_id,
@@ -191,7 +211,7 @@ def upload_entry(files: ModelFiles, mlflow_run_id: str, lineage: Lineage) -> Ent
         content=folders.content_digest(files.folder),
         beat=lineage.beat_version,
         best=lineage.best_version,
-        lineage=lineage.tags(),
+        lineage=lineage.tags() | ({ERASED_TAG: f"{datetime.now(UTC):%Y-%m-%d}"} if is_marked else {}),
         description=card,
     )
 

@@ -14,6 +14,7 @@ from regraft.records import Record, StoredRecord
 WEIGHTS, TOKENIZER, MLMODEL = "model", "components/tokenizer", "MLmodel"
 """In a version's folder."""
 CHAMPION, CHALLENGER = "champion", "challenger"
+ERASED_TAG = "trained_on_erased_rows"
 Action = Literal["promoted", "promoted by hand", "challenger", "rolled back"]
 
 
@@ -60,6 +61,10 @@ class Version(Record):
     @property
     def title(self) -> str:
         return f"version {self.number}"
+
+    @property
+    def has_learnt_erased_rows(self) -> bool:
+        return ERASED_TAG in self.lineage
 
     @property
     def was_only_held(self) -> bool:

@@ -30,7 +30,9 @@ def restore_resume_point(config: Config, files: DataFiles, flow_run_id: str) -> 
         log.warning("The data that this flow run began with is gone (%s), so it is read afresh.", problem)
         return None
     if not config.retrain.force:  # The sets are only scored, and so are not kept but read again.
-        require_unshrunk(count_rows(files.sets), resume_point.request, resume_point.run, config.retrain.max_shrink)
+        require_unshrunk(
+            count_rows(files.as_exported.sets), resume_point.request, resume_point.run, config.retrain.max_shrink
+        )
     log.info("Going on with %s, on the data that it began with.", resume_point.run)
     return resume_point
 

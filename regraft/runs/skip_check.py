@@ -46,6 +46,8 @@ def describe_request(config: Config, objective: Objective, base: Pin, files: Dat
     # A changed document calls for a new evaluation, although no row has changed.
     corpora = {f"{key}.corpus": corpus_files([], own) for key, own in files.sets.items()}
     found |= {key: own for key, own in {"data.corpus": files.all_corpora, **corpora}.items() if own}
+    exported = files.as_exported  # Feedback and erasing change the rows, but are no sign of a broken export.
+    counted = found | {"data.train": exported.train, "data.eval": exported.held_out, **exported.sets}
     rows, parents = (
         {key: rows_digest(own) for key, own in found.items() if own},
         parents_in_a_request(config.name, config.lora),
@@ -57,7 +59,7 @@ def describe_request(config: Config, objective: Objective, base: Pin, files: Dat
         read_rows=digest(read | {"data.train": objective.training_rows(config, files, read)[0]}),
         training=training_digest(config, base, parents, trained_on),
         sources={key: digest(written) for key, written in _written_sources(config).items() if key in found},
-        row_counts=count_rows(found),
+        row_counts=count_rows(counted),
         tokenization=TOKENIZATION,
     )
 
@@ -142,6 +144,8 @@ def _unchanged(name: str, past: DecidedRun) -> Result | None:
     state = Registry(name).read()
     if result.gate.held and state.hold and state.hold.run == past.run:
         return _skipped(result, f"The rows and settings are those of {past.run}. {state.hold.reason}", held=True)
+    if state.champion and state.champion.has_learnt_erased_rows and state.champion.model == past.run:
+        return None  # It may have them only from a parent, which a new training leaves out.
     fate = None if _is_unsettled(past, result.gate, state) else _what_became_of(past, result.gate, state)
     return _skipped(result, f"The rows and settings are those of {past.run}. {fate}") if fate else None
 
@@ -173,7 +177,10 @@ def _too_few_new_rows(
     if not (known and result):
         log.warning("MLflow has lost files of %s, so new rows cannot be counted and the run goes ahead.", past.run)
         return None
-    if (result.gate and result.gate.held) or Registry(name).read().hold:  # Mended data may have no new row.
+    state = Registry(name).read()
+    if (result.gate and result.gate.held) or state.hold:  # Mended data may have no new row.
+        return None
+    if state.champion and state.champion.has_learnt_erased_rows:
         return None
     new = len(
         np.setdiff1d(

@@ -13,6 +13,7 @@ from regraft.evaluation.runner import ensure_evaluated, evaluation_key
 from regraft.inference.eval_model import EvalModel
 from regraft.objectives.interface import Objective
 from regraft.objectives.registry import resolve_objective, stated_objective
+from regraft.runs.current_rows import CurrentFiles
 from regraft.runs.validation import RunInputs
 from regraft.system import folders
 from regraft.system.folders import home
@@ -20,7 +21,7 @@ from regraft.system.folders import home
 
 def evaluate_model(eval_model: EvalModel, config: Config) -> Path:
     """Returns the folder with the scores and every row's outcome."""
-    files = DataFiles(config.data, config.evaluate.sets)
+    files = CurrentFiles(config, needs_mlflow=False)
     objective = _objective_to_score_by(eval_model, config, files)
     held_out = objective.prepare_held_out(config, _as_a_run_splits(config, files), eval_model)
     if not held_out.path.stat().st_size:

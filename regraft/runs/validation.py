@@ -41,6 +41,7 @@ from regraft.objectives.registry import resolve_objective, stated_objective
 from regraft.records import digest
 from regraft.redaction import may_quote, quoting
 from regraft.runs.columns import columns_that_matter
+from regraft.runs.current_rows import CurrentFiles
 from regraft.runs.result import Result
 from regraft.runs.run import Run, plan_run
 from regraft.system import folders
@@ -69,7 +70,7 @@ class RunInputs:
     """Each part is worked out once, when a command or a flow's task first asks for it."""
 
     def __init__(self, config: Config, files: DataFiles | None = None, needs_mlflow: bool = True) -> None:
-        self.config, self.files = config, files or DataFiles(config.data, config.evaluate.sets)
+        self.config, self.files = config, files or CurrentFiles(config, needs_mlflow)
         self.resume_point: ResumePoint | None = None
         """Of a flow run that was submitted again. Its data takes the place of today's."""
         self._is_valid, self._needs_mlflow = False, needs_mlflow

@@ -28,6 +28,7 @@ from regraft.objectives.interface import Objective
 from regraft.objectives.registry import resolve_objective
 from regraft.records import digest
 from regraft.registry.parents import find_parents, parents_in_a_request
+from regraft.runs.current_rows import CurrentFiles
 from regraft.runs.identity import eval_set_digest, settings_digest
 from regraft.runs.run import Run
 from regraft.runs.validation import RunInputs
@@ -189,7 +190,7 @@ def plan_sweep(config: Config) -> Sweep:
     method_and_count(config.sweep, space)
     metric = {"gate.metric": config.sweep.metric} if config.sweep.metric else {}
     own = with_choices(config, _shared_choices(space) | _WITHOUT_JUDGING | metric, "sweep.space")
-    files = DataFiles(config.data, config.evaluate.sets)
+    files = CurrentFiles(config)
     objective = _require_one_objective(own, space, files)
     if not files.held_out:
         _require_one_split(space.within(*_OF_READING).configs(own), objective, files)

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from regraft.errors import InputError, RegraftError
 from regraft.lora.files import ADAPTER_CONFIG, read_settings
@@ -16,7 +16,7 @@ from regraft.merge.jobs import merge_source
 from regraft.models.base import model_files, skeleton
 from regraft.models.metadata import read_metadata
 from regraft.models.sentence_transformers import copy_module_folders
-from regraft.records import StoredRecord
+from regraft.records import ABSENT_IF_NONE, StoredRecord
 from regraft.registry.lookup import find_folder, find_version, locate, of_version, saved_adapter, saved_adapter_of
 from regraft.registry.versions import Version
 from regraft.serving.vllm import require_servable, serve_command, with_one_rank_and_scale
@@ -28,7 +28,7 @@ from regraft.training.checkpoints import OPTIMIZER
 
 log = logging.getLogger(__name__)
 
-Kind = Literal["model", "adapter"]
+Kind = Literal["model", "adapter", "gguf"]
 _VERSION_SLOT = "{version}"
 STAMP = "export.json"
 _STAGING, _LOCK = ".partial", ".lock"
@@ -50,25 +50,27 @@ class Stamp(StoredRecord):
 class Export(Stamp):
     out: str
     serve_command: str
+    scores: Annotated[dict[str, Any] | None, ABSENT_IF_NONE] = None
+    """Of a GGUF file, where llama.cpp is installed."""
 
 
 def export(model: str, out: str, kind: Kind, loading: LoadOptions) -> Export:
     # The alias is read once, so the stamp is true even if the champion changes meanwhile.
     version = find_version(model) if model.startswith("models:") else None
-    target = _target(out, version)
+    target = open_target(out, version)
     place = target.path if target.is_local else str(target)
     with tempfile.TemporaryDirectory(dir=home("cache")) as scratch:
         find = _adapter_of if kind == "adapter" else _whole_model_of
         source = find(model, version, loading, Path(scratch, "source"))
-        stamp = _stamp(kind, source, version)
+        stamp = stamp_of(kind, source, version)
         with delivered(target) as staging:
-            _write(source, staging, loading.trust_remote_code)
+            write_files(source, staging, loading.trust_remote_code)
             stamp.save(staging / STAMP)
             command = serve_command(staging, place, stamp.name or "model")
     return Export(**dict(stamp), out=place, serve_command=command)
 
 
-def _target(out: str, version: Version | None) -> Remote:
+def open_target(out: str, version: Version | None) -> Remote:
     if not out:
         raise InputError("--out is empty. Name a folder or a URL.")
     if _VERSION_SLOT in out and not version:
@@ -110,16 +112,18 @@ def _with_the_bases_names(adapter: Path, loading: LoadOptions, scratch: Path) ->
     return with_each_expert_apart(model, adapter, scratch) if has_experts else adapter
 
 
-def _stamp(kind: Kind, source: Path, version: Version | None) -> Stamp:
+def stamp_of(kind: Kind, source: Path, version: Version | None) -> Stamp:
     metadata = read_metadata(source)
     origin = metadata.origin if metadata else None
     name = version.name if version else origin.name if origin else None
     return Stamp(kind=kind, name=name, version=version and version.number, run=origin and origin.model_id)
 
 
-def _write(source: Path, out: Path, trust_remote_code: bool) -> None:
+def write_files(source: Path, out: Path, trust_remote_code: bool, links_weights: bool = False) -> None:
     for path in model_files(source):
-        if path.name not in _NOT_FOR_SERVERS:
+        if links_weights and path.suffix == ".safetensors":
+            (out / path.name).symlink_to(path.resolve())
+        elif path.name not in _NOT_FOR_SERVERS:
             shutil.copyfile(path, out / path.name)
     copy_module_folders(source, out)
     if metadata := read_metadata(source):

@@ -14,8 +14,7 @@ from pydantic import AwareDatetime
 
 from regraft.errors import RegraftError
 from regraft.records import Record, StoredRecord
-from regraft.tracking import is_blank
-from regraft.tracking.store import explained, open_client, open_experiment
+from regraft.tracking.store import experiment_tags, explained, open_experiment
 from regraft.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -103,7 +102,7 @@ def expect_night(name: str, flow: str, due: datetime | None) -> None:
         if due:
             client, experiment = open_experiment(name)
             client.set_experiment_tag(experiment, _SCHEDULE + flow, Schedule(noted=_now(), due=due).model_dump_json())
-        elif _SCHEDULE + flow in _tags(name):
+        elif _SCHEDULE + flow in experiment_tags(name):
             client, experiment = open_experiment(name)
             client.delete_experiment_tag(experiment, _SCHEDULE + flow)
 
@@ -116,7 +115,7 @@ class Nights(Record):
 
 
 def read_nights(name: str) -> Nights:
-    tags, origin = _tags(name), f"The MLflow experiment {name}"
+    tags, origin = experiment_tags(name), f"The MLflow experiment {name}"
     nights = [_as_of_now(Night.parse(tags[tag], origin)) for tag in sorted(_with_prefix(tags, _NIGHT), reverse=True)]
     schedules = [Schedule.parse(tags[tag], origin) for tag in _with_prefix(tags, _SCHEDULE)]
     # No other night can begin while one is running, so each minute of it puts the next one off.
@@ -128,15 +127,6 @@ def _as_of_now(night: Night) -> Night:
     if night.outcome != "running" or _now() - night.last_seen < _SILENCE_OF_A_CRASH:
         return night
     return night.model_copy(update={"outcome": "crashed", "reason": "Its process or machine vanished without a word."})
-
-
-def _tags(name: str) -> dict[str, str]:
-    if is_blank():
-        return {}
-    client = open_client()
-    with explained():
-        experiment = client.get_experiment_by_name(name)
-    return experiment.tags if experiment else {}
 
 
 def _with_prefix(tags: dict[str, str], prefix: str) -> list[str]:

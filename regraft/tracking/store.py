@@ -84,6 +84,15 @@ def open_experiment(name: str) -> tuple[MlflowClient, str]:
     return client, experiment.experiment_id
 
 
+def experiment_tags(name: str, prefix: str = "") -> dict[str, str]:
+    if is_blank():
+        return {}
+    client = open_client()
+    with explained():
+        experiment = client.get_experiment_by_name(name)
+    return {tag: text for tag, text in experiment.tags.items() if tag.startswith(prefix)} if experiment else {}
+
+
 @contextmanager
 def _setting_up() -> Iterator[None]:
     """Two processes that set up one new database at once crash one of them. Reading needs no writable home."""

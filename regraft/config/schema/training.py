@@ -80,8 +80,8 @@ class DataConfig(Templated):
     """Where the rows come from, and how they become tokens. [Data](data.md) explains these keys."""
 
     train: Sources | None = None
-    """The training data: a file, folder, glob, URL, `{path, weight}`, `{sql, url, weight}`, or a list of those. A run
-    needs it."""
+    """The training data: a file, folder, glob, URL, `{path, weight}`, `{sql, url, weight}`,
+    [`{traces, weight}`](feedback.md), or a list of those. A run needs it."""
     eval: Paths | None = None
     """The evaluation data: a file, folder, glob, URL, `{sql, url}`, or a list of those. By default, rows are
     [held out](data.md#the-held-out-split) from `data.train`."""

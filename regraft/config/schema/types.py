@@ -97,8 +97,14 @@ class WeightedQuery(Query):
     weight: Weight = 1.0
 
 
+class TracesSource(Section):
+    traces: Annotated[str, Field(pattern=NAME_PATTERN)]
+    weight: Weight = 1.0
+
+
+_AnySource = Text | Source | WeightedQuery | TracesSource
 Paths = Text | Query | Annotated[list[Text | Query], Field(min_length=1)]
-Sources = Text | Source | WeightedQuery | Annotated[list[Text | Source | WeightedQuery], Field(min_length=1)]
+Sources = _AnySource | Annotated[list[_AnySource], Field(min_length=1)]
 
 
 def valid_name(name: str) -> str:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from regraft.config.schema import Config
 from regraft.config.schema.training import DataConfig
-from regraft.data.rows import Fields, Row
+from regraft.data.feedback import Taught, by_templates
+from regraft.data.rows import Fields, Row, RowError
 from regraft.data.sources import DataFiles
 from regraft.data.store import RowSet
 from regraft.errors import InputError
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from regraft.inference.loading import LoadedModel
     from regraft.models.tokenizer import Tokenizer
     from regraft.runs.run import Run
+    from regraft.serving.responding import Hosting, Responder
     from regraft.training.distributed import World
     from regraft.training.task import TrainingTask
     from regraft.training.trainable_model import TrainableModel
@@ -81,6 +83,13 @@ class Classification(Objective):
 
     def row_layout(self, config: Config, first_row: Row) -> layout.LabelLayout:
         return layout.LabelLayout(preparation.data_format(config, first_row))
+
+    def feedback_row(self, config: Config, like: Row | None, taught: Taught) -> Fields:
+        own = preparation.data_format(config, like or Row({"text": "", "label": ""}, "A trace"))
+        fields, reading = by_templates(taught, own.prompts, str(own.completion)), layout.LabelLayout(own)
+        if like and not reading.read(like.fields).is_a_list and len(reading.read(fields).labels) != 1:
+            raise RowError("it is a list of labels, and the rows have one label each")
+        return fields
 
     def layout_columns(self, has_templates: bool) -> str:
         return "" if has_templates else layout.USUAL_COLUMNS
@@ -137,3 +146,8 @@ class Classification(Objective):
 
     def stated_format(self, config: Config, model: EvalModel) -> PromptFormat | None:
         raise InputError(f"{model.title} is no classifier of regraft's. Train one on it with 'regraft run'.")
+
+    def responder(self, loaded: LoadedModel, hosting: Hosting) -> Responder:
+        from regraft.objectives.classification.responding import responder
+
+        return responder(loaded)

@@ -178,7 +178,9 @@ class LabelDataBuilder:
         for row in self._kept:
             groups[row.group].append(row)
         chosen: set[int] = set()
-        for group in sorted(groups, key=lambda group: short_hash(["calibration", group])):
+        # A correction is there to be learnt, and an approved answer would make the model look surer than it is.
+        feedback = {self._grouper.group(row) for file in self._files.train if file.is_feedback for row in rows_of(file)}
+        for group in sorted(groups.keys() - feedback, key=lambda group: short_hash(["calibration", group])):
             needed = Counter(map(self._stratum, groups[group]))
             # A large group may overshoot, as long as most rows of each label stay.
             if all(room[one] > 0 and n - room[one] <= counts[one] / 4 for one, n in needed.items()):

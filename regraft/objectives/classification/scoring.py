@@ -16,6 +16,7 @@ from regraft.objectives.classification.classifier import Classifier, Floats
 from regraft.objectives.classification.layout import TASK, LabelEncoder, LabelLayout, Labelled, as_answer
 from regraft.objectives.classification.preparation import input_hash
 from regraft.objectives.classification.serving import Label, LabellingJob, Labels
+from regraft.objectives.embedding.embedding_tokenizer import Tokens
 from regraft.objectives.embedding.forward import Embedder
 from regraft.system.jobs import ProgressEvent
 
@@ -35,13 +36,13 @@ class Runner:
         assert embedding
         self._encoder, self._embedder = LabelEncoder(loaded.tokenizer, embedding), Embedder(loaded, embedding)
 
-    def run(self, rows: Sequence[list[str]]) -> Iterator[tuple[list[tuple[Floats, bool]], ProgressEvent]]:
-        """Some rows at a time: each one's probabilities, and whether it was cut."""
+    def run(self, rows: Sequence[list[str]]) -> Iterator[tuple[list[tuple[Floats, Tokens]], ProgressEvent]]:
+        """Some rows at a time: each one's probabilities, and its tokens."""
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             tokens = self._encoder.encode(rows[start : start + _ROWS_AT_ONCE])
             found = self.classifier.probabilities(self._embedder.unit_vectors(tokens).cpu().numpy())
             event = ProgressEvent(done=start + len(tokens), total=len(rows), note=f"labels of {self._title}")
-            yield [(line, one.truncated) for line, one in zip(found, tokens, strict=True)], event
+            yield list(zip(found, tokens, strict=True)), event
 
 
 def score(loaded: LoadedModel, eval_job: EvalJob, share: int, shares: int) -> Generator[ProgressEvent, None, Outcomes]:
@@ -97,7 +98,7 @@ def label_all(job: LabellingJob) -> Iterator[ProgressEvent]:
     runner, labels, cut = Runner(LoadedModel(job.eval_model, LABEL_HEAD)), [], 0
     for found, event in runner.run(job.texts):
         labels += [Label.of(runner.classifier.decide(line), runner.classifier.is_multi_label) for line, _ in found]
-        cut += sum(is_cut for _, is_cut in found)
+        cut += sum(tokens.truncated for _, tokens in found)
         yield event
     if cut:
         log.warning("%d of %d texts are longer than the model takes, and were cut.", cut, len(labels))

@@ -135,14 +135,14 @@ def predict(model: EvalModel, request: PredictRequest) -> tuple[dict[str, Any], 
     layout, questions = LabelLayout(model.metadata.prompt_format, "the model's data"), questions_in(request, model)
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
         job = LabellingJob(
-            eval_model=model, texts=[_texts(layout, one) for one in questions], out=Path(scratch, "labels.json")
+            eval_model=model, texts=[texts_of(layout, one) for one in questions], out=Path(scratch, "labels.json")
         )
         run_with_progress("Prediction", "regraft.objectives.classification.scoring:label_all", job)
         labels = Labels.load(job.out).labels
     return shown([{"input": one.given, **dict(label)} for one, label in zip(questions, labels, strict=True)], request)
 
 
-def _texts(layout: LabelLayout, question: Asked) -> list[str]:
+def texts_of(layout: LabelLayout, question: Asked) -> list[str]:
     row = Row(fields_of(question.given, layout.columns, question.origin), question.origin)
     try:
         texts = layout.texts(row.fields)

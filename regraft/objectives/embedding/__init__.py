@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from regraft.config.schema import Config
 from regraft.config.schema.training import DataConfig
+from regraft.data.feedback import Taught, by_templates
 from regraft.data.readers import DataFile, rows_of
 from regraft.data.row_ids import rows_digest
 from regraft.data.rows import Fields, Row
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from regraft.inference.loading import LoadedModel
     from regraft.models.tokenizer import Tokenizer
     from regraft.runs.run import Run
+    from regraft.serving.responding import Hosting, Responder
     from regraft.training.distributed import World
     from regraft.training.task import TrainingTask
     from regraft.training.trainable_model import TrainableModel
@@ -106,6 +108,10 @@ class Embedding(Objective):
 
     def row_layout(self, config: Config, first_row: Row) -> PairLayout:
         return PairLayout(config.data.first_prompt, config.data.completion)
+
+    def feedback_row(self, config: Config, like: Row | None, taught: Taught) -> Fields:
+        """The correction is the passage that the query should find."""
+        return by_templates(taught, config.data.prompts or ["{query}"], config.data.completion or "{positive}")
 
     def layout_columns(self, has_templates: bool) -> str:
         return layout_columns(has_templates)
@@ -183,3 +189,8 @@ class Embedding(Objective):
 
     def stated_format(self, config: Config, model: EvalModel) -> PromptFormat:
         return evaluation.as_prompt_format(evaluation.own_embedding_format(model, config))
+
+    def responder(self, loaded: LoadedModel, hosting: Hosting) -> Responder:
+        from regraft.objectives.embedding.responding import responder
+
+        return responder(loaded)

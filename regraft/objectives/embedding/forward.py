@@ -226,22 +226,28 @@ class Embedder:
 
     def queries(self, texts: Sequence[Text]) -> Tensor:
         """Vectors whose dot product is the model's similarity."""
-        return self._comparable(self._embed(self._encoder.queries(texts)))
+        return self._comparable(self.embed(self._encoder.queries(texts)))
 
     def passages(self, texts: Sequence[Text]) -> Tensor:
-        return self._comparable(self._embed(self._encoder.passages(texts)))
+        return self._comparable(self.embed(self._encoder.passages(texts)))
 
     def as_served(self, texts: Sequence[Text], are_queries: bool, dimensions: int | None) -> Tensor:
-        vectors = self._embed((self._encoder.queries if are_queries else self._encoder.passages)(texts))[:, :dimensions]
-        return functional.normalize(vectors) if self.format.normalize else vectors
+        tokens = (self._encoder.queries if are_queries else self._encoder.passages)(texts)
+        return self.shortened(self.embed(tokens), dimensions)
+
+    def tokens(self, text: Text) -> Tokens:
+        return (self._encoder.queries if text.is_query else self._encoder.passages)([text])[0]
+
+    def shortened(self, vectors: Tensor, dimensions: int | None) -> Tensor:
+        return functional.normalize(vectors[:, :dimensions]) if self.format.normalize else vectors[:, :dimensions]
 
     def unit_vectors(self, texts: list[Tokens]) -> Tensor:
-        return functional.normalize(self._embed(texts))
+        return functional.normalize(self.embed(texts))
 
     def _comparable(self, vectors: Tensor) -> Tensor:
         return functional.normalize(vectors) if self.format.by_cosine else vectors
 
-    def _embed(self, texts: list[Tokens]) -> Tensor:
+    def embed(self, texts: list[Tokens]) -> Tensor:
         path, found = self._path_for(texts), dict[int, Tensor]()
         for group in path.split(texts, _FORWARD_TOKENS[self._loaded.model.device.type]):
             found |= dict(zip(group, within_memory(partial(_vectors, path), [texts[n] for n in group]), strict=True))

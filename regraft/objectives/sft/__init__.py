@@ -11,6 +11,7 @@ import numpy as np
 
 from regraft.config.schema import Config
 from regraft.config.schema.training import DataConfig
+from regraft.data.feedback import Taught, as_a_chat, as_a_document, by_templates
 from regraft.data.formats import LAYOUT_COLUMNS, Layout, infer_task
 from regraft.data.row_ids import RowIds
 from regraft.data.rows import PASSAGE, Fields, Row, RowError
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from regraft.inference.loading import LoadedModel
     from regraft.models.tokenizer import Tokenizer
     from regraft.runs.run import Run
+    from regraft.serving.responding import Hosting, Responder
     from regraft.training.distributed import World
     from regraft.training.task import TrainingTask
     from regraft.training.trainable_model import TrainableModel
@@ -52,6 +54,7 @@ class Supervised(Objective):
     """Another objective for a language model can subclass it, and keep its data, scoring and serving."""
 
     head = LM_HEAD
+    writes_tokens = True
 
     first_config = staticmethod(first_config.guess)
     prepare_set = staticmethod(preparation.prepare_set)
@@ -81,6 +84,18 @@ class Supervised(Objective):
 
     def row_layout(self, config: Config, first_row: Row) -> Layout:
         return Layout(preparation.choose_format(config.task, config.data, first_row))
+
+    def feedback_row(self, config: Config, like: Row | None, taught: Taught) -> Fields:
+        data = config.data
+        chosen = (
+            preparation.choose_format(config.task, data, like) if like else preparation.stated_format(config.task, data)
+        )
+        task = chosen.task if chosen else "chat" if "messages" in taught.request else "completion"
+        if task == "text":
+            return as_a_document(taught, data.text or "{text}")
+        if task == "chat" and not data.prompt:
+            return as_a_chat(taught, data.system)
+        return by_templates(taught, data.prompts or ["{prompt}"], data.completion or "{completion}")
 
     def layout_columns(self, has_templates: bool) -> str:
         return PASSAGE if has_templates else f"{PASSAGE}|{LAYOUT_COLUMNS}"
@@ -137,3 +152,8 @@ class Supervised(Objective):
 
     def stated_format(self, config: Config, model: EvalModel) -> PromptFormat | None:
         return preparation.stated_format(config.task, config.data)
+
+    def responder(self, loaded: LoadedModel, hosting: Hosting) -> Responder:
+        from regraft.objectives.sft.responding import responder
+
+        return responder(loaded, hosting)
