@@ -1,4 +1,4 @@
-"""`deploy`, `doctor`, `gc` and `ui`: running regraft on a schedule, and looking after its machines."""
+"""`deploy`, `doctor`, `gc`, `erase` and `ui`: running regraft on a schedule, and looking after its machines."""
 
 import json
 import logging
@@ -12,6 +12,7 @@ from rich.text import Text
 
 from regraft.cli.common import Command, Output, config_arguments, count_argument
 from regraft.config.loading import config_to_deploy, load_config_without_training
+from regraft.redaction import harmless
 
 log = logging.getLogger(__name__)
 
@@ -140,6 +141,35 @@ def _show_garbage(document: dict[str, Any]) -> list[RenderableType]:
     ]
 
 
+def _erase_arguments(command: ArgumentParser) -> None:
+    command.add_argument("name", metavar="NAME", help="the config's name")
+    command.add_argument("file", metavar="FILE", help="a data file with the rows to erase")
+    command.add_argument("--yes", action="store_true", help="erase; without it, the copies are only listed")
+
+
+def erase(arguments: Namespace) -> Output:
+    from regraft.erasing import erasure
+
+    document = erasure.erase(arguments.name, arguments.file, for_real=arguments.yes).model_dump()
+    return Output(document, _show_erasure(document))
+
+
+def _show_erasure(document: dict[str, Any]) -> list[RenderableType]:
+    copies, versions = document["copies"], ", ".join(map(str, document["versions"])) or "none"
+    ending = (
+        f"Removed {len(copies):,} copies, and marked those versions. The rows stay out of later runs."
+        if document["erased"]
+        else f"Found {len(copies):,} copies. Nothing was changed; --yes removes them."
+    )
+    return [
+        *(Text(f"{copy['kind']:<9}{copy['where']}") for copy in copies),
+        *(Text(f"{'cache':<9}{path} (all of it)", style="dim") for path in document["caches"]),
+        Text(f"\nVersions that were trained on these rows: {versions}.\nregraft cannot remove:"),
+        *(Text(f"- {harmless(what)}") for what in document["cannot_remove"]),
+        Text(ending, style="bold"),
+    ]
+
+
 def _ui_arguments(command: ArgumentParser) -> None:
     command.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, for this machine only")
     command.add_argument("--port", type=int, default=5000, help="default: 5000")
@@ -160,5 +190,6 @@ COMMANDS = [
     ),
     Command("doctor", "check that this machine is fit to train", _doctor_arguments, doctor, takes_overrides=True),
     Command("gc", "free disk space", _gc_arguments, gc),
+    Command("erase", "find and remove regraft's copies of some rows", _erase_arguments, erase),
     Command("ui", "open MLflow's UI", _ui_arguments, ui),
 ]
