@@ -80,6 +80,7 @@ class Batch:
         self._cache = prefill(model, [draft.prompt + draft.ids for draft in drafts]) if as_a_pack else None
         self._can_pause = CACHE in inspect.signature(model.forward).parameters
 
+    @torch.inference_mode()
     def advance(self, should_pause: Callable[[], bool] = lambda: False) -> None:
         """Until a row has no tokens left, enough rows have finished, or `should_pause` says so."""
         if hasattr(self._model.base_model, "rope_deltas"):  # Qwen-VL keeps an offset for each row of its last call.

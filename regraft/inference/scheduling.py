@@ -2,7 +2,6 @@
 
 import logging
 import math
-import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,6 +26,8 @@ _MOST_TOKENS = {"cpu": 32_768, "cuda": 131_072}
 """With the padding."""
 _LONGEST_PACKED = 256
 """Packs are used only up to the length at which they were checked, and a longer check delays each switch."""
+MODEL_THREAD = ThreadPoolExecutor(1)
+"""Each thread that computes gets OpenMP workers of its own, and all are slower if they outnumber the cores."""
 
 
 class Scheduler:
@@ -37,17 +38,18 @@ class Scheduler:
         self._model, self._stop_ids, self._decode = model, stop_ids, decode
         row = (text * _LONGEST_PACKED)[: min(_LONGEST_PACKED, max_positions(model) or _LONGEST_PACKED)]
         self._longest_packed = len(row) if isinstance(choose_path(model, [row, text[::-1]]), FastPath) else 0
-        self._waiting, self._has_work = deque[Draft](), threading.Event()
+        self._waiting, self._is_called = deque[Draft](), False
         self._outputs: dict[Draft, SimpleQueue[int | Exception]] = {}
         self._running: list[Draft] = []
         self._most_rows = _MOST_ROWS[model.device.type]
-        threading.Thread(target=self._keep_running, daemon=True).start()
 
     def stream(self, prompt: list[int], sampling: Sampling) -> Pieces:
         output, text = SimpleQueue[int | Exception](), Detokenizer(self._decode)
         self._outputs[draft := Draft(prompt, sampling, output.put)] = output
         self._waiting.append(draft)
-        self._has_work.set()
+        if not self._is_called:  # Under steady load the calls would pile up behind the one that never ends.
+            self._is_called = True
+            MODEL_THREAD.submit(self._serve_all)
         try:
             for count in range(1, sampling.max_new_tokens + 1):
                 if isinstance(token := output.get(), Exception):
@@ -62,17 +64,16 @@ class Scheduler:
             draft.is_abandoned = True
             del self._outputs[draft]
 
-    def _keep_running(self) -> None:
-        while self._has_work.wait():
-            self._has_work.clear()
-            while self._waiting:
-                try:
-                    self._run_until_idle()
-                except torch.OutOfMemoryError:
-                    self._try_fewer()
-                except Exception as error:
-                    self._fail(error)
-            self._running, self._most_rows = [], _MOST_ROWS[self._model.device.type]
+    def _serve_all(self) -> None:
+        self._is_called = False
+        while self._waiting:
+            try:
+                self._run_until_idle()
+            except torch.OutOfMemoryError:
+                self._try_fewer()
+            except Exception as error:
+                self._fail(error)
+        self._running, self._most_rows = [], _MOST_ROWS[self._model.device.type]
 
     def _run_until_idle(self) -> None:
         self._running, batch = [], None
@@ -121,12 +122,12 @@ class Pooled(Generic[Item, Answer]):
     """Calls `work` in one thread, on the items of all who are waiting."""
 
     def __init__(self, work: Callable[[list[Item]], list[Answer]]) -> None:
-        self._work, self._thread = work, ThreadPoolExecutor(1)
+        self._work = work
         self._waiting = deque[tuple[list[Item], Future[list[Answer]]]]()
 
     def __call__(self, items: list[Item]) -> list[Answer]:
         self._waiting.append((items, answers := Future[list[Answer]]()))
-        self._thread.submit(self._serve_all)
+        MODEL_THREAD.submit(self._serve_all)
         return answers.result()
 
     def _serve_all(self) -> None:

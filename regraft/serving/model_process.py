@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import socketserver
+import time
 from collections.abc import Iterator
 from contextlib import closing, nullcontext, suppress
 from typing import Any
@@ -17,6 +18,7 @@ import torch
 from regraft.data.rows import RowError
 from regraft.errors import InputError, RegraftError, first_line
 from regraft.inference.loading import LoadedModel
+from regraft.inference.scheduling import MODEL_THREAD
 from regraft.models.base import read_shape
 from regraft.serving.engines import ENGINES
 from regraft.serving.hosted import GPU_MEMORY, STOP, ModelJob, Ready
@@ -24,7 +26,7 @@ from regraft.serving.responding import Call, Events, Hosting, Responder, TooLong
 
 log = logging.getLogger(__name__)
 
-_SHADOWS_NICENESS = 10
+_SHADOWS_NICENESS, _SECONDS_BETWEEN_PIECES = 10, 0.5
 
 
 class _Server(socketserver.ThreadingUnixStreamServer):
@@ -53,10 +55,10 @@ def host(job: ModelJob) -> Iterator[Ready]:
     most_tokens = min(job.most_tokens, positions or job.most_tokens)
     outside = ENGINES[job.engine](loaded, job.files, most_tokens) if job.engine in ENGINES else nullcontext()
     with outside as engine, _Server(str(job.socket), socketserver.BaseRequestHandler) as server:
-        server.responder = objective.responder(loaded, Hosting(most_tokens, engine))
+        server.responder = MODEL_THREAD.submit(objective.responder, loaded, Hosting(most_tokens, engine)).result()
         list(server.responder.respond(server.responder.probe))
         if not engine:
-            _require_finite(loaded)
+            MODEL_THREAD.submit(_require_finite, loaded).result()
         yield Ready()
         server.serve_forever(poll_interval=0.1)
 
@@ -72,7 +74,7 @@ def _events(responder: Responder, line: bytes) -> Events:
         if (call := Call.model_validate_json(line)).route not in responder.routes:
             routes = ", ".join(f"/v1/{route}" for route in responder.routes)
             raise InputError(f"This model does not answer on /v1/{call.route}. Use {routes}.")
-        yield from responder.respond(call)
+        yield from responder.respond(call) if call.is_streamed else _with_few_pieces(responder.respond(call))
     except (InputError, RowError) as error:
         code = "context_length_exceeded" if isinstance(error, TooLongError) else None
         yield {"error": {"status": 400, "message": str(error), "code": code}}
@@ -83,6 +85,16 @@ def _events(responder: Responder, line: bytes) -> Events:
         message = str(error) if isinstance(error, RegraftError) else f"{type(error).__name__}: {first_line(error)}."
         log.warning("A request failed. %s", message)
         yield {"error": {"status": 500, "message": message}}
+
+
+def _with_few_pieces(events: Events) -> Events:
+    """Each would wake the front, which takes a core from the model. Some must go, to learn if the client has gone."""
+    due = time.monotonic() + _SECONDS_BETWEEN_PIECES
+    with closing(events):
+        for event in events:
+            if "text" not in event or time.monotonic() >= due:
+                yield event
+                due = time.monotonic() + _SECONDS_BETWEEN_PIECES
 
 
 def _free_gpu_memory() -> int | None:

@@ -75,7 +75,11 @@ class Writing(Question):
     def _choices(self, **asked: Any) -> list[Call]:
         # Smaller values are greedy in effect, and would divide by next to nothing.
         sampling = {"temperature": self.temperature * (self.temperature > 1e-5), "top_p": max(self.top_p, 1e-9)}
-        limits = {"max_tokens": self.max_completion_tokens or self.max_tokens, "stop": self.stop}
+        limits = {
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "stop": self.stop,
+            "is_streamed": self.stream,
+        }
         seeds = (None if self.seed is None else self.seed + number for number in range(self.n))
         return [Call.model_validate(asked | sampling | limits | {"seed": seed}) for seed in seeds]
 

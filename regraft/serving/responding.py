@@ -35,6 +35,7 @@ class Call(Record):
     top_p: float = 1.0
     seed: int | None = None
     stop: list[str] = []
+    is_streamed: bool = False
     as_queries: bool = False
     dimensions: int | None = None
 
