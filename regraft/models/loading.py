@@ -23,6 +23,7 @@ from regraft.errors import InputError, first_line
 from regraft.models.base import LM_HEAD, Base, Head, auto_class_in, needing_packages, stored_dtype
 from regraft.models.dequantization import with_plain_weights
 from regraft.models.multimodal import language_model, towers
+from regraft.records import read_json_object
 from regraft.system.environment import overridden
 from regraft.system.hardware import Dtype, gpu_count
 
@@ -106,6 +107,8 @@ def load_model(
 
     The device "auto" fills the GPUs in turn, and then main memory.
     """
+    if (generation := folder / "generation_config.json").is_file():
+        read_json_object(generation)  # transformers would ignore a damaged one, or crash on it.
     try:
         plain = with_plain_weights(folder)
         with needing_packages(str(folder)):

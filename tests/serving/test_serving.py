@@ -10,6 +10,8 @@ from pathlib import Path
 
 import peft
 import pytest
+import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from regraft.data.tokenize import Encoder
@@ -205,3 +207,12 @@ def test_exports_to_one_url_take_turns(tmp_path):
             assert not wait([second], timeout=1).done
         second.result()
     assert (get_folder(out, tmp_path / "copy"), (out / "export.json").read()) == (None, b"second")
+
+
+def test_an_adapter_is_merged_for_an_export_of_the_whole_model(plan, train, regraft):
+    run = train(plan())
+    regraft("export", run.folder.adapter, "--out=out")
+    ensure_merged(run)
+    torch.testing.assert_close(
+        *(load_file(folder / "model.safetensors") for folder in (Path("out"), run.folder.merged))
+    )
