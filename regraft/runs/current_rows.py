@@ -47,7 +47,7 @@ class CurrentFiles(DataFiles):
         own = self._without_erased(self._as_found.train, "data.train")
         sources = {n: one for n, one in enumerate(listed(self._config.data.train)) if isinstance(one, TracesSource)}
         files = _Feedback(self._config, own, self._tested, self._erased).added_from(sources) if sources else own
-        if not files:
+        if sources and not files:
             raise InputError(
                 "data.train has no rows: no answer has been approved or corrected yet. Add a file of rows."
             )

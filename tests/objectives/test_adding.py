@@ -58,6 +58,7 @@ ASKS_FOR_A_KIND = re.compile(
 )
 # These declare a config section or a stored format, or lay out a language model's own rows.
 DECLARING = ("config/schema/", "models/metadata.py", "data/formats.py", "data/tokenize.py", "inference/prediction.py")
+OPENAIS_FIELD = '"index": index, "embedding":'
 
 
 def test_nothing_outside_the_objectives_asks_for_a_kind():
@@ -68,6 +69,6 @@ def test_nothing_outside_the_objectives_asks_for_a_kind():
         for path in files
         if not any(part in str(path) for part in ("/objectives/", *DECLARING))
         for line in path.read_text().splitlines()
-        if ASKS_FOR_A_KIND.search(line) and not line.startswith("from regraft.config.schema")
+        if ASKS_FOR_A_KIND.search(line.replace(OPENAIS_FIELD, "")) and not line.startswith("from regraft.config.schema")
     ]
     assert found == []
