@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -28,13 +29,15 @@ def measure(source: Path, count: int) -> str:
         Path(scratch, "config.yaml").write_text("data: {train: rows.csv}")
         command = [sys.executable, "-m", "regraft", "check", "config.yaml", *_SETTINGS]
         environment = os.environ | {"REGRAFT_HOME": scratch}
+        started = time.perf_counter()
         _, status, usage = os.wait4(subprocess.Popen(command, cwd=scratch, env=environment, stdout=sys.stderr).pid, 0)
+        seconds = time.perf_counter() - started
     if status:
         sys.exit("regraft check failed.")
-    return f"| {count:,} | {usage.ru_utime + usage.ru_stime:.0f} | {usage.ru_maxrss / 2**20:.2f} |"
+    return f"| {count:,} | {seconds:.0f} | {usage.ru_utime + usage.ru_stime:.0f} | {usage.ru_maxrss / 2**20:.2f} |"
 
 
 if __name__ == "__main__":
-    print("| Rows | CPU time, s | Peak memory, GiB |\n|---|---|---|")
+    print("| Rows | Wall time, s | CPU time, s | Peak memory, GiB |\n|---|---|---|---|")
     for rows in sys.argv[2:] or (1_000, 100_000, 1_000_000):
         print(measure(Path(sys.argv[1]), int(rows)), flush=True)

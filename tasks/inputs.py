@@ -62,7 +62,10 @@ def prepare_data(inputs: RunInputs) -> None:
 
 @regraft_task
 def validate(inputs: RunInputs) -> Run:
-    return inputs.validate()
+    run = inputs.validate()
+    if run.kind:
+        log.info("%s", run.kind.reason)
+    return run
 
 
 @regraft_task

@@ -10,6 +10,7 @@ from regraft.lora.files import describe_loss, read_start
 from regraft.lora.jobs import PARAMETER_COUNTS, ParameterCounts, ensure_initial_adapter
 from regraft.registry.promotion import Comparison, plan_comparison, promote_if_better, require_comparable
 from regraft.runs.mirror import Mirror
+from regraft.runs.past_outcomes import PastOutcomes
 from regraft.runs.result import Result
 from regraft.runs.run import Run, ensure_adapter, ensure_merged
 from regraft.runs.validation import RunInputs, take_over
@@ -83,7 +84,8 @@ def find_champion(run: Run) -> Comparison:
 
 @regraft_task
 def evaluate(run: Run, comparison: Comparison) -> None:
-    note_reuse(ensure_evaluated(comparison.eval_models, run.eval_sets, run.folder.eval))
+    past = PastOutcomes(run.config.name, comparison.rival)
+    note_reuse(ensure_evaluated(comparison.eval_models, run.eval_sets, run.folder.eval, past.find))
 
 
 @regraft_task

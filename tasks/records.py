@@ -24,6 +24,7 @@ from regraft.registry.versions import Event
 from regraft.report.mlflow_logging import log_result
 from regraft.report.page import render_report, render_summary
 from regraft.runs.history import remember_review, remembered_review
+from regraft.runs.incremental import full_training
 from regraft.runs.mirror import Mirror, mirrored
 from regraft.runs.result import DebugLog, RedactingFormatter, Result, collect_result, listening, record_provenance
 from regraft.runs.retention import apply_retention
@@ -45,6 +46,7 @@ from regraft.tracking.tracker import (
     remember_parents,
     remember_resume_point,
 )
+from regraft.tracking.trainings import remember_training
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +83,8 @@ def open_run(run: Run, inputs: RunInputs) -> Tracker:
     resume_point = ResumePoint(request=inputs.request, base=run.base.pin, run=run.name, data=run.data.folder.name)
     remember_resume_point(tracker, flow_run.id, flow_run.run_count, resume_point)
     remember_parents(tracker, inputs.request.training, run.parents.resolved)
+    kind = run.kind or full_training(inputs.request, "retrain.incremental was off")
+    remember_training(tracker, inputs.request.training, kind, run.objective.open_store(run.data.folder).contents())
     # config.yaml is resolve_config's output, but has no place until the run has a name.
     note_reuse(config_is_unchanged, "resolve_config")
     return tracker

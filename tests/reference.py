@@ -124,12 +124,18 @@ def textbook_loop(run, model, loss_of=mean_loss):
     return get_peft_model_state_dict(model, save_embedding_layers=False) if is_adapted else None, losses, norms
 
 
-def attention(query, key, value, scale, window=None, is_causal=True):
+def attention(query, key, value, scale, window=None, is_causal=True, chunk=None, softcap=None, sinks=None):
     """One row, as [tokens, heads, width]."""
     key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
     back = torch.arange(len(key))[:, None] - torch.arange(len(key))
     scores = scale * torch.einsum("qhd,khd->hqk", query, key)
-    weights = scores.masked_fill((back < 0) & is_causal | (back >= (window or len(key))), -torch.inf).softmax(-1)
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    chunks = torch.arange(len(key)) // (chunk or len(key))
+    is_hidden = (back < 0) & is_causal | (back.abs() >= (window or len(key))) | (chunks[:, None] != chunks)
+    scores = scores.masked_fill(is_hidden, -torch.inf)
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks[:, None, None])
     return torch.einsum("hqk,khd->qhd", weights, value)
 
 

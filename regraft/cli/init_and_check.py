@@ -147,11 +147,12 @@ def check(arguments: Namespace) -> Output:
         log.warning("%s", warning)
     tokenizer = load_tokenizer(run.adapter_job.tokenizer, run.base.trust_remote_code, summary.vocabulary.new_tokens)
     preview = run.objective.preview(run, tokenizer, arguments.show)
+    kind = {"kind": run.kind.name, "kind_reason": run.kind.reason} if run.kind else {}
     document = {
         "config": run.config.shareable() | {"task": config.task or summary.prompt_format.task},
         "data": summary.counts.model_dump(),
         "profile": preview.profile,
-        "plan": {"run": run.name, "steps": run.plan.steps, "lr": run.plan.lr},
+        "plan": {"run": run.name, "steps": run.plan.steps, "lr": run.plan.lr, **kind},
         "memory": forecast_memory(run).model_dump(),
         "warnings": warnings,
         "examples": preview.examples,
@@ -169,6 +170,7 @@ def _show_plan(document: dict[str, Any], preview: Preview) -> list[RenderableTyp
         ),
         Text(f"{data['train_tokens']:,} training tokens, {preview.about_tokens}."),
         Text(f"The run {plan['run']} takes {plan['steps']:,} steps at a peak learning rate of {plan['lr']:g}."),
+        *([Text(plan["kind_reason"])] if "kind" in plan else []),
     ]
 
 

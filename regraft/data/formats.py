@@ -54,7 +54,7 @@ class Document:
     is_last: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pair:
     inputs: Any
     prompt: str
@@ -104,8 +104,16 @@ class Layout:
         self._prompt = Template(prompt_format.prompt or "{prompt}", f"{section}.prompt")
         self._completion = Template(prompt_format.completion or "{completion}", f"{section}.completion", True)
         self._text = Template(prompt_format.text or "{text}", f"{section}.text")
+        self._last: tuple[Fields, Sample | None] = {}, None
 
-    def read(self, fields: Fields, escape: Callable[[Any], Any] = lambda value: value) -> Sample:
+    def read(self, fields: Fields) -> Sample:
+        """The split, the snapshot and the encoder ask for the same row in turn, so the last one is kept."""
+        last, sample = self._last
+        if sample is None or fields is not last:
+            self._last = fields, (sample := self.read_escaped(fields, lambda value: value))
+        return sample
+
+    def read_escaped(self, fields: Fields, escape: Callable[[Any], Any]) -> Sample:
         """`escape` is applied to the row's own text, and not to the templates around it."""
         fields = escape(fields)
         if self._format.task == "text":
@@ -156,13 +164,13 @@ class Layout:
 
     def _pair(self, fields: Fields) -> Pair:
         answers = self._completion.values(fields)
-        if answers and all(value is None for value in answers):
+        if answers and answers.count(None) == len(answers):
             raise RowError(f"'{self._completion.columns[0]}' is null. Give the row an answer, or remove it")
         # Under a fixed prompt, only their answers tell rows apart.
-        inputs = [as_text(value) for value in self._prompt.values(fields) or answers]
+        inputs = list(map(as_text, (asked := self._prompt.values(fields)) or answers))
         if self._prompt.columns == ["input", "instruction"]:  # as without a template, so that the row is recognised
             inputs = [text for text in reversed(inputs) if text]
-        return Pair(inputs, self._prompt.render(fields), self._completion.render(fields))
+        return Pair(inputs, self._prompt.filled(asked), self._completion.filled(answers))
 
     def _chat(self, fields: Fields, layout: str, escape: Callable[[Any], Any]) -> Chat:
         if layout == "chat":

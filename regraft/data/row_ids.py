@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import regraft
 from regraft.data.readers import DataFile, rows_of, unchanged
 from regraft.data.rows import Fields, Row, plain_name
+from regraft.models.metadata import distinct
 from regraft.records import digest
 from regraft.system import folders
 
@@ -24,7 +25,7 @@ _LARGEST_UNCACHED = 2**14
 
 def distinct_rows(files: list[DataFile], columns: str = ALL_COLUMNS) -> RowIds:
     """`columns` is a regular expression for those that count."""
-    return np.unique(np.concatenate([_row_ids(file, columns) for file in files]))
+    return distinct(np.concatenate([_row_ids(file, columns) for file in files]))
 
 
 def rows_digest(files: list[DataFile], columns: str = ALL_COLUMNS) -> str:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
+from json.encoder import encode_basestring
 from typing import Any, NamedTuple
 
 from regraft.errors import InputError, suggest
@@ -44,13 +45,15 @@ _BOOKKEEPING = {
 _MARKS = r"\s.,;:!?'\"`‘’“”„«»¿¡。、()\[\]–—/_"  # noqa: RUF001
 # Marks between digits, and a minus sign, change a number.
 _PUNCTUATION = re.compile(rf"((?<=\d)[-{_MARKS}]+(?=\d)|(?<!\w)-(?=\d))|[{_MARKS}]+|-")
+_NUMBER_WITH_MARKS = re.compile(rf"[-\d][-{_MARKS}]*\d(?<!\d\d)")
+_ASCII_MARKS = bytes(code for code in range(128) if _PUNCTUATION.fullmatch(chr(code)))
 
 
 class RowError(Exception):
     """A problem with a row, raised by code that does not know which file the row came from."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Row:
     fields: Fields
     origin: str
@@ -59,8 +62,11 @@ class Row:
     """Depends on the raw fields alone, so it survives reordering, other templates and another file format."""
 
     def __post_init__(self) -> None:
+        cells = self.fields
         try:
-            self.id = short_hash({name: value for name, value in self.fields.items() if value is not None})
+            self.id = short_hash(
+                {n: cell for n, cell in cells.items() if cell is not None} if None in cells.values() else cells
+            )
         except UnicodeEncodeError:
             raise self.error("it holds half of a surrogate pair, as a cut emoji leaves. Remove that escape") from None
 
@@ -79,6 +85,8 @@ class Cells(NamedTuple):
 
 def normalised(text: str) -> str:
     """Without letter case, white space and punctuation, in which two exports of one row may differ."""
+    if text.isascii() and not _NUMBER_WITH_MARKS.search(text):  # The same, ten times as fast.
+        return text.encode().lower().translate(None, _ASCII_MARKS).decode() or text.strip()
     return _PUNCTUATION.sub(r"\1", unicodedata.normalize("NFKC", text).casefold()) or text.strip()
 
 
@@ -120,7 +128,18 @@ def with_plain_names(fields: Fields) -> Fields:
 
 
 def short_hash(value: Any) -> int:
-    return text_hash(json.dumps(value, sort_keys=True, ensure_ascii=False))
+    return text_hash(_flat_json(value) or json.dumps(value, sort_keys=True, ensure_ascii=False))
+
+
+def _flat_json(value: Any) -> str | None:
+    """What `json.dumps` gives for a list or mapping of texts, in a third of the time. None for any other value."""
+    try:
+        if type(value) is list:
+            return f"[{', '.join(map(encode_basestring, value))}]"
+        items = [f"{encode_basestring(key)}: {encode_basestring(item)}" for key, item in sorted(value.items())]
+    except (TypeError, AttributeError):
+        return None
+    return f"{{{', '.join(items)}}}"
 
 
 def columns_in(template: str) -> list[str]:
@@ -135,7 +154,16 @@ class Template:
     def __init__(self, source: str, key: str, keeps_json_valid: bool = False) -> None:
         self._source, self._key = source, key
         self._pattern, self.columns = _pattern_of(source), columns_in(source)
-        self._writers = self._json_writers() if keeps_json_valid else {}
+        writers = self._json_writers() if keeps_json_valid else {}
+        self._fixed = [""]
+        """The text before each slot, and after the last."""
+        self._slots: list[tuple[int, Callable[[Any], str]]] = []
+        """The number of a column, and how its value is written."""
+        for match, start, end in _spans(self._pattern, source):
+            self._fixed[-1] += source[start:end] + ("" if not match or match["column"] else match[0][0])
+            if match and match["column"]:
+                self._slots.append((self.columns.index(match["column"]), writers.get(match.start(), as_text)))
+                self._fixed.append("")
         if not self.columns and _OTHER_SYNTAX.search(source):
             raise InputError(f"{key} names no column, so every row would get the same text. Write one as {{column}}.")
 
@@ -147,23 +175,19 @@ class Template:
 
     def render(self, fields: Fields) -> str:
         """Empty when all its columns are, whatever fixed text stands around them."""
-        if self.columns and not any(as_text(value).strip() for value in self.values(fields)):
-            return ""
+        return self.filled(self.values(fields))
 
-        def fill(match: re.Match[str]) -> str:
-            write = self._writers.get(match.start(), as_text)
-            return write(look_up(fields, match["column"], self._key)) if match["column"] else match[0][0]
-
-        return self._pattern.sub(fill, self._source)
+    def filled(self, values: list[Any]) -> str:
+        """As `render`, from what `values` gave."""
+        text, is_blank = self._fixed[0], bool(values)
+        for place, (column, write) in enumerate(self._slots, 1):
+            text += write(values[column]) + self._fixed[place]
+            is_blank = is_blank and not as_text(values[column]).strip()
+        return "" if is_blank else text
 
     def parse(self, text: str) -> Fields | None:
         """The cells from which `render` gives this text, but for white space at its ends."""
-        names, fixed = [], [""]
-        for match, start, end in _spans(self._pattern, self._source):
-            fixed[-1] += self._source[start:end] + ("" if not match or match["column"] else match[0][0])
-            if match and match["column"]:
-                names.append(match["column"])
-                fixed.append("")
+        names, fixed = [self.columns[column] for column, _ in self._slots], list(self._fixed)
         fixed[0], fixed[-1] = fixed[0].lstrip(), fixed[-1].rstrip()
         cells = dict(zip(names, _between(text.strip(), fixed), strict=False))
         unescaped = {name: json.loads(f'"{one}"') if is_json(f'"{one}"') else one for name, one in cells.items()}

@@ -3,7 +3,7 @@
 import io
 import math
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -96,7 +96,7 @@ def take_snapshot(data: DataConfig, layout: Reading, files: DataFiles, task: obj
     @unchanged(files.train)
     def build(out: Path) -> None:
         builder = _Builder(layout, data)
-        for row, _, is_held_out in sided_rows(splitting, Grouper(layout, data.group_by), files.train, []):
+        for row, _, is_held_out in sided_rows(splitting, builder.grouper, files.train, []):
             builder.add(row, is_held_out)
         builder.finish(data.eval_fraction if is_split_by_input(data, files) else None).save(out / SNAPSHOT)
 
@@ -108,21 +108,27 @@ def take_snapshot(data: DataConfig, layout: Reading, files: DataFiles, task: obj
 
 class _Builder:
     def __init__(self, layout: Reading, data: DataConfig) -> None:
-        self._layout, self._id_column, self._grouper = layout, data.id, Grouper(layout, data.group_by)
+        self._layout, self._id_column, self.grouper = layout, data.id, Grouper(layout, data.group_by)
         self._rows, self._cells = array("Q"), array("Q")
-        self._log_lengths: dict[str | None, float] = {}
+        self._log_lengths: dict[str | None, float] = defaultdict(float)
         """Summed, by column. None stands for the answer."""
         self._labels: dict[int, str] = {}
 
     def add(self, row: Row, is_held_out: bool) -> None:
         cells = cells_of(self._layout, row)
         answer = answer_hash(cells)
-        self._rows.extend([row.id, self._id_of(row), self._grouper.group(row), answer, is_held_out])
+        self._rows.extend([row.id, self._id_of(row), self.grouper.group(row), answer, is_held_out])
         self._cells.extend(map(normalised_hash, cells.inputs.values()))
-        for column, text in [*cells.inputs.items(), (None, cells.answer)]:
-            if text is not None:
-                self._log_lengths[column] = self._log_lengths.get(column, 0) + math.log1p(len(text))
-        if cells.answer and len(cells.answer) <= _LONGEST_LABEL and len(self._labels) < _MOST_LABELS:
+        for column, text in cells.inputs.items():
+            self._log_lengths[column] += math.log1p(len(text))
+        if cells.answer is not None:
+            self._log_lengths[None] += math.log1p(len(cells.answer))
+        if (
+            cells.answer
+            and answer not in self._labels
+            and len(cells.answer) <= _LONGEST_LABEL
+            and len(self._labels) < _MOST_LABELS
+        ):
             self._labels[answer] = " ".join(cells.answer.split())
 
     def _id_of(self, row: Row) -> int:

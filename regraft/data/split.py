@@ -35,9 +35,15 @@ class Reading(Protocol):
 class Grouper:
     def __init__(self, layout: Reading, group_by: str | None, section: str = "data") -> None:
         self._layout, self._group_by, self._key = layout, group_by, f"{section}.group_by"
+        self._last: tuple[Row | None, int] = None, 0
 
     def group(self, row: Row) -> int:
-        return short_hash(cell_of(row, self._group_by, self._key)) if self._group_by else self._inputs(row)
+        if row is not self._last[0]:
+            self._last = (
+                row,
+                short_hash(cell_of(row, self._group_by, self._key)) if self._group_by else self._inputs(row),
+            )
+        return self._last[1]
 
     def for_evaluation(self, row: Row) -> EvalRow:
         inputs = self._inputs(row)

@@ -10,7 +10,7 @@ import numpy as np
 from regraft.data.rows import Row, normalised
 from regraft.data.store import EVAL_ROWS, RowSet, TokenStore
 from regraft.data.tokenize import UNTRAINED, Encoded
-from regraft.models.metadata import PromptFormat, Vocabulary
+from regraft.models.metadata import PromptFormat, Vocabulary, distinct
 from regraft.records import Record, StoredRecord
 
 SUMMARY = "summary.json"
@@ -96,9 +96,11 @@ class LabelSpellings:
     def __init__(self) -> None:
         self._spellings: dict[str, dict[str, str]] = {}
         """By their normalised text, with the first row of each."""
+        self._seen: set[str] = set()
 
     def add(self, answer: str, origin: str) -> None:
-        if len(answer) <= _LONGEST_LABEL and len(self._spellings) < _ROWS_SEEN:
+        if answer not in self._seen and len(answer) <= _LONGEST_LABEL and len(self._spellings) < _ROWS_SEEN:
+            self._seen.add(answer)
             self._spellings.setdefault(normalised(answer), {}).setdefault(answer, origin)
 
     def sentences(self) -> list[str]:
@@ -130,7 +132,7 @@ def length_histogram(store: TokenStore) -> list[Bin]:
 
 def count_duplicates(row_ids: np.ndarray) -> int:
     """Rows that repeat an earlier one in every field."""
-    return len(row_ids) - len(np.unique(row_ids))
+    return len(row_ids) - len(distinct(row_ids))
 
 
 def has_labels(store: TokenStore) -> bool:
@@ -139,8 +141,8 @@ def has_labels(store: TokenStore) -> bool:
     if store.index["labels"][seen].max() > MOST_LABEL_TOKENS:
         return False
     # A prompt that is repeated says nothing of how many answers there are.
-    distinct = {int(store.index["content"][position]): _answer(store, position) for position in seen}
-    return len(set(distinct.values())) * ROWS_FOR_EACH_LABEL <= len(distinct)
+    answers = {int(store.index["content"][position]): _answer(store, position) for position in seen}
+    return len(set(answers.values())) * ROWS_FOR_EACH_LABEL <= len(answers)
 
 
 def _answer(store: TokenStore, position: int) -> tuple[int, ...]:
@@ -151,8 +153,7 @@ def label_balance(store: TokenStore, decode: Callable[[list[int]], str]) -> dict
     """Rows by label, the most frequent first. None if the answers are no labels."""
     if not has_labels(store):
         return None
-    counts = Counter(_answer(store, position) for position in range(len(store)))
     by_text: Counter[str] = Counter()
-    for tokens, count in counts.items():
-        by_text[decode(list(tokens))] += count
+    for tokens, count in Counter(store.answers()).items():
+        by_text[decode(np.frombuffer(tokens, "<u4").tolist())] += count
     return dict(by_text.most_common())

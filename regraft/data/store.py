@@ -8,7 +8,9 @@ import heapq
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +39,7 @@ _ENTRY = np.dtype(
 )
 _IDENTITY = ["row", "part", "content", "weight"]
 _TOKENS, _INDEX = "tokens.bin", "index.bin"
+_TOKENS_AT_ONCE = 2**14
 EVAL_ROWS = "eval.jsonl"
 
 
@@ -46,16 +49,35 @@ class StoreWriter(ExitStack):
         self._tokens = self.enter_context((folder / _TOKENS).open("wb"))
         self._index = self.enter_context((folder / _INDEX).open("wb"))
         self._written = 0
+        self._waiting: list[tuple[int, int, float]] = []
+        """Each example's row, part and weight."""
+        self._lengths, self._ids, self._labels = list[int](), list[int](), list[int]()
+        self.callback(self._flush)
 
     def add(self, examples: list[Example], row_id: int, weight: float) -> None:
         for part, example in enumerate(examples):
-            tokens = np.empty(len(example), _TOKEN)
-            tokens["id"], tokens["trained"] = example.input_ids, np.not_equal(example.labels, UNTRAINED)
-            content = int.from_bytes(hashlib.sha256(tokens.tobytes()).digest()[:8])
-            entry = (row_id, part, content, weight, self._written, len(example), example.label_count)
-            self._tokens.write(tokens.tobytes())
-            self._index.write(np.array(entry, _ENTRY).tobytes())
-            self._written += len(example)
+            self._waiting.append((row_id, part, weight))
+            self._lengths.append(len(example.input_ids))
+            self._ids += example.input_ids
+            self._labels += example.labels
+        if len(self._ids) >= _TOKENS_AT_ONCE:
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self._waiting:
+            return
+        tokens, entries = np.empty(len(self._ids), _TOKEN), np.empty(len(self._waiting), _ENTRY)
+        tokens["id"], tokens["trained"] = self._ids, np.not_equal(self._labels, UNTRAINED)
+        bounds, content = np.cumsum([0, *self._lengths]), tokens.tobytes()
+        pieces = (content[start:end] for start, end in pairwise((bounds * _TOKEN.itemsize).tolist()))
+        entries["content"] = [int.from_bytes(hashlib.sha256(piece).digest()[:8]) for piece in pieces]
+        entries["row"], entries["part"], entries["weight"] = zip(*self._waiting, strict=True)
+        entries["start"], entries["length"] = self._written + bounds[:-1], self._lengths
+        entries["labels"] = np.diff(np.concatenate([[0], tokens["trained"].cumsum()])[bounds])
+        self._tokens.write(content)
+        self._index.write(entries.tobytes())
+        self._written += len(tokens)
+        self._waiting, self._lengths, self._ids, self._labels = [], [], [], []
 
 
 class TokenStore:
@@ -74,13 +96,28 @@ class TokenStore:
         ids = tokens["id"].astype(np.int64)
         return Example(ids.tolist(), np.where(tokens["trained"], ids, UNTRAINED).tolist())
 
+    def answers(self) -> Iterator[bytes]:
+        """Each example's labels, as 32-bit numbers."""
+        for first in range(0, len(self), _TOKENS_AT_ONCE):
+            entries = self.index[first : first + _TOKENS_AT_ONCE]
+            tokens = self._tokens[int(entries["start"][0]) :][: int(entries["length"].sum())]
+            labels = tokens["id"][tokens["trained"]].tobytes()
+            yield from (labels[start:end] for start, end in pairwise([0, *(4 * entries["labels"].cumsum()).tolist()]))
+
     def canonical_order(self) -> NDArray[np.intp]:
         """Positions in an order that depends on the set of rows, not on the files' order."""
+        return self._canonical_order
+
+    @cached_property
+    def _canonical_order(self) -> NDArray[np.intp]:
         return np.lexsort([self.index[name] for name in reversed(_IDENTITY)])
 
     def pools(self) -> list[NDArray[np.intp]]:
         """A batch is drawn from one."""
         return [self.canonical_order()]
+
+    def contents(self) -> NDArray[np.uint64]:
+        return np.array(self.index["content"])
 
     def row_ids(self) -> NDArray[np.uint64]:
         return np.sort(self.index["row"][self.index["part"] == 0])
@@ -110,7 +147,7 @@ class EvalRow:
         return Row(self.fields, self.origin)
 
     def to_line(self) -> str:
-        return json.dumps(asdict(self)) + "\n"
+        return json.dumps(vars(self)) + "\n"
 
 
 class RowSet(Record):

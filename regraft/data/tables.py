@@ -42,8 +42,11 @@ def table_rows(records: Iterator[Line], at: Callable[[int], str], remedy: str) -
     _check_header(header, [cells for _, cells in below], at(header_line))
     if titles:
         log.warning("%s is taken as the header, and all above it as a title.", at(header_line))
-    has_warned = False
+    has_warned, is_all_named = False, len(header) > 1 and all(header)
     for line, cells in chain(below, records):
+        if is_all_named and len(cells) == len(header) and cells[-1] != header[-1]:  # Nothing below concerns it.
+            yield Row(dict(zip(header, cells, strict=True)), at(line))
+            continue
         if len(cells) == 1 < len(header) and FENCE.fullmatch(cells[0]):
             continue
         if not fits(cells, header):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from regraft.config.yaml_text import map_text
 from regraft.data.chat import ChatTemplate
@@ -45,7 +47,7 @@ class Example:
 EMPTY = Example([], [])
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Question:
     """What to generate from, and the answer to compare with."""
 
@@ -55,7 +57,7 @@ class Question:
     tool_calls: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # A frozen one takes four times as long to make, for each of a million rows.
 class Encoded:
     examples: list[Example] = field(default_factory=list)
     """Usually one; several for a long document, or a chat whose template rewrites earlier turns; none if dropped."""
@@ -74,11 +76,21 @@ class Encoded:
     dropped_because: str | None = None
 
 
+class ReadRow(NamedTuple):
+    row: Row
+    sample: Sample
+    has_special_text: bool
+
+
 class TextCodec:
     def __init__(self, tokenizer: Tokenizer, own_tokens: Collection[str] = ()) -> None:
         """`own_tokens` are meant as tokens wherever they stand, even if the tokenizer calls them special."""
         self._tokenizer, self._own_tokens = tokenizer, set(own_tokens)
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self.known: dict[str, list[int]] = {}
+        self._running: Future[dict[str, list[int]]] | None = None
+        self._is_set_plainly = False
+        """Whether the last call left the tokenizer without truncation, padding and the splitting of special tokens."""
         self._special = re.compile(f"({'|'.join(map(re.escape, sorted(special, key=len, reverse=True))) or '(?!)'})")
         self._adds_leading_space = self.decode(self.encode("a") + self.encode("b")) != "ab"
         framed, bare = tokenizer.encode("a"), self.encode("a")
@@ -89,7 +101,26 @@ class TextCodec:
         """Marks special-token text in a row's values, so that `encode` keeps it as text."""
         return map_text(value, lambda text: self._special.sub(self._escaped, text))
 
+    def may_spell_a_token(self, values: Iterable[Any]) -> bool:
+        """Unless they are plain texts without one. JSON in a text can hide one in its escapes."""
+        return any(not isinstance(one, str) or "\\" in one or self._special.search(one) for one in values)
+
+    def encode_ahead(self, pairs: Iterable[tuple[str, str]], thread: Executor) -> Future[dict[str, list[int]]]:
+        """Tokenises texts, and what follows each, in one call that frees the GIL. Give its result to `known`."""
+        both = ((before, before + text if self._adds_leading_space else text) for before, text in pairs)
+        texts = [text for text in dict.fromkeys(chain.from_iterable(both)) if _ESCAPE_MARK not in text]
+        if not self._is_set_plainly:
+            self._encode("")
+        self._running = thread.submit(self._encode_many, texts if _encodes_as_its_backend(self._tokenizer) else [])
+        return self._running
+
+    def _encode_many(self, texts: list[str]) -> dict[str, list[int]]:
+        found = self._tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False) if texts else []
+        return {text: one.ids for text, one in zip(texts, found, strict=True)}
+
     def encode(self, text: str) -> list[int]:
+        if text in self.known:
+            return self.known[text].copy()
         if _ESCAPE_MARK not in text:
             return self._encode(text)
         ids: list[int] = []
@@ -116,6 +147,9 @@ class TextCodec:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def _encode(self, text: str, split_special_tokens: bool = False) -> list[int]:
+        if self._running:  # This call may change the tokenizer's settings.
+            self._running.result()
+        self._is_set_plainly = not split_special_tokens
         ids: list[int] = self._tokenizer.encode(
             text, add_special_tokens=False, split_special_tokens=split_special_tokens, verbose=False
         )
@@ -123,6 +157,13 @@ class TextCodec:
 
     def _escaped(self, token: re.Match[str]) -> str:
         return token[0] if token[0] in self._own_tokens else token[0][0] + _ESCAPE_MARK + token[0][1:]
+
+
+def _encodes_as_its_backend(tokenizer: Tokenizer) -> bool:
+    """Code Llama's, for one, changes a text first."""
+    methods = (getattr(type(tokenizer), name, None) for name in ("encode", "_encode_plus"))
+    is_plain = all(method and method.__module__.startswith("transformers.tokenization_utils") for method in methods)
+    return is_plain and hasattr(tokenizer, "backend_tokenizer")
 
 
 def unescape(text: str) -> str:
@@ -151,13 +192,42 @@ class Encoder:
         self._added_ids: dict[str, int] = tokenizer.get_added_vocab()
 
     def encode(self, row: Row) -> Encoded:
+        return self.encode_read(self.read(row))
+
+    def read(self, row: Row) -> ReadRow:
         try:
-            raw = self.layout.read(row.fields)
-            sample = raw if self._format.allow_special_tokens else self.layout.read(row.fields, self.codec.escape)
-            has_no_break_space = isinstance(raw, Pair) and "\xa0" in raw.prompt + raw.completion
-            return replace(self._encode(sample), has_special_text=sample != raw, has_no_break_space=has_no_break_space)
+            raw = sample = self.layout.read(row.fields)
+            # A chat's parts are joined, and so may spell what none of them does.
+            may_spell_one = isinstance(raw, Chat) or self.codec.may_spell_a_token(row.fields.values())
+            if may_spell_one and not self._format.allow_special_tokens:
+                sample = self.layout.read_escaped(row.fields, self.codec.escape)
         except RowError as error:
             raise row.error(error) from None
+        return ReadRow(row, sample, has_special_text=sample is not raw and sample != raw)
+
+    def start(self, rows: Sequence[ReadRow], thread: Executor) -> Callable[[], list[Encoded]]:
+        """While the thread tokenises these rows, the caller can finish earlier ones."""
+        samples = [one.sample for one in rows]
+        pairs = [(one.prompt, one.completion) for one in samples if isinstance(one, Pair)]
+        pairs += [(one.after, one.text) for one in samples if isinstance(one, Document)]
+        ahead = self.codec.encode_ahead(pairs, thread)
+
+        def finish() -> list[Encoded]:
+            self.codec.known = ahead.result()
+            return list(map(self.encode_read, rows))
+
+        return finish
+
+    def encode_read(self, read: ReadRow) -> Encoded:
+        row, sample, has_special_text = read
+        try:
+            encoded = self._encode(sample)
+        except RowError as error:
+            raise row.error(error) from None
+        has_no_break_space = isinstance(sample, Pair) and "\xa0" in sample.prompt + sample.completion
+        if has_special_text or has_no_break_space:
+            return replace(encoded, has_special_text=has_special_text, has_no_break_space=has_no_break_space)
+        return encoded
 
     def encode_start(self, text: str) -> list[int]:
         return self.codec.encode_start(text) if self._is_current else self.codec.start_ids + self.codec.encode(text)

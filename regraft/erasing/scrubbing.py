@@ -70,9 +70,8 @@ def _outcome(line: str, subject: Subject) -> str:
     gone = USERS_TEXT if is_theirs or quoting & {"prompt", "reference"} else quoting
     if not gone & outcome.keys():
         return line
-    return json.dumps(
-        {key: one for key, one in outcome.items() if key not in gone | {"has_label_lists"}}, ensure_ascii=False
-    )
+    kept = {key: one for key, one in outcome.items() if key not in gone | {"has_label_lists"}}
+    return json.dumps(kept | {"is_erased": True}, ensure_ascii=False)
 
 
 def _page(text: str, subject: Subject) -> str:

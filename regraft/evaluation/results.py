@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from regraft.data.rows import Fields
 from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
 
-SCORES = "scores.json"
+SCORES, KEPT_OUTCOMES = "scores.json", "outcomes.json"
 USERS_TEXT = {"row", "prompt", "reference", "thinking", "prediction", "choice"}
 """The fields of an outcome that may quote the data."""
 Numbers = NDArray[np.float64]
@@ -60,6 +60,8 @@ class Outcome(Record):
     ranking: Annotated[Ranking | None, ABSENT_IF_NONE] = None
     similarity_and_score: Annotated[tuple[float, float] | None, ABSENT_IF_NONE] = None
     scores: dict[str, float] = {}
+    is_erased: Annotated[bool | None, ABSENT_IF_NONE] = None
+    """Whether `regraft erase` has taken text out of it."""
 
     def labels_in(self, answer: str) -> list[str]:
         labels: list[str] = json.loads(answer) if self.has_label_lists else [answer.strip()]
@@ -75,6 +77,16 @@ class Outcomes(StoredRecord):
     labels: list[str]
     vocabulary: str
     """A digest of the tokenizer's tokens."""
+    basis: str | None = None
+    """A digest of what each row's outcome took from the other rows, such as the length of the longest answer. With the
+    same basis, it holds among any other rows too. None if it cannot be kept apart from these."""
+
+
+class KeptOutcomes(StoredRecord):
+    """Which files of an `eval/` folder later nights can take rows from."""
+
+    files: dict[str, tuple[str, str]]
+    """By the digest of a model and how it was asked: the file's path in the folder, and the outcomes' basis."""
 
 
 def write_outcomes(path: Path, rows: Iterable[Outcome], leave_out: Iterable[str] = ()) -> None:
@@ -173,6 +185,8 @@ class EvalFolder(Record):
             copy.parent.mkdir(parents=True, exist_ok=True)
             if path.name == SCORES:
                 (Scores.load(path) if with_text else Scores.load(path).without_text()).save(copy)
+            elif path.name == KEPT_OUTCOMES and with_text:
+                copy.write_bytes(path.read_bytes())
             elif path.suffix == ".jsonl" and path.is_file():
                 trim = kept(None if path.parent == self.root else path.parent.name)
                 rows = (

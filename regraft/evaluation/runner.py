@@ -8,12 +8,21 @@ from typing import Any
 
 import regraft
 from regraft.config.schema.evaluation import DATA_TEMPLATE, OWN_TEMPLATE, metric_name
-from regraft.config.schema.types import Auto
-from regraft.data.store import RowSet
+from regraft.evaluation.eval_job import OUTCOMES, EvalJob, OutcomeSource
 from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.metrics import find_metric
 from regraft.evaluation.metrics.labels import LABEL_METRICS, report_labels
-from regraft.evaluation.results import SCORES, Details, EvalFolder, Outcome, Outcomes, Scores, write_outcomes
+from regraft.evaluation.results import (
+    KEPT_OUTCOMES,
+    SCORES,
+    Details,
+    EvalFolder,
+    KeptOutcomes,
+    Outcome,
+    Outcomes,
+    Scores,
+    write_outcomes,
+)
 from regraft.inference.eval_model import SHARE, EvalModel, count_processes
 from regraft.models.metadata import PromptFormat
 from regraft.records import Record, digest
@@ -22,37 +31,6 @@ from regraft.system.jobs import run_job, share_of_cores
 from regraft.system.progress import progress
 
 log = logging.getLogger(__name__)
-
-OUTCOMES = "outcomes.json"
-
-
-class EvalJob(Record):
-    """One model on one set of rows in one format."""
-
-    eval_model: EvalModel
-    set_name: str | None
-    rows: RowSet
-    prompt_format: PromptFormat
-    limit: int | None
-    max_length: int
-    max_new_tokens: int | Auto | None
-    """None when no metric needs answers."""
-    labels: list[str] | None
-    """Those beyond the rows' own. None when no metric needs labels."""
-    chooses: bool
-    needs_confidence: bool = False
-
-    @property
-    def key(self) -> str:
-        settings = self.model_dump(exclude={"eval_model", "set_name", "rows"})
-        return digest(regraft.__version__, self.eval_model.content, self.eval_model.dtype, self.rows.digest, settings)
-
-    @property
-    def folder(self) -> Path:
-        return folders.cache_entry("outcomes", self.key)
-
-    def outcomes(self) -> Outcomes:
-        return Outcomes.load(self.folder / OUTCOMES)
 
 
 class ScoringJob(Record):
@@ -79,13 +57,18 @@ def plan_eval_job(eval_model: EvalModel, eval_set: EvalSet, prompt_format: Promp
     )
 
 
-def ensure_scored(eval_jobs: Sequence[EvalJob]) -> None:
+def _nowhere(scoring_key: str) -> None:
+    return None
+
+
+def ensure_scored(eval_jobs: Sequence[EvalJob], elsewhere: OutcomeSource = _nowhere) -> None:
     missing = {eval_job.key: eval_job for eval_job in eval_jobs if folders.find_damage(eval_job.folder)}
     if not missing:
         return
     environments = shares_for([eval_job.eval_model for eval_job in missing.values()])
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, progress("Evaluation") as show:
-        job = ScoringJob(eval_jobs=[*missing.values()], shares=len(environments), scratch=Path(scratch))
+        to_do = [eval_job.with_earlier(elsewhere, Path(scratch)) for eval_job in missing.values()]
+        job = ScoringJob(eval_jobs=to_do, shares=len(environments), scratch=Path(scratch))
 
         def on_event(event: dict[str, Any]) -> None:
             show(*event.values())
@@ -113,7 +96,12 @@ def shares_for(eval_models: Sequence[EvalModel]) -> list[dict[str, str]]:
     return [{SHARE: str(share), **share_of_cores(shares)} for share in range(shares)]
 
 
-def ensure_evaluated(eval_models: Mapping[str, EvalModel], eval_sets: Sequence[EvalSet], target: Path) -> bool:
+def ensure_evaluated(
+    eval_models: Mapping[str, EvalModel],
+    eval_sets: Sequence[EvalSet],
+    target: Path,
+    elsewhere: OutcomeSource = _nowhere,
+) -> bool:
     """Scores all models on the same rows. Returns whether earlier scores were reused."""
 
     def build(out: Path) -> None:
@@ -124,10 +112,13 @@ def ensure_evaluated(eval_models: Mapping[str, EvalModel], eval_sets: Sequence[E
         for eval_job in eval_jobs:
             if folders.find_damage(eval_job.folder):
                 eval_job.prompt_format.objective.before_scoring(eval_job)
-        ensure_scored(eval_jobs)
+        ensure_scored(eval_jobs, elsewhere)
+        files: dict[str, tuple[str, str]] = {}
         for number, eval_set in enumerate(eval_sets):
-            folder = EvalFolder(root=out).of_set(eval_set.name)
-            _write_eval_set(eval_set, {role: by_eval_set[number] for role, by_eval_set in plans.items()}, folder)
+            own = {role: by_eval_set[number] for role, by_eval_set in plans.items()}
+            kept = _write_eval_set(eval_set, own, EvalFolder(root=out).of_set(eval_set.name))
+            files |= {key: (str(file.relative_to(out)), basis) for key, (file, basis) in kept.items()}
+        KeptOutcomes(files=files).save(out / KEPT_OUTCOMES)
 
     reused = folders.ensure(target, evaluation_key(eval_models, eval_sets), build)
     for eval_set in eval_sets:
@@ -145,24 +136,30 @@ def _eval_jobs(eval_model: EvalModel, eval_set: EvalSet, role: str) -> dict[str,
     return {name: plan_eval_job(eval_model, eval_set, prompt_format) for name, prompt_format in formats.items()}
 
 
-def _write_eval_set(eval_set: EvalSet, eval_jobs: Mapping[str, dict[str, EvalJob]], folder: Path) -> None:
+def _write_eval_set(
+    eval_set: EvalSet, eval_jobs: Mapping[str, dict[str, EvalJob]], folder: Path
+) -> dict[str, tuple[Path, str]]:
+    """Returns the file and the basis of the outcomes that can be used again, by their scoring key."""
     found = {role: {name: eval_job.outcomes() for name, eval_job in own.items()} for role, own in eval_jobs.items()}
     vocabularies = {outcomes.vocabulary for own in found.values() for outcomes in own.values()}
     # Losses over different tokens cannot be compared.
     metrics = list(dict.fromkeys(eval_set.metrics + ["loss_per_byte"] * (len(vocabularies) > 1)))
     folder.mkdir(parents=True, exist_ok=True)
-    values, counts, details = {}, {}, {}
+    values, counts, details, kept = {}, {}, {}, {}
     for role, own in found.items():
         rows = {name: _with_scores(outcomes.rows, metrics) for name, outcomes in own.items()}
         by_template = {name: _values(scored, metrics) for name, scored in rows.items()}
         selected = _select(eval_set, by_template)
         for name, scored in rows.items():
-            write_outcomes(folder / (f"{role}.jsonl" if name == selected else f"{role}.{name}.jsonl"), scored)
+            write_outcomes(file := folder / (f"{role}.jsonl" if name == selected else f"{role}.{name}.jsonl"), scored)
+            if basis := own[name].basis:
+                kept[eval_jobs[role][name].scoring_key] = file, basis
         values[role], counts[role] = by_template[selected], len(rows[selected])
         details[role] = _details(eval_set, own[selected], selected, by_template)
     Scores(metrics=values, rows=counts, details=details, bm25=eval_set.rows.objective.baseline(eval_set)).save(
         folder / SCORES
     )
+    return kept
 
 
 def _with_scores(rows: list[Outcome], metrics: list[str]) -> list[Outcome]:

@@ -6,7 +6,8 @@ from itertools import groupby
 
 import torch
 
-from regraft.evaluation.runner import EvalJob, ScoringJob
+from regraft.evaluation.eval_job import EvalJob
+from regraft.evaluation.runner import ScoringJob
 from regraft.inference.loading import LoadedModel, take_share
 from regraft.system.jobs import ProgressEvent
 

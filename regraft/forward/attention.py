@@ -1,6 +1,6 @@
 """Attention over a pack, in which a token sees only its own row: by the flash kernel, in tiles, or by branch.
 
-Queries, keys and values are [tokens, heads, width]. A window counts the token itself.
+Queries, keys and values are [tokens, heads, width].
 """
 
 import inspect
@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 
 from regraft.forward.packing import PrefixTree
+from regraft.forward.scores import Scoring, attend_densely
 
 _WIDEST_HEAD, _WIDTH_STEP = 256, 8
 _GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
@@ -79,12 +80,12 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 
 class AttentionLayout(OnDevice):
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         raise NotImplementedError
 
 
-def lay_out(tree: PrefixTree, device: torch.device, dtype: torch.dtype) -> AttentionLayout:
-    if has_kernel(device, dtype):
+def lay_out(tree: PrefixTree, device: torch.device, dtype: torch.dtype, suits_kernel: bool = True) -> AttentionLayout:
+    if suits_kernel and has_kernel(device, dtype):
         return Varlen.of(tree)
     return Tiles.of(tree) if tree.positions.max() < _LONGEST_TILED else Branches.of(tree)
 
@@ -96,6 +97,8 @@ class Tiles(AttentionLayout):
     keys: Tensor
     distances: Tensor
     """[tiles, 1, queries, keys]: how far back in the query's row the key lies, or -1 if it is not in that row."""
+    positions: Tensor
+    """[tiles, 1, queries, 1]"""
 
     @classmethod
     def of(cls, tree: PrefixTree) -> Self:
@@ -112,17 +115,15 @@ class Tiles(AttentionLayout):
         query, key = queries[:, None, :, None], keys[:, None, None, :]
         is_seen = (key >= 0) & (key <= query) & (query <= last_descendants[key])
         distances = np.where(is_seen, tree.positions[query] - tree.positions[key], -1).astype(np.int16)
-        return cls(torch.from_numpy(keys.clip(min=0).ravel()), torch.from_numpy(distances))
+        return cls(*map(torch.from_numpy, (keys.clip(min=0).ravel(), distances, tree.positions[query])))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         tiles, tokens = len(self.distances), len(query)
-        is_seen = self.distances >= 0
-        if window and window < _LONGEST_TILED:
-            is_seen = is_seen & (self.distances < window)
+        is_seen = scoring.within(_LONGEST_TILED).sees(self.distances, self.positions)
         padded = functional.pad(query, (0, 0, 0, 0, 0, tiles * _TILE - tokens))
         parts = padded, _Gather.of(key, self.keys), _Gather.of(value, self.keys)
         query, key, value = (part.unflatten(0, (tiles, -1)) for part in parts)
-        return _attend(query, key, value, is_seen, scale).flatten(0, 1)[:tokens]
+        return attend_densely(query, key, value, is_seen, scoring).flatten(0, 1)[:tokens]
 
 
 @dataclass(frozen=True)
@@ -143,12 +144,12 @@ class Varlen(AttentionLayout):
         starts = (torch.tensor(np.cumsum([0, *own]), dtype=torch.int32) for own in counts)
         return cls(branches, next(starts), next(starts), max(branches.key_counts))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        if not takes_heads(query, value):
-            return self.branches.attend(query, key, value, scale, window)  # type: ignore[no-any-return]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if scoring.changes_scores or (scoring.chunk and scoring.chunk < self.longest) or not takes_heads(query, value):
+            return self.branches.attend(query, key, value, scoring)  # type: ignore[no-any-return]
         key, value = _Gather.of(key, self.branches.keys), _Gather.of(value, self.branches.keys)
-        starts, back = (self.query_starts, self.key_starts), window - 1 if window else -1
-        return attend(query, key, value, starts, self.longest, scale, window=(back, 0))
+        starts, back = (self.query_starts, self.key_starts), scoring.window - 1 if scoring.window else -1
+        return attend(query, key, value, starts, self.longest, scoring.scale, window=(back, 0))
 
 
 @dataclass(frozen=True)
@@ -165,31 +166,22 @@ class Branches(AttentionLayout):
         return cls(torch.from_numpy(np.concatenate(paths)), list(added), list(map(len, paths)))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each pack has its own number of branches.
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         keys, values = (_Gather.of(part, self.keys).split(self.key_counts) for part in (key, value))
         branches = zip(query.split(self.query_counts), keys, values, strict=True)
-        return torch.cat([_attend_to_row(*branch, scale, window) for branch in branches])
+        return torch.cat([_attend_to_row(*branch, scoring.within(len(branch[1]))) for branch in branches])
 
 
-def _attend_to_row(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+def _attend_to_row(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     """The queries are the row's last."""
-    shared, is_windowed = len(key) - len(query), window is not None and window < len(key)
-    if shared < len(query) and not is_windowed:
+    shared = len(key) - len(query)
+    if shared < len(query) and not (scoring.window or scoring.chunk or scoring.changes_scores):
         # Without a mask the kernel skips half its work, which more than pays for blank queries.
         blank = functional.pad(query, (0, 0, 0, 0, shared, 0))
-        return _attend(blank[None], key[None], value[None], None, scale)[0, shared:]
-    is_seen = query.new_ones((len(query), len(key)), dtype=torch.bool).tril(shared)
-    is_seen = is_seen.triu(shared - (window or len(key)) + 1)
-    return _attend(query[None], key[None], value[None], is_seen, scale)[0]
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor | None, scale: float | None) -> Tensor:
-    """On batches. Without `is_seen` it is causal."""
-    if query.is_cuda:  # There, grouped heads would rule out the memory-efficient kernel.
-        key, value = (part.repeat_interleave(query.shape[2] // key.shape[2], dim=2) for part in (key, value))
-    by_head = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    options: dict[str, Any] = {"is_causal": is_seen is None, "scale": scale, "enable_gqa": not query.is_cuda}
-    return functional.scaled_dot_product_attention(*by_head, is_seen, **options).transpose(1, 2)
+        return attend_densely(blank[None], key[None], value[None], None, scoring)[0, shared:]
+    places = torch.arange(len(key), device=query.device, dtype=torch.int32)
+    is_seen = scoring.sees(places[shared:, None] - places, places[shared:, None])
+    return attend_densely(query[None], key[None], value[None], is_seen, scoring)[0]
 
 
 class _Gather(torch.autograd.Function):
@@ -225,26 +217,30 @@ class Bidirectional(AttentionLayout):
         starts = torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32) if has_kernel(device, dtype) else None
         return cls([(len(list(run)), length) for length, run in groupby(lengths)], max(lengths), starts)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        longest = self.longest
-        if window and window < longest:
-            raise UnpackableError("attends within a window in both directions")
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if scoring.changes_scores or scoring.chunk:
+            raise UnpackableError("changes the scores of attention in both directions")
         if self.starts is None or not takes_heads(query, value):
-            return self._run_by_run(query, key, value, scale)  # type: ignore[no-any-return]
+            return self._run_by_run(query, key, value, scoring)  # type: ignore[no-any-return]
         # Without a window, torch 2.14 would hand the call to cuDNN, which plans anew for each pack.
-        return attend(query, key, value, (self.starts, self.starts), longest, scale, window=(longest, longest))
+        reach = scoring.window - 1 if scoring.window else self.longest
+        return attend(query, key, value, (self.starts, self.starts), self.longest, scoring.scale, (reach, reach))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each pack has its own runs.
-    def _run_by_run(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def _run_by_run(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if key.shape != query.shape:
             key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
         if len(self.runs) == 1:
-            return _within_rows(query, key, value, self.longest, scale)
+            return _within_rows(query, key, value, self.longest, scoring)
         parts = (part.split([count * length for count, length in self.runs]) for part in (query, key, value))
         runs = zip(*parts, self.runs, strict=True)
-        return torch.cat([_within_rows(query, key, value, length, scale) for query, key, value, (_, length) in runs])
+        return torch.cat([_within_rows(query, key, value, length, scoring) for query, key, value, (_, length) in runs])
 
 
-def _within_rows(query: Tensor, key: Tensor, value: Tensor, length: int, scale: float | None) -> Tensor:
+def _within_rows(query: Tensor, key: Tensor, value: Tensor, length: int, scoring: Scoring) -> Tensor:
     query, key, value = (part.unflatten(0, (-1, length)).transpose(1, 2) for part in (query, key, value))
-    return functional.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2).flatten(0, 1)
+    is_seen = None
+    if window := scoring.within(length).window:
+        is_seen = query.new_ones((length, length), dtype=torch.bool).tril(window - 1).triu(1 - window)
+    output = functional.scaled_dot_product_attention(query, key, value, is_seen, scale=scoring.scale)
+    return output.transpose(1, 2).flatten(0, 1)

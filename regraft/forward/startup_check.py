@@ -10,8 +10,10 @@ from torch import Tensor
 from regraft.data.tokenize import EMPTY, Example
 from regraft.errors import first_line, is_out_of_memory
 from regraft.forward.attention import AttentionLayout, UnpackableError
+from regraft.forward.losses import Head
 from regraft.forward.packing import Row, build_prefix_tree
-from regraft.forward.paths import TEMPERATURE, Pack, taking_packs
+from regraft.forward.packs import Pack, taking_packs
+from regraft.forward.scores import Scoring
 from regraft.models.loading import Model, without_peft
 
 # bf16's rounding hides much, which is why the faults that are known have exact tests of their own.
@@ -46,11 +48,12 @@ def explained(test: Callable[[], str | None]) -> str | None:
 
 @torch.no_grad()
 def changes_logits(model: Model, example: Example) -> bool:
-    """Whether the model scales or caps them. A cap barely touches small logits, so a large one is planted."""
+    """Whether the model scales or caps them otherwise than `Head`. A large one is planted, to meet any cap."""
     head = model.get_output_embeddings()
     with head.register_forward_hook(lambda _, __, logits: torch.full_like(logits, _LARGE_LOGIT)):
         logits = model(input_ids=torch.tensor([example.input_ids[:2]], device=model.device), use_cache=False).logits
-    return bool((logits != _LARGE_LOGIT).any())
+    expected = Head(model).finished(torch.full_like(logits, _LARGE_LOGIT))
+    return not torch.allclose(logits, expected, rtol=2 * torch.finfo(model.dtype).eps)
 
 
 def packing_fallback_reason(model: Model, examples: Sequence[TokenRow], bidirectional: bool = False) -> str | None:
@@ -61,25 +64,24 @@ def packing_fallback_reason(model: Model, examples: Sequence[TokenRow], bidirect
 @dataclass(frozen=True)
 class _Watched(AttentionLayout):
     inner: AttentionLayout
-    windows: set[int | None] = field(default_factory=set)
+    reaches: set[int | None] = field(default_factory=set)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        self.windows.add(window)
-        return self.inner.attend(query, key, value, scale, window)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        self.reaches.update([scoring.window, scoring.chunk])
+        return self.inner.attend(query, key, value, scoring)
 
 
 def _probe(model: Model, examples: Sequence[TokenRow], bidirectional: bool) -> str | None:
     tree = build_prefix_tree([example.input_ids[-8:] for example in examples[-2:]], share=False)
     pack = Pack.of(tree, model, bidirectional).to(model.device)
     watched = _Watched(pack.layout)
-    if _rows_leak(model, replace(pack, layout=watched), second_start=tree.branches[0][1]) or not watched.windows:
+    if _rows_leak(model, replace(pack, layout=watched), second_start=tree.branches[0][1]) or not watched.reaches:
         return "packed rows would see each other in this model"
     config = model.config.get_text_config()
-    if getattr(config, TEMPERATURE, False) and max(map(len, examples)) >= config.floor_scale:
-        return "the model scales its attention by position in rows this long"
     for setting in ("sliding_window", "attention_chunk_size"):
         reach = getattr(config, setting, None)
-        if reach and reach < max(map(len, examples)) and reach not in watched.windows:
+        # ModernBERT's config does not count the token itself.
+        if reach and reach < max(map(len, examples)) and not watched.reaches & {reach, reach + bidirectional}:
             return f"the model applies its {setting} by a mask of its own"
     return None
 

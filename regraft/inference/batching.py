@@ -7,24 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache, GenerationConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from regraft.forward.packing import build_prefix_tree
-from regraft.forward.paths import Pack, taking_packs
+from regraft.inference.prefill import CACHE
 from regraft.inference.streaming import Sampling
 from regraft.models.loading import Model
-from regraft.models.multimodal import language_model
 
 # Dropping rows copies the cache, so it waits until this share of the batch has finished.
 _FINISHED_SHARE = 0.2
-# transformers renamed it between the versions that are supported.
-CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
 
 @dataclass(eq=False)
@@ -47,6 +41,13 @@ class Draft:
     def tokens_left(self) -> int:
         has_ended = self.is_abandoned or self.ending is not None
         return 0 if has_ended else self.sampling.max_new_tokens - len(self.ids)
+
+    def take(self, token: int, stop_ids: list[int]) -> None:
+        if token in stop_ids:
+            self.ending = token
+        else:
+            self.ids.append(token)
+        self.on_token(token)
 
     def choose(self, logits: Tensor) -> int:
         token = sample(logits, self.sampling, len(self.ids)) if self.sampling.temperature else int(logits.argmax())
@@ -73,11 +74,11 @@ class Batch:
     Rows are padded on the left. A cache holds all but the last token of each.
     """
 
-    def __init__(self, model: Model, drafts: Sequence[Draft], stop_ids: list[int], as_a_pack: bool = False) -> None:
+    def __init__(self, model: Model, drafts: Sequence[Draft], stop_ids: list[int], cache: Any = None) -> None:
         # The model's own settings could add sampling or a repetition penalty, even when asked for greedy search.
         model.generation_config = GenerationConfig(do_sample=False, eos_token_id=stop_ids, pad_token_id=stop_ids[0])
         self._model, self._stop_ids, self.drafts = model, stop_ids, list(drafts)
-        self._cache = prefill(model, [draft.prompt + draft.ids for draft in drafts]) if as_a_pack else None
+        self._cache = cache
         self._can_pause = CACHE in inspect.signature(model.forward).parameters
 
     @torch.inference_mode()
@@ -123,13 +124,8 @@ class Batch:
 
     def _after_a_step(self, should_pause: Callable[[], bool], ids: Tensor, *_: Any, **__: Any) -> Tensor:
         for draft, token in zip(self.drafts, ids[:, -1].tolist(), strict=True):
-            if not draft.tokens_left:
-                continue
-            if token in self._stop_ids:
-                draft.ending = token
-            else:
-                draft.ids.append(token)
-            draft.on_token(token)
+            if draft.tokens_left:
+                draft.take(token, self._stop_ids)
         finished = sum(not draft.tokens_left for draft in self.drafts) / len(self.drafts)
         pauses = finished == 1 or (self._can_pause and (finished >= _FINISHED_SHARE or should_pause()))
         return torch.full((len(ids),), pauses, device=ids.device)
@@ -158,21 +154,3 @@ def _can_go_on_from(cache: Any) -> bool:
     """Only from plain attention's: `generate` cannot resume from a recurrent state."""
     plain = DynamicLayer, DynamicSlidingWindowLayer
     return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)
-
-
-@torch.no_grad()
-def prefill(model: Model, prompts: Sequence[Sequence[int]]) -> Any:
-    """The cache of all but the last token of each prompt, padded on the left. None if there is nothing to read."""
-    tree, packed = build_prefix_tree([list(prompt[:-1]) for prompt in prompts]), DynamicCache()
-    if not len(tree):
-        return None
-    with taking_packs(model):
-        language_model(model)(**Pack.of(tree, model).to(model.device).inputs | {"use_cache": True, CACHE: packed})
-    width = max(map(len, tree.paths))
-    places = torch.from_numpy(np.stack([np.pad(path, (width - len(path), 0)) for path in tree.paths]))
-    padded = DynamicCache(config=model.config)
-    layers: list[Any] = packed.layers
-    for number, layer in enumerate(layers):
-        keys, values = (part[0][:, places].transpose(0, 1) for part in (layer.keys, layer.values))
-        padded.update(keys, values, number)
-    return padded

@@ -6,9 +6,10 @@ Prompts are read as one pack, so a shared prefix is computed once, if that gives
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, Self
 
 import torch
 
@@ -23,9 +24,10 @@ from regraft.forward.startup_check import (
     packing_fallback_reason,
     rows_to_compare,
 )
-from regraft.inference.batching import CACHE, Batch, Draft, prefill
+from regraft.inference.batching import Batch, Draft
 from regraft.inference.loading import FORWARD_TOKENS, LoadedModel, within_memory
 from regraft.inference.prediction import Prediction, PredictionJob, Predictions, PromptBuilder
+from regraft.inference.prefill import CACHE, PackedCache, prefill
 from regraft.inference.streaming import Sampling
 from regraft.models.loading import Model, max_positions
 from regraft.system.jobs import ProgressEvent
@@ -43,6 +45,10 @@ class Answer:
     ending: int | None = field(default=None, compare=False)
     """The EOS token."""
 
+    @classmethod
+    def of(cls, draft: Draft) -> Self:
+        return cls(draft.ids, cut_short=draft.ending is None, ending=draft.ending)
+
 
 def generate(
     path: ModelPath, prompts: Sequence[list[int]], max_new_tokens: int, stop_ids: list[int]
@@ -53,15 +59,45 @@ def generate(
     for position, prompt in enumerate(prompts):
         positions[tuple(prompt)].append(position)
     # Sorted, so that batches, and with them the rounding, do not depend on the order of the rows.
-    for allowance, alike in _by_allowance(model, sorted(positions), max_new_tokens).items():
-        lengths = [len(prompt) + allowance for prompt in alike]
-        for group in packing.group_by_length(lengths, _BATCH_TOKENS[model.device.type]):
-            batch = [alike[member] for member in group]
-            answers = within_memory(partial(_generate_batch, path, allowance, stop_ids), batch)
-            yield {at: answer for prompt, answer in zip(batch, answers, strict=True) for at in positions[prompt]}
+    drafts = [blank_draft(model, list(prompt), max_new_tokens) for prompt in sorted(positions)]
+    for batch in finish(path, drafts, stop_ids):
+        yield {at: Answer.of(draft) for draft in batch for at in positions[tuple(draft.prompt)]}
 
 
-def confidences(path: ModelPath, prompts: Sequence[list[int]], answers: dict[int, Answer]) -> dict[int, float]:
+def blank_draft(model: Model, prompt: list[int], max_new_tokens: int) -> Draft:
+    """A prompt near the model's last position may grow less."""
+    room = (max_positions(model) or 0) - len(prompt)
+    return Draft(prompt, Sampling(max_new_tokens=min(max_new_tokens, room) if room > 0 else max_new_tokens))
+
+
+def finish(
+    path: ModelPath, drafts: list[Draft], stop_ids: list[int], read: PackedCache | None = None
+) -> Iterator[list[Draft]]:
+    """Yields each batch when it is written. `read` has all but the last token of each draft."""
+    lengths = [len(draft) + draft.tokens_left for draft in drafts]
+    for group in packing.group_by_length(lengths, _BATCH_TOKENS[path.model.device.type]):
+        unused = [replace(read, paths=[read.paths[member] for member in group])] if read else []
+        yield within_memory(partial(_write, path, stop_ids, unused), [drafts[member] for member in group])
+
+
+def _write(path: ModelPath, stop_ids: list[int], unused: list[PackedCache], drafts: list[Draft]) -> list[Draft]:
+    """Only a first attempt has its rows read. If memory runs out, each half goes on from the tokens that it has."""
+    going = [draft for draft in drafts if draft.tokens_left]
+
+    def cache() -> Any:
+        if unused:
+            return unused.pop().padded(path.model)
+        return prefill(path.model, [one.prompt + one.ids for one in going]) if isinstance(path, FastPath) else None
+
+    batch = Batch(path.model, going, stop_ids, cache() if going else None)
+    while batch.drafts:
+        batch.advance()
+    return drafts
+
+
+def confidences(
+    path: ModelPath, prompts: Sequence[list[int]] | Mapping[int, list[int]], answers: dict[int, Answer]
+) -> dict[int, float]:
     """The probability of each whole answer with its end, for those that are short enough to be labels."""
     limit = max_positions(path.model) or math.inf
     examples = {
@@ -80,27 +116,6 @@ def confidences(path: ModelPath, prompts: Sequence[list[int]], answers: dict[int
 def row_losses(path: ModelPath, examples: list[Example]) -> list[float]:
     with path.in_use():
         return path.row_losses(examples).tolist()
-
-
-def _by_allowance(
-    model: Model, prompts: list[tuple[int, ...]], max_new_tokens: int
-) -> dict[int, list[tuple[int, ...]]]:
-    """A prompt near the model's last position may grow less, and must not shorten the answers batched with it."""
-    limit = max_positions(model) or 0
-    alike = defaultdict(list)
-    for prompt in prompts:
-        alike[min(max_new_tokens, limit - len(prompt)) if limit > len(prompt) else max_new_tokens].append(prompt)
-    return alike
-
-
-def _generate_batch(
-    path: ModelPath, allowance: int, stop_ids: list[int], prompts: list[tuple[int, ...]]
-) -> list[Answer]:
-    drafts = [Draft(list(prompt), Sampling(max_new_tokens=allowance)) for prompt in prompts]
-    batch = Batch(path.model, drafts, stop_ids, as_a_pack=isinstance(path, FastPath))
-    while batch.drafts:
-        batch.advance()
-    return [Answer(draft.ids, cut_short=draft.ending is None, ending=draft.ending) for draft in drafts]
 
 
 def choose_path(model: Model, rows: Sequence[list[int]]) -> ModelPath:

@@ -16,6 +16,7 @@ from regraft.forward.paths import FastPath
 from regraft.inference.batching import Batch, Draft
 from regraft.inference.generation import choose_path
 from regraft.inference.loading import Answer, Item
+from regraft.inference.prefill import prefill
 from regraft.inference.streaming import Detokenizer, Piece, Pieces, Sampling
 from regraft.models.loading import Model, max_positions
 
@@ -80,7 +81,8 @@ class Scheduler:
         while self._running or self._waiting:
             if newcomers := self._admit():
                 as_a_pack = len(newcomers) > 1 and max(map(len, newcomers)) <= self._longest_packed
-                joining = Batch(self._model, newcomers, self._stop_ids, as_a_pack)
+                cache = prefill(self._model, [one.prompt + one.ids for one in newcomers]) if as_a_pack else None
+                joining = Batch(self._model, newcomers, self._stop_ids, cache)
                 if batch and batch.drafts:
                     batch.join(joining)
                 else:

@@ -127,7 +127,13 @@ def read_metadata(folder: Path) -> ModelMetadata | None:
 
 
 def save_trained_rows(folder: Path, *hashes: ArrayLike) -> None:
-    np.save(folder / TRAINED_ROWS, np.unique(np.concatenate([np.asarray(part, "<u8") for part in hashes])))
+    np.save(folder / TRAINED_ROWS, distinct(np.concatenate([np.asarray(part, "<u8") for part in hashes])))
+
+
+def distinct(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Sorted. `np.unique` goes by way of a hash table, which takes a hundred times as long for these."""
+    ordered = np.sort(hashes)
+    return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
 
 
 class TrainedRows:

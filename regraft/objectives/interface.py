@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from regraft.data.sources import DataFiles
     from regraft.data.split import Reading
     from regraft.data.store import RowSet
+    from regraft.evaluation.eval_job import EvalJob
     from regraft.evaluation.eval_sets import EvalSet
     from regraft.evaluation.results import Outcomes
-    from regraft.evaluation.runner import EvalJob
     from regraft.inference.eval_model import EvalModel
     from regraft.inference.loading import LoadedModel
     from regraft.lora.parents import Parents

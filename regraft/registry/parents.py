@@ -48,6 +48,11 @@ def find_parents(own_name: str, lora: LoraConfig, training: str, base: Base) -> 
     )
 
 
+def continuing(version: Version, base: Base) -> Parents:
+    """Its adapter holds whatever it was stacked on."""
+    return gather_parents(_parent(version.title, {version.title: version}, base), [], base)
+
+
 def _versions(own_name: str, lora: LoraConfig, training: str) -> dict[str, Version | None]:
     addresses = [name for name in lora.parents if name.startswith("models:")]
     has_own = any(registered_name(address) == own_name for address in addresses)

@@ -136,10 +136,10 @@ def render_summary(name: str, result: Result, decision: Decision, link: str | No
     where = f"[MLflow run]({link}), with the full report" if link else f"MLflow run {run}; see it with `regraft ui`"
     scores = [] if result.skipped else ["\n".join(_score_table(result, decision))]
     changes = [] if result.skipped or not result.data.changes else [plain(result.data.changes.in_words())]
+    kind = [plain(reason)] if not result.skipped and (reason := result.train.get("kind_reason")) else []
     notice = [f"**{plain(result.notice)}**"] if result.notice else []
-    return "\n\n".join(
-        [f"# {plain(name)}: {decision.headline}", plain(decision.reason), *notice, *changes, *scores, f"{where}."]
-    )
+    heading = f"# {plain(name)}: {decision.headline}"
+    return "\n\n".join([heading, plain(decision.reason), *notice, *kind, *changes, *scores, f"{where}."])
 
 
 def _score_table(result: Result, decision: Decision) -> Iterator[str]:

@@ -74,7 +74,8 @@ def _hashed_value(value: Any) -> Any:
 def run_id(config: Config, objective: Objective, base: Pin, data: DataSummary, plan: Plan, parents: Parents) -> str:
     """Of all that the weights depend on."""
     trained_on = data.counts.digest, data.tokens_digest, hashed(data.prompt_format), hashed(data.vocabulary)
-    experiment = config.lora.identity(), hashed(plan), *config.model.rounding, *parents.identity
+    schedule = hashed(plan, without=["replay"]) | ({"replay": hashed(plan.replay, ["new"])} if plan.replay else {})
+    experiment = config.lora.identity(), schedule, *config.model.rounding, *parents.identity
     # Two objectives may read rows in the same format.
     task = [] if config.task in (None, data.prompt_format.task) else [config.task]
     return digest(base.revision, trained_on, *experiment, *objective.run_identity(config), *task)[:12]

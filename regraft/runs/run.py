@@ -21,8 +21,9 @@ from regraft.system import folders
 from regraft.system.folders import home
 from regraft.training.checkpoints import ensure_final_adapter, is_final
 from regraft.training.engine_setup import EngineSetup, make_setup
+from regraft.training.kind import TrainingKind
 from regraft.training.launch import TrainJob
-from regraft.training.schedule import Plan, make_plan
+from regraft.training.schedule import Plan, Replay, make_plan
 
 if TYPE_CHECKING:
     from regraft.registry.promotion import Candidate
@@ -44,6 +45,8 @@ class Run(Record):
     parents: Parents = NO_PARENTS
     place: Path | None = None
     """A trial's folder, since it is not kept among the runs."""
+    kind: TrainingKind | None = None
+    """Only with `retrain.incremental`."""
 
     @property
     def id(self) -> str:
@@ -114,16 +117,20 @@ class Run(Record):
             checkpoints=self.folder.checkpoints,
             history=self.folder.history,
             lr_ratio=self.config.lora.lr_ratio,
+            trains_all=self.config.lora.whole_modules == "all",
             settings=self.objective.training_settings(self),
         )
 
 
-def plan_run(config: Config, objective: Objective, base: Base, data: PreparedData, parents: Parents) -> Run:
+def plan_run(
+    config: Config, objective: Objective, base: Base, data: PreparedData, parents: Parents, replay: Replay | None = None
+) -> Run:
     is_quantized, store = bool(config.model.quantization), objective.open_store(data.folder)
     check_targets(config.lora, base, trains_token_rows=bool(data.summary.vocabulary.trained_ids))
     check_parents(parents, config.lora, base, is_quantized)
     objective.check_trainable(config, data.folder)
     plan = make_plan(config.train, config.lora, config.seed, store, objective.defaults(data.folder), base.shape)
+    plan = plan.as_an_increment(store, replay) if replay else plan
     config = config.model_copy(update={"gate": resolve_gate(config.gate, data.held_out)})
     eval_sets = plan_eval_sets(config.evaluate, config.gate, config.data.max_length, data.held_out, data.sets)
     for eval_set in eval_sets:

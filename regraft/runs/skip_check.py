@@ -58,6 +58,7 @@ def describe_request(config: Config, objective: Objective, base: Pin, files: Dat
         rows=digest(rows | {"data.train": trained_on[0]}),
         read_rows=digest(read | {"data.train": objective.training_rows(config, files, read)[0]}),
         training=training_digest(config, base, parents, trained_on),
+        recipe=training_digest(config, base, parents, []),
         sources={key: digest(written) for key, written in _written_sources(config).items() if key in found},
         row_counts=count_rows(counted),
         tokenization=TOKENIZATION,

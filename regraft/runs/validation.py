@@ -102,7 +102,10 @@ class RunInputs:
 
         if self.resume_point:
             return None
-        config, count_tokens = self.config, partial(self.objective.count_tokens, self._prepare_data)
+        config, count_tokens = (
+            self.config,
+            partial(self.objective.count_tokens, lambda: self._prepare_data(self.parents)),
+        )
         return find_reason_to_skip(
             config.name, config.retrain, self.request, self.files.train, self.columns, count_tokens
         )
@@ -186,13 +189,39 @@ class RunInputs:
 
     @cached_property
     def data(self) -> PreparedData:
-        folder = self.resume_point.data_folder if self.resume_point else self._prepare_data()
+        return self._data_under(self.parents)
+
+    def _data_under(self, parents: Parents) -> PreparedData:
+        folder = self.resume_point.data_folder if self.resume_point else self._prepare_data(parents)
         data = PreparedData(folder=folder, summary=DataSummary.load(folder / SUMMARY), sets={})
         return data.model_copy(update={"sets": prepare_sets(self.config.evaluate.sets, self.files, data.held_out)})
 
     @cached_property
     def run(self) -> Run:
-        return plan_run(self.config, self.objective, self.base, self.data, self.parents)
+        full = plan_run(self.config, self.objective, self.base, self.data, self.parents)
+        if not self.config.retrain.incremental:
+            return full
+        try:
+            return self._tonights(full)
+        except TransientError as error:
+            if self._needs_mlflow:
+                raise
+            log.warning("%s. So this is the plan of a full retraining, and a run may be incremental.", error.cause)
+            return full
+
+    def _tonights(self, full: Run) -> Run:
+        from regraft.registry.parents import continuing
+        from regraft.runs.incremental import NightPlanner
+
+        config, examples = self.config, self.objective.open_store(self.data.folder).contents()
+        kind, increment = NightPlanner(config.name, config.retrain, self.request, examples).plan()
+        if not increment:
+            return full.model_copy(update={"kind": kind})
+        parents = continuing(increment.parent, self.base).model_copy(update={"resolved": self.parents.resolved})
+        # The champion has tonight's tokens, so the rows need not be tokenised again with its copy of the tokenizer.
+        data = self._data_under(self.parents.model_copy(update={"continued": parents.continued}))
+        run = plan_run(config, self.objective, self.base, data, parents, increment.replay)
+        return run.model_copy(update={"kind": kind})
 
     def validate(self) -> Run:
         if not self._is_valid:
@@ -207,13 +236,13 @@ class RunInputs:
         self._is_valid = True
         return self.run
 
-    def _prepare_data(self) -> Path:
+    def _prepare_data(self, parents: Parents) -> Path:
         config, files = self.config, self.split_files
 
         @unchanged(files.train + files.held_out + files.all_corpora)
         def build(out: Path) -> None:
             log.info("Reading and tokenising the data.")
-            self.objective.write_data(config, self.base, files, self.parents, out)
+            self.objective.write_data(config, self.base, files, parents, out)
 
         key = digest(
             regraft.__version__,
@@ -225,10 +254,10 @@ class RunInputs:
             self.base.pin.revision,
             config.model.new_tokens,
             may_quote(),  # Its warnings name columns.
-            *self.parents.tokenizer_identity,
+            *parents.tokenizer_identity,
             *{file.split.digest for file in files.train if file.split},
         )
-        more = self.objective.data_key(config, self.base, files, self.parents)
+        more = self.objective.data_key(config, self.base, files, parents)
         return folders.cached("data", digest(key, *more) if more else key, build)
 
 

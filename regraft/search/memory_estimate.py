@@ -13,7 +13,14 @@ from regraft.system import hardware
 from regraft.system.hardware import main_memory
 from regraft.training.engine_setup import EngineSetup, offloads
 from regraft.training.launch import MemorySurvey
-from regraft.training.memory import BYTES_PER_LOGIT, FEWEST_TOKENS, MOST_TOKENS, ActivationMemory, choose_sizes
+from regraft.training.memory import (
+    BYTES_OF_OPTIMIZER_STATE,
+    BYTES_PER_LOGIT,
+    FEWEST_TOKENS,
+    MOST_TOKENS,
+    ActivationMemory,
+    choose_sizes,
+)
 
 # Bytes for each trained weight that a step adds to what the survey saw. Frozen weights have none of these.
 _GRADIENT_COPIES, _ADAM, _PARTITION, _BUCKET = 12, 8, 4, 4
@@ -88,17 +95,32 @@ class Estimate:
 
     @property
     def _base(self) -> float:
-        survey = self.survey
+        """With what the survey sees of the trained weights."""
+        survey, ranks = self.survey, self.setup.ranks
+        weights, trained = survey.frozen, survey.trained * _BYTES_OF_A_TRAINED_WEIGHT
+        if self._shards_the_model:
+            weights = max(survey.frozen, survey.trained)
+            trained = 0 if self._leaves_the_device("offload_optimizer") else weights * BYTES_OF_OPTIMIZER_STATE // ranks
         if self._stage != 3:
-            return survey.frozen * survey.weight_bytes
-        shard = 0 if self._leaves_the_device("offload_param") else survey.frozen / self.setup.ranks
-        gathered = survey.embedding_matrix + _GATHERED_BLOCKS * (survey.frozen - survey.embedding_matrix) / max(
-            survey.activation_memory.blocks, 1
-        )
-        return (shard + gathered) * survey.weight_bytes
+            return weights * survey.weight_bytes + trained
+        shard = 0 if self._leaves_the_device("offload_param") else weights / ranks
+        gathered = survey.embedding_matrix + _GATHERED_BLOCKS * self._block
+        return (shard + gathered) * survey.weight_bytes + trained
+
+    @property
+    def _block(self) -> float:
+        survey = self.survey
+        weights = max(survey.frozen, survey.trained * survey.trains_all)
+        return (weights - survey.embedding_matrix) / max(survey.activation_memory.blocks, 1)
+
+    @property
+    def _shards_the_model(self) -> bool:
+        return self.survey.trains_all and self._stage in (2, 3)
 
     @property
     def _optimizer(self) -> float:
+        if self._shards_the_model:  # A whole gradient lives only until it is sent.
+            return (self.survey.embedding_matrix + self._block) * (self.survey.weight_bytes + _BUCKET)
         if self._stage == 0:
             return self.survey.trained * (_GRADIENT_COPIES + _ADAM)
         shard = 0 if self._leaves_the_device("offload_optimizer") else (_ADAM + _PARTITION) / self.setup.ranks
@@ -137,7 +159,7 @@ def forecast_memory(run: Run) -> Forecast:
 
 
 def _survey_on_paper(run: Run) -> MemorySurvey:
-    from regraft.forward.paths import CHUNK
+    from regraft.forward.losses import CHUNK
     from regraft.models.loading import text_blocks  # torch, which a flow must not import
 
     model, rows, gpus = skeleton(run.base), run.row_sizes, hardware.gpu_count()
@@ -161,6 +183,7 @@ def _survey_on_paper(run: Run) -> MemorySurvey:
         weight_bytes=size,
         frozen=frozen,
         trained=trained,
+        trains_all=run.train_job.trains_all,
         embedding_matrix=table.numel(),
         activation_memory=ActivationMemory(max(activations, 1), logits, len(blocks), constant=size * adapted_experts),
         chunked_logits=True,

@@ -178,7 +178,8 @@ class Sweep:
         return self.inputs_for(with_choices(self.config, choices, "sweep.space"), self.files).run
 
     def inputs_for(self, config: Config, files: DataFiles) -> RunInputs:
-        inputs = RunInputs(config, files)
+        in_full = config.retrain.model_copy(update={"incremental": False})
+        inputs = RunInputs(config.model_copy(update={"retrain": in_full}), files)
         if config.lora.parents:
             inputs.parents = find_parents(config.name, config.lora, self.request, inputs.base)
         return inputs

@@ -215,6 +215,8 @@ class Request(StoredRecord):
     """Distinct rows, by the same keys and then by the source's place in its list."""
     training: str = ""
     """Of only the rows and settings that the weights depend on."""
+    recipe: str = ""
+    """As `training`, but without the rows."""
     read_rows: str = ""
     """As `rows`, but of only the columns that something reads."""
     tokenization: int = 1
@@ -281,7 +283,7 @@ def remember_parents(tracker: Tracker, training: str, resolved: Resolved) -> Non
 
 def remembered_parents(experiment: str, training: str) -> Resolved:
     tag = f"{_PARENTS}.{training}"
-    run = _first_found(experiment, f"tags.`{tag}` LIKE '%'", "attributes.start_time DESC")
+    run = first_found(experiment, f"tags.`{tag}` LIKE '%'", "attributes.start_time DESC")
     return _Parents.parse(run.data.tags[tag], f"The MLflow run {run.info.run_id}").resolved if run else {}
 
 
@@ -304,7 +306,7 @@ class TrustedRun(Record):
 
 
 def latest_trusted_run(experiment: str) -> TrustedRun | None:
-    if not (run := _first_found(experiment, f"tags.`{_TRUSTED_AT}` != 'held'", f"tags.`{_TRUSTED_AT}` DESC")):
+    if not (run := first_found(experiment, f"tags.`{_TRUSTED_AT}` != 'held'", f"tags.`{_TRUSTED_AT}` DESC")):
         return None
     return TrustedRun(
         mlflow_run_id=run.info.run_id, time=run.data.tags[_TRUSTED_AT], last_event=run.data.tags[_LAST_EVENT]
@@ -337,10 +339,10 @@ def latest_decided_run(experiment: str, request: Request, alike_in: str) -> Deci
 
 
 def _latest(experiment: str, tag: str, value: str, by: str) -> Run | None:
-    return _first_found(experiment, f"tags.`{tag}` = '{value}'", f"tags.`{by}` DESC")
+    return first_found(experiment, f"tags.`{tag}` = '{value}'", f"tags.`{by}` DESC")
 
 
-def _first_found(experiment: str, condition: str, order: str) -> Run | None:
+def first_found(experiment: str, condition: str, order: str) -> Run | None:
     if is_blank():
         return None
     client = open_client()

@@ -3,8 +3,8 @@
 It sees the adapter's hundreds of small tensors as one vector, which is what makes its step cheap.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from peft import get_peft_model_state_dict
 from pydantic import ValidationError
 from torch import nn
+from torch.nn import functional
 
 from regraft.errors import InputError, first_line
 from regraft.lora.adapter import trained_part
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 Tensors = dict[str, torch.Tensor]
 # On a CPU DeepSpeed would compile this op for a minute, and a kill meanwhile leaves a lock that hangs the next run.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class FlatAdapter:
@@ -60,8 +61,19 @@ class FlatAdapter:
     def size(self) -> int:
         return len(self._weights)
 
-    def tensors_named(self, part: str) -> list[torch.Tensor]:
-        return [self._parameters[index].data for name, index in self._positions.items() if part in name]
+    @contextmanager
+    def under_test(self) -> Iterator[None]:
+        """A new adapter's B is zero, which would make A's gradient zero on any path."""
+        matrices = [self._parameters[index].data for name, index in self._positions.items() if "lora_B" in name]
+        originals, random = [matrix.clone() for matrix in matrices], torch.Generator(self._weights.device)
+        try:
+            random.manual_seed(0)
+            for matrix in matrices:
+                matrix.normal_(std=0.01, generator=random)
+            yield
+        finally:
+            for matrix, original in zip(matrices, originals, strict=True):
+                matrix.copy_(original)
 
     def assign(self, vector: torch.Tensor) -> None:
         self._weights.copy_(vector.detach())
@@ -99,6 +111,19 @@ def initialize(module: torch.nn.Module, optimizer: torch.optim.Optimizer | None,
     with overridden(vars(compiler), {"compile": lambda: lambda function: function}), suppress(ImportError):
         import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+
+
+def set_sharded(parameter: Any, whole: torch.Tensor, world: World, moment: str | None = None) -> None:
+    """Its fp32 copy, or one of its moments. Stage 3's own setter fails unless the processes divide it evenly."""
+    value, key = whole.flatten(), [moment] if moment else []
+    if hasattr(parameter, "ds_tensor"):
+        size = -(-len(value) // world.size)
+        own = value[world.rank * size :][:size]
+        value = functional.pad(own, (0, size - len(own)))
+        setter = sharded.safe_set_local_optimizer_state if moment else sharded.safe_set_local_fp32_param
+    else:
+        setter = sharded.safe_set_full_optimizer_state if moment else sharded.safe_set_full_fp32_param
+    setter(parameter, value.to(world.device, torch.float32), *key)
 
 
 def check_config(job: EngineSetup) -> None:
@@ -143,6 +168,7 @@ class Engine:
     def __init__(
         self, trainable: "TrainableModel", weights: Tensors, plan: Plan, world: World, lr_ratio: float = 1.0
     ) -> None:
+        assert isinstance(trainable.adapter, FlatAdapter)
         self._trainable, self._adapter, self._world = trainable, trainable.adapter, world
         values, size_of_b = self._adapter.joined(weights), self._adapter.size_of_b
         has_two_rates = lr_ratio != 1 and size_of_b > 0
@@ -181,17 +207,17 @@ class Engine:
         return self._adapter.named(self._whole_vector())
 
     def moments(self) -> Tensors:
-        named = {moment: self._adapter.named(self._whole(moment)) for moment in _MOMENTS}
-        return {f"{name}.{moment}": tensor for moment in _MOMENTS for name, tensor in named[moment].items()}
+        named = {moment: self._adapter.named(self._whole(moment)) for moment in MOMENTS}
+        return {f"{name}.{moment}": tensor for moment in MOMENTS for name, tensor in named[moment].items()}
 
     def restore_moments(self, moments: Tensors, steps: int) -> None:
         self.step(lr=0.0)  # Adam has no state to overwrite until it has taken a step.
-        for moment in _MOMENTS:
+        for moment in MOMENTS:
             suffix = f".{moment}"
             whole = self._adapter.joined({k.removesuffix(suffix): v for k, v in moments.items() if k.endswith(suffix)})
             for vector, own in zip(self._vectors, whole.split(self._sizes), strict=True):
                 if self._is_sharded:
-                    sharded.safe_set_full_optimizer_state(vector, own, moment)
+                    set_sharded(vector, own, self._world, moment)
                 else:
                     self._adam.state[vector][moment].copy_(own)
         for state in self._adam.state.values():
@@ -215,7 +241,7 @@ class Engine:
 def _start_moments(adam: torch.optim.AdamW) -> None:
     """Stages 1 and 2 find Adam's state once, after the first group's first step, when a second group has none yet."""
     for shard in (shard for group in adam.param_groups for shard in group["params"]):
-        adam.state[shard] = {"step": shard.new_zeros(()), **{moment: torch.zeros_like(shard) for moment in _MOMENTS}}
+        adam.state[shard] = {"step": shard.new_zeros(()), **{moment: torch.zeros_like(shard) for moment in MOMENTS}}
 
 
 def _for_the_adapter(config: dict[str, Any], size: int) -> dict[str, Any]:

@@ -4,13 +4,13 @@ import difflib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from regraft.config.schema.training import TrainConfig
 from regraft.config.schema.types import Auto
 from regraft.config.search_space import refuse_lists
 from regraft.errors import InputError, suggest
-from regraft.records import Record
+from regraft.records import ABSENT_IF_NONE, Record
 from regraft.system.folders import home
 from regraft.system.hardware import gpu_count, require_bitsandbytes
 from regraft.system.launchers import Allocation, current_allocation, read_hostfile, unused_nodes
@@ -71,12 +71,18 @@ class EngineSettings(Record):
     zero: int = 0
     fast_path: bool = False
     plain_because: str | None = None
+    padded_because: Annotated[str | None, ABSENT_IF_NONE] = None
+    """Why the fast path takes no packs."""
     compiled: bool = False
     micro_batch_tokens: int | None = None
     activation_checkpointing: bool = False
 
     def in_words(self) -> str:
-        extras = {"compiled": self.compiled, "activation checkpointing": self.activation_checkpointing}
+        extras = {
+            "padded rows": self.padded_because,
+            "compiled": self.compiled,
+            "activation checkpointing": self.activation_checkpointing,
+        }
         sizes = [f"ZeRO stage {self.zero}", f"micro-batches of {self.micro_batch_tokens:,} tokens"]
         return ", ".join(["the fast path" if self.fast_path else "the plain path", *sizes, *filter(extras.get, extras)])
 

@@ -39,6 +39,8 @@ class TrainJob(Record):
     history: Path
     lr_ratio: float = 1.0
     """LoRA+: B's learning rate, as a multiple of all else's."""
+    trains_all: bool = False
+    """Whether this is full fine-tuning."""
     resume_from: Path | None = None
     settings: dict[str, Any] = {}
     """The objective's own."""
@@ -128,6 +130,7 @@ class MemorySurvey(Record):
     weight_bytes: int
     frozen: int
     trained: int
+    trains_all: bool = False
     embedding_matrix: int
     activation_memory: ActivationMemory
     chunked_logits: bool

@@ -14,7 +14,9 @@ from regraft.training.checkpoints import Step
 from regraft.training.deepspeed import Engine
 from regraft.training.distributed import World
 from regraft.training.schedule import Plan
+from regraft.training.whole_model import WholeModelEngine
 
+AnyEngine = Engine | WholeModelEngine
 Term = Callable[[], torch.Tensor]
 Row_contra = TypeVar("Row_contra", contravariant=True)
 Prepared = TypeVar("Prepared")
@@ -30,7 +32,7 @@ class StepLoss(Protocol[Row_contra]):
 
 
 def train_steps(
-    engine: Engine,
+    engine: AnyEngine,
     loss: StepLoss[Any],
     batch_of: Callable[[int], Sequence[Sized]],
     plan: Plan,

@@ -12,6 +12,8 @@ FEWEST_TOKENS = {"cpu": 128, "cuda": 1024}
 _USABLE_SHARE = 0.7
 # With checkpointing, activations fit in the rest.
 MOST_MEMORY_FOR_THE_BASE = 0.85
+# For each weight that DeepSpeed trains: its fp32 copy, its gradient and Adam's two moments.
+BYTES_OF_OPTIMIZER_STATE = 16
 # Logits, their log-softmax and its gradient, in fp32.
 BYTES_PER_LOGIT = 12
 

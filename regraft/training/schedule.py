@@ -6,7 +6,8 @@ docs/performance.md compares what "auto" chooses with other values.
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Annotated, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +15,14 @@ from numpy.typing import NDArray
 from regraft.config.schema.training import LoraConfig, Schedule, TrainConfig
 from regraft.config.schema.types import Auto
 from regraft.models.base import Shape
-from regraft.records import Record
+from regraft.records import ABSENT_IF_NONE, Record
 from regraft.system.hardware import Precision
 
 # The usual LoRA rates, 1e-3 for a width of 576 and 2e-4 for 4,096, joined by a power law.
 _NARROW_WIDTH, _NARROW_LR, _LR_EXPONENT = 576, 1e-3, 0.82
 _LR_SHARE_WITHOUT_LORA = 0.1
+# At its full rate, a few dozen steps would undo more of the champion than they have time to mend.
+_LR_SHARE_OF_AN_INCREMENT = 0.2
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,26 @@ class Store(Protocol):
     def pools(self) -> list[NDArray[np.intp]]:
         """Positions, in an order that does not depend on the files'. A batch is drawn from one pool."""
 
+    def contents(self) -> NDArray[np.uint64]:
+        """For each item, a hash of all that is learnt from it."""
+
+
+class Replay(Record):
+    """An epoch has the new items, and a fresh draw of the others."""
+
+    new: Path
+    """A file of the new items' contents."""
+    digest: str
+    """Of that file."""
+    ratio: float
+    """Old items for each new one."""
+
+    def weights(self, store: Store, batch_size: int) -> NDArray[np.float64]:
+        weights, is_new = np.array(store.index["weight"]), np.isin(store.contents(), np.load(self.new))
+        wanted = max(self.ratio * weights[is_new].sum(), batch_size - weights[is_new].sum())
+        weights[~is_new] *= min(1, wanted / (weights[~is_new].sum() or 1))
+        return weights
+
 
 class Plan(Record):
     seed: int
@@ -61,6 +84,18 @@ class Plan(Record):
     max_grad_norm: float
     precision: Precision | Auto
     """As configured: with "auto", a run that began on one kind of device may end on another."""
+    replay: Annotated[Replay | None, ABSENT_IF_NONE] = None
+
+    def batch_order(self, store: Store) -> "BatchOrder":
+        return BatchOrder(store, self.seed, self.batch_size, self.replay)
+
+    def as_an_increment(self, store: Store, replay: Replay) -> "Plan":
+        """It has as many epochs, each of which is shorter."""
+        increment = self.model_copy(update={"replay": replay})
+        share = increment.batch_order(store).steps_per_epoch / self.batch_order(store).steps_per_epoch
+        steps = math.ceil(round(self.steps * share, 6))
+        shorter = {"steps": steps, "warmup_steps": min(self.warmup_steps, steps // 5)}
+        return increment.model_copy(update=shorter | {"lr": float(f"{self.lr * _LR_SHARE_OF_AN_INCREMENT:.2g}")})
 
     def lr_at(self, step: int) -> float:
         """Steps count from 1. The peak is at the last warm-up step and the minimum at the last step."""
@@ -75,12 +110,14 @@ class Plan(Record):
 class BatchOrder:
     """Which examples each step trains on. That depends only on the seed, the set of rows and the batch size."""
 
-    def __init__(self, store: Store, seed: int, batch_size: int) -> None:
+    def __init__(self, store: Store, seed: int, batch_size: int, replay: Replay | None = None) -> None:
         self._seed, self._batch_size = seed, batch_size
+        all_weights = replay.weights(store, batch_size) if replay else store.index["weight"]
         self._pools = [
-            {float(weight): pool[weights == weight] for weight in np.unique(weights)}
+            {float(weight): pool[weights == weight] for weight in np.unique(weights[weights > 0])}
             for pool in store.pools()
-            for weights in [store.index["weight"][pool]]
+            for weights in [all_weights[pool]]
+            if weights.any()
         ]
         self._epoch = lru_cache(maxsize=1)(self._batches)
         self.steps_per_epoch = len(self._epoch(0))

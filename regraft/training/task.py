@@ -5,8 +5,8 @@ Each shortcut is taken only if it gives the plain path's numbers.
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence, Sized
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from regraft.forward.compiling import compiled_blocks, compiled_fallback_reason, is_worth_compiling
 from regraft.forward.fused_layers import fused_lora, fused_norms, fuses_every_matrix
 from regraft.forward.matmul import use_fast_matmul
+from regraft.forward.packs import skipping_unlabelled
 from regraft.forward.paths import ForwardPath
 from regraft.forward.startup_check import TOLERANCES, explained
 from regraft.models.loading import replaced_forwards, text_blocks
@@ -53,28 +54,13 @@ class Reference:
 
     def _compute(self, path: AnyPath, micro_batches: list[Sequence[Any]]) -> tuple[float, torch.Tensor]:
         adapter, total = self._trainable.adapter, 0.0
-        with _active_lora(self._trainable), path.in_use():
+        with adapter.under_test(), path.in_use():
             for examples in micro_batches:
                 loss = self._as_loss(path.stage(examples)())
                 adapter.accumulate(loss)
                 self._trainable.release()
                 total += loss.item()
         return total, adapter.take_gradient()
-
-
-@contextmanager
-def _active_lora(trainable: TrainableModel) -> Iterator[None]:
-    """A new adapter's B is zero, which makes A's gradient zero on either path."""
-    matrices = trainable.adapter.tensors_named("lora_B")
-    originals = [matrix.clone() for matrix in matrices]
-    random = torch.Generator(trainable.model.device).manual_seed(0)
-    try:
-        for matrix in matrices:
-            matrix.normal_(std=0.01, generator=random)
-        yield
-    finally:
-        for matrix, original in zip(matrices, originals, strict=True):
-            matrix.copy_(original)
 
 
 class TrainingTask(ExitStack, ABC):
@@ -91,7 +77,7 @@ class TrainingTask(ExitStack, ABC):
         self._free_memory = world.free_memory()
         self._is_all_fused = trainable.is_sharded and fuses_every_matrix(trainable.model)
         # With dropout, each row draws its own noise for a prefix.
-        self._has_dropout = bool(trainable.model.peft_config["default"].lora_dropout)
+        self._has_dropout = trainable.has_dropout
 
     @abstractmethod
     def batch(self, step: int) -> Sequence[Sized]: ...
@@ -109,6 +95,10 @@ class TrainingTask(ExitStack, ABC):
     def _fast_path(self) -> AnyPath: ...
 
     @abstractmethod
+    def _padded_path(self) -> AnyPath:
+        """For a model that takes no packs. It gets the other shortcuts."""
+
+    @abstractmethod
     def _computed_tokens(self, path: Any) -> float:
         """In the whole run, roughly."""
 
@@ -117,19 +107,33 @@ class TrainingTask(ExitStack, ABC):
 
     def choose_path(self) -> tuple[Any, EngineSettings]:
         fallback_reason = self._packing_fallback_reason()
-        if fallback_reason is None:
-            fast, reference = self._fast_path(), self._reference()
-            if self._wants_compiling(fast):
-                compiled = self._with_compiled_loss(fast)
-                if (problem := self._try(compiled, reference, compiling=True)) is None:
-                    return self._use_path(compiled, compiled=True)
-                log.warning("Training goes on without compiling. With it, %s.", problem)
-            if (fallback_reason := self._try(fast, reference, compiling=False)) is None:
-                return self._use_path(fast)
         if self._trainable.setup.fast_path:
-            log.warning("Training takes the plain path, because %s.", fallback_reason)
+            reference = self._reference()
+            chosen = (
+                self._choose_padded(reference, fallback_reason) if fallback_reason else self._choose_packed(reference)
+            )
+            if not isinstance(chosen, str):
+                return chosen
+            log.warning("Training takes the plain path, because %s.", fallback_reason := chosen)
         self.enter_context(self._checkpointing(self._plain))
         return self._use_path(self._plain, plain_because=fallback_reason)
+
+    def _choose_packed(self, reference: Reference) -> tuple[Any, EngineSettings] | str:
+        """Or the reason to fall back."""
+        fast = self._fast_path()
+        if self._wants_compiling(fast):
+            compiled = self._with_compiled_loss(fast)
+            if (problem := self._try(compiled, reference, compiling=True)) is None:
+                return self._use_path(compiled, compiled=True)
+            log.warning("Training goes on without compiling. With it, %s.", problem)
+        return self._try(fast, reference, compiling=False) or self._use_path(fast)
+
+    def _choose_padded(self, reference: Reference, because: str) -> tuple[Any, EngineSettings] | str:
+        padded = self._padded_path()
+        if self._try(padded, reference, compiling=False):
+            return because
+        log.info("Rows are padded and not packed, because %s.", because)
+        return self._use_path(padded, padded_because=because)
 
     def activation_memory_in_training(self) -> tuple[ActivationMemory, AnyPath]:
         """On the path that the run should take, which keeps less than the plain one."""
@@ -191,6 +195,8 @@ class TrainingTask(ExitStack, ABC):
                 changes.enter_context(compiled_blocks(model, self._trainable.setup.compile_cache))
             else:
                 changes.enter_context(fused_norms(model))
+            if not (compiling or self._has_dropout):  # It would need a graph of its own, and would draw other noise.
+                changes.enter_context(skipping_unlabelled(model))
             changes.enter_context(self._checkpointing(path))
             test = partial(reference.fallback_reason_for, path)
             fallback_reason = self._agreed(partial(compiled_fallback_reason, test) if compiling else test)
@@ -223,7 +229,7 @@ class TrainingTask(ExitStack, ABC):
         return replaced_forwards(blocks, lambda block: partial(checkpoint, block.forward, use_reentrant=False))
 
     def _use_path(
-        self, path: AnyPath, compiled: bool = False, plain_because: str | None = None
+        self, path: AnyPath, compiled: bool = False, plain_because: str | None = None, padded_because: str | None = None
     ) -> tuple[AnyPath, EngineSettings]:
         self.enter_context(path.in_use())
         tokens, checkpointing = self._sizes(path)
@@ -231,6 +237,7 @@ class TrainingTask(ExitStack, ABC):
             zero=self._trainable.setup.zero,
             fast_path=plain_because is None,
             plain_because=plain_because,
+            padded_because=padded_because,
             compiled=compiled,
             micro_batch_tokens=tokens,
             activation_checkpointing=checkpointing,

@@ -23,7 +23,8 @@ from regraft.training.deepspeed import FlatAdapter
 from regraft.training.distributed import World
 from regraft.training.engine_setup import EngineSetup
 from regraft.training.launch import TrainJob
-from regraft.training.memory import MOST_MEMORY_FOR_THE_BASE
+from regraft.training.memory import BYTES_OF_OPTIMIZER_STATE, MOST_MEMORY_FOR_THE_BASE
+from regraft.training.whole_model import WholeModelEngine, WholeWeights
 from regraft.training.zero3 import shard_base
 
 log = logging.getLogger(__name__)
@@ -33,23 +34,38 @@ log = logging.getLogger(__name__)
 class TrainableModel:
     model: Model
     """In evaluation mode, which keeps the base's own dropout off."""
-    adapter: FlatAdapter
+    adapter: FlatAdapter | WholeWeights
     setup: EngineSetup
     """With its stage settled."""
     weights: int
     release: Callable[[], None] = lambda: None
     """To be called after each pass."""
+    engine: WholeModelEngine | None = None
+    """Only where it holds the model itself."""
 
     @property
     def is_sharded(self) -> bool:
         return self.setup.zero == 3
 
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether the processes talk in each pass, and so must all make the same number."""
+        return self.is_sharded or self.engine is not None
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.engine is None and bool(self.model.peft_config["default"].lora_dropout)
+
 
 def load_trainable(job: TrainJob, precision: Precision, world: World) -> TrainableModel:
     base, dtype = _as_adapted(job.base, job.initial_adapter), TORCH_DTYPES[precision]
     weights = ParameterCounts.load(job.initial_adapter / PARAMETER_COUNTS).total
-    setup = choose_zero_stage(job.setup, weights * BYTES[precision], world.device_memory(), world.device.type)
-    if setup.zero < 3 and not ModelMetadata.load(job.initial_adapter / METADATA_FILE).quantization:
+    held = weights * (BYTES[precision] + job.trains_all * BYTES_OF_OPTIMIZER_STATE // world.size)
+    setup = choose_zero_stage(job.setup, held, world.device_memory(), world.device.type)
+    is_quantized = ModelMetadata.load(job.initial_adapter / METADATA_FILE).quantization
+    if job.trains_all and setup.zero >= 2 and not is_quantized:
+        return _load_whole(job.model_copy(update={"base": base, "setup": setup}), precision, weights, world)
+    if setup.zero < 3 and not is_quantized:
         model = load_model(base.folder, precision, base.trust_remote_code, world.device, base.head)
         model = _with_adapter(model, job, keep=lambda weight: weight.to(dtype))
         return TrainableModel(model, FlatAdapter(model, dtype), setup, weights)
@@ -61,6 +77,14 @@ def load_trainable(job: TrainJob, precision: Precision, world: World) -> Trainab
         return TrainableModel(model, adapter, setup, weights, shard_base(mapped, setup.deepspeed, dtype, world))
     quantize_onto(world.device, mapped, dtype)
     return TrainableModel(model, adapter, setup, weights)
+
+
+def _load_whole(job: TrainJob, precision: Precision, count: int, world: World) -> TrainableModel:
+    mapped, start = MappedModel.of(job.base, precision, job.history.parent), job.resume_from or job.initial_adapter
+    grow_embeddings(mapped.model, len(load_tokenizer(job.initial_adapter, job.base.trust_remote_code)))
+    weights = WholeWeights(mapped, start, world.device)
+    engine = WholeModelEngine(weights, job.setup.deepspeed, TORCH_DTYPES[precision], job.plan, world)
+    return TrainableModel(mapped.model, weights, job.setup, count, engine.release, engine)
 
 
 def _as_adapted(base: Base, adapter: Path) -> Base:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from regraft.errors import StoppedError
-from regraft.forward.paths import CHUNK
+from regraft.forward.losses import CHUNK
 from regraft.lora.adapter import trained_part
 from regraft.lora.files import ADAPTER_WEIGHTS
 from regraft.models.loading import Model
@@ -28,7 +28,7 @@ from regraft.training.deepspeed import Engine, Tensors
 from regraft.training.distributed import World
 from regraft.training.engine_setup import EngineSettings
 from regraft.training.launch import MemorySurvey, Timing, TimingJob, TrainJob
-from regraft.training.loop import train_steps
+from regraft.training.loop import AnyEngine, train_steps
 from regraft.training.task import TrainingTask
 from regraft.training.trainable_model import TrainableModel, load_trainable
 
@@ -73,9 +73,11 @@ class Saver:
 
 def _folded(initial: Tensors, trained: Tensors) -> Tensors:
     """In fp32, whatever an earlier release stored the start in."""
-    weights = initial | {name: initial[name].float().clone() for name in trained}
+    weights = initial | trained
     for name, tensor in trained.items():
-        trained_part(weights[name], tensor).copy_(tensor)
+        if tensor.shape != initial[name].shape:
+            weights[name] = initial[name].float().clone()
+            trained_part(weights[name], tensor).copy_(tensor)
     return weights
 
 
@@ -83,7 +85,7 @@ def _folded(initial: Tensors, trained: Tensors) -> Tensors:
 class TrainingWorker:
     world: World
     trainable: TrainableModel
-    engine: Engine
+    engine: AnyEngine
     task: TrainingTask
     state: TrainingState
     metadata: ModelMetadata
@@ -148,9 +150,11 @@ def enable_lora_dropout(model: Model) -> None:
             layer.training = True  # DoRA asks the layer. Its `train` would reach the base's layer too.
 
 
-def _start_engine(job: TrainJob, trainable: TrainableModel, world: World) -> tuple[Engine, TrainingState]:
+def _start_engine(job: TrainJob, trainable: TrainableModel, world: World) -> tuple[AnyEngine, TrainingState]:
     weights = load_file((job.resume_from or job.initial_adapter) / ADAPTER_WEIGHTS)
-    engine, state = Engine(trainable, weights, job.plan, world, job.lr_ratio), TrainingState()
+    if trainable.engine:
+        trainable.engine.assign(weights)
+    engine, state = trainable.engine or Engine(trainable, weights, job.plan, world, job.lr_ratio), TrainingState()
     if job.resume_from:
         state = TrainingState.load(job.resume_from / STATE)
         engine.restore_moments(load_file(job.resume_from / OPTIMIZER), state.steps)
@@ -190,6 +194,7 @@ def survey_worker(job: TrainJob) -> Iterator[MemorySurvey]:
             weight_bytes=trainable.model.dtype.itemsize,
             frozen=trainable.weights - trainable.adapter.size,
             trained=trainable.adapter.size,
+            trains_all=job.trains_all,
             embedding_matrix=trainable.model.config.get_text_config().vocab_size * (job.base.shape.hidden_size or 0),
             activation_memory=activation_memory,
             chunked_logits=task.chunks_logits(path),

@@ -1,7 +1,7 @@
 """ZeRO-3 for the frozen base: each process keeps a slice of every weight, and gathers one block at a time.
 
 The base has an engine of its own, without an optimizer. The adapter is hidden from it, and so is trained by the same
-code at every stage.
+code at every stage. Full fine-tuning partitions its model in the same way.
 """
 
 import logging
@@ -24,33 +24,44 @@ _BLOCKS_IN_FLIGHT, _TABLES = 2, 2
 
 def shard_base(mapped: MappedModel, config: dict[str, Any], dtype: torch.dtype, world: World) -> Callable[[], None]:
     """Returns a function that releases whatever a pass has left gathered."""
-    model = mapped.model
     zero = {key: value for key, value in config["zero_optimization"].items() if key != "offload_optimizer"}
+    _hide_trainable(mapped.model)
+    config = partition(mapped, config | {"zero_optimization": zero}, dtype, world)
+    engine = initialize_with_own_buffers(mapped.model, None, config)
+    return engine.optimizer.partition_all_parameters  # type: ignore[no-any-return]
+
+
+def partition(mapped: MappedModel, config: dict[str, Any], dtype: torch.dtype, world: World) -> dict[str, Any]:
+    """Returns the config for the model's engine."""
+    model, zero = mapped.model, dict(config["zero_optimization"])
     if zero.get("offload_param", {}).get("device") == "nvme":
         zero["offload_param"] = _with_enough_buffers(zero["offload_param"], model, world.size)
         # A weight that stays gathered, for reuse or ahead of its turn, holds on to its buffer.
         zero |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
     config = config | {"zero_optimization": zero, "bf16": {"enabled": dtype == torch.bfloat16}}
-    _hide_trainable(model)
     for block in find_blocks(model):
         # Gathered whole: processes choose different experts, and some layers' weights are read without a call.
         deepspeed.utils.set_z3_leaf_module(block, True)
     deepspeed.init_distributed()
     _partition(mapped, config, dtype, world)
     move_buffers(model, world.device)
+    return config
+
+
+def initialize_with_own_buffers(model: nn.Module, adam: torch.optim.Optimizer | None, config: dict[str, Any]) -> Any:
     buffers = [(module, dict(module._buffers)) for module in model.modules()]
-    engine = initialize(model, None, config)
+    engine = initialize(model, adam, config)
     for module, own in buffers:  # DeepSpeed may round them to bf16, rotary frequencies included.
         module._buffers.update(own)
-    return engine.optimizer.partition_all_parameters  # type: ignore[no-any-return]
+    return engine
 
 
 def _with_enough_buffers(offload: dict[str, Any], model: nn.Module, ranks: int) -> dict[str, Any]:
     """A buffer holds one weight's slice. A block is read whole, and may be before the last one is released."""
-    frozen = [[weight for weight in block.parameters() if not weight.requires_grad] for block in find_blocks(model)]
+    blocks = [list(block.parameters()) for block in find_blocks(model)]
     needed = {
         "buffer_size": math.ceil(max(weight.numel() for weight in model.parameters()) / ranks),
-        "buffer_count": _BLOCKS_IN_FLIGHT * max(sum(weight.ndim > 1 for weight in block) for block in frozen) + _TABLES,
+        "buffer_count": _BLOCKS_IN_FLIGHT * max(sum(weight.ndim > 1 for weight in block) for block in blocks) + _TABLES,
     }
     buffers = {key: max(least, int(offload.get(key, 0))) for key, least in needed.items()}
     log.info("The base is read from NVMe through %(buffer_count)d buffers of %(buffer_size)d weights.", buffers)

@@ -1,9 +1,12 @@
 """From a config to prepared data, and the name of the run."""
 
+import hashlib
 import json
 import random
+import shutil
 from collections import Counter
 from datetime import date, timedelta
+from itertools import pairwise
 from pathlib import Path
 
 import pyarrow
@@ -12,7 +15,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from regraft import InputError
+from regraft.data import rows as raw_rows
 from regraft.data.store import TokenStore, read_eval_rows
+from regraft.data.tokenize import Encoder
 from regraft.training.schedule import BatchOrder
 
 from reference import trained_spans
@@ -233,3 +238,50 @@ def test_real_files_are_read_whole(plan, shared_data, tmp_path, name, rows, sett
     run = plan(data__train=shared_data / name, data__eval=None, data__max_length=50_000, model__base=roomy, **settings)
     counts = run.data.summary.counts
     assert (counts.train_rows + counts.eval_rows, counts.dropped_rows, counts.truncated_rows) == (rows, 0, 0)
+
+
+def prepared_files(run):
+    return {path.name: path.read_bytes() for path in run.data.folder.iterdir() if path.name != "manifest.json"}
+
+
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1, "b": 2}}}]}
+KINDS_OF_ROWS = {
+    "pairs": lambda n: {
+        "prompt": f"is\xa0{n} <|im_end|>" * (n % 3) + "even?" * (1 + n % 20),
+        "completion": "no" * (n % 5),
+    },
+    "chats": lambda n: {
+        "messages": [{"role": "user", "content": f"{n}"}, CALL if n % 2 else chat("", "b")["messages"][1]]
+    },
+    "documents": lambda n: {"text": f"the quick brown fox {n} " * (n % 30)},
+}
+
+
+@pytest.mark.parametrize("row", KINDS_OF_ROWS.values(), ids=KINDS_OF_ROWS)
+def test_only_new_rows_are_tokenised_and_the_data_is_the_same(plan, monkeypatch, row):
+    monkeypatch.setattr("regraft.data.token_cache._ROWS_AT_ONCE", 7)
+    encoded, own, rows = [], Encoder.encode_read, [row(n) for n in range(40)]
+    monkeypatch.setattr(Encoder, "encode_read", lambda self, read: encoded.append(read.row.fields) or own(self, read))
+    plan(rows[:-4], data__max_length=90)
+    encoded.clear()
+    reusing = prepared_files(plan(rows[:1:-1], data__max_length=90))
+    assert encoded == [one for one in rows[:1:-1] if one not in rows[:-4]] != []
+    shutil.rmtree("home/cache")
+    monkeypatch.setattr("regraft.data.tokenize._encodes_as_its_backend", lambda tokenizer: False)
+    assert prepared_files(plan(rows[:1:-1], data__max_length=90)) == reusing
+
+
+def test_a_row_whose_nested_keys_changed_their_order_is_tokenised_again(plan):
+    rows = [[{"prompt": "a", "completion": "b", "c": cell}] for cell in ({"x": 1, "y": 2}, {"y": 2, "x": 1})]
+    one, other = (plan(own, data__prompt="{c}", data__completion="{completion}").data.summary for own in rows)
+    assert (one.counts.digest == other.counts.digest, one.tokens_digest == other.tokens_digest) == (True, False)
+
+
+def test_the_quick_ways_to_hash_a_row_give_the_hashes_of_the_slow_ones():
+    draw, alphabet = random.Random(0), "aZ_09 \t\x1c.,-/()'\"\\:+%é"
+    texts = ["".join(draw.choices(alphabet[: draw.choice([-1, 99])], k=draw.randrange(7))) for _ in range(5000)]
+    for text, other in pairwise(texts):
+        assert raw_rows.normalised(text) == (raw_rows._PUNCTUATION.sub(r"\1", text.casefold()) or text.strip())
+        for value in ([text, other], {text: other, other: text}, {text: [other]}, [text, 1], text, [], {}):
+            expected = hashlib.sha256(json.dumps(value, sort_keys=True, ensure_ascii=False).encode())
+            assert raw_rows.short_hash(value) == int.from_bytes(expected.digest()[:8])

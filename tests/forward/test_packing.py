@@ -12,6 +12,7 @@ from regraft.forward import attention
 from regraft.forward.attention import Bidirectional, Branches, Tiles, Varlen
 from regraft.forward.packing import build_prefix_tree, shard, side_by_side, split_into_packs
 from regraft.forward.paths import FastPath
+from regraft.forward.scores import Scoring
 
 import reference
 
@@ -59,18 +60,20 @@ def test_rows_about_one_document_go_to_one_rank_and_a_common_prompt_to_all():
 
 
 def assert_each_row_attends_alone(
-    layout, tree, widths=(8, 8), window=None, dtype=torch.float32, device="cpu", scale=None
+    layout, tree, widths=(8, 8), window=None, dtype=torch.float32, device="cpu", scale=None, **more
 ):
     """With six query heads on two of keys. `widths` are the queries' and the values'. Gradients are compared too."""
     torch.manual_seed(0)
     shapes = (6, widths[0]), (2, widths[0]), (2, widths[1])
     parts = [torch.randn(len(tree), *shape).to(dtype).float().requires_grad_() for shape in shapes]
-    packed = layout.to(device).attend(*(part.to(device, dtype) for part in parts), scale, window).float().cpu()
+    packed = layout.to(device).attend(*(part.to(device, dtype) for part in parts), Scoring(scale, window, **more))
+    packed = packed.float().cpu()
     alone = partial(
         reference.attention,
         scale=scale or widths[0] ** -0.5,
         window=window,
         is_causal=not isinstance(layout, Bidirectional),
+        **more,
     )
     actual = torch.cat([packed[path] for path in tree.paths])
     expected = torch.cat([alone(*(part[path] for part in parts)) for path in tree.paths])
@@ -99,6 +102,25 @@ def test_so_are_those_of_the_flash_kernel(flash_kernel, monkeypatch, groups_head
     tree = build_prefix_tree(rows_with_prefixes(), share)
     assert_each_row_attends_alone(Varlen.of(tree), tree, window=window, dtype=torch.float16, scale=0.3)
     assert len(flash_kernel) == 1
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{"chunk": 20}, {"softcap": 0.5}, {"sinks": torch.linspace(-2, 3, 6), "window": 9}],
+    ids=["chunks", "a cap", "sinks"],
+)
+@pytest.mark.parametrize("layout", [Tiles, Branches, Varlen])
+def test_so_are_those_with_other_scores(monkeypatch, layout, more):
+    monkeypatch.setattr("regraft.forward.scores._QUERIES_AT_ONCE", 16)
+    tree = build_prefix_tree(rows_with_prefixes())
+    assert_each_row_attends_alone(layout.of(tree), tree, **more)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["run by run", "the kernel"])
+def test_an_encoders_window_reaches_both_ways(flash_kernel, dtype):
+    tree = side_by_side(rows_with_prefixes())
+    assert_each_row_attends_alone(Bidirectional.of(tree, torch.device("cpu"), dtype), tree, window=7, dtype=dtype)
+    assert len(flash_kernel) == (dtype == torch.float16)
 
 
 @pytest.mark.parametrize("is_encoder", [False, True])

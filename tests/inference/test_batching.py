@@ -10,6 +10,7 @@ from transformers import TopPLogitsWarper
 
 from regraft.errors import OutOfMemoryError
 from regraft.inference.batching import Batch, Draft, sample
+from regraft.inference.prefill import prefill
 from regraft.inference.scheduling import Pooled, Scheduler
 from regraft.inference.streaming import Detokenizer, Piece, Sampling, until_a_stop
 
@@ -49,7 +50,9 @@ def test_rows_that_join_at_any_step_are_answered_as_if_alone(tmp_path, family, a
     batch, sizes = Batch(model, drafts[:1], [STOP]), []
     for joining in (drafts[1:3], drafts[3:5], drafts[5:]):
         batch.advance(lambda: True)
-        newcomers = Batch(model, joining, [STOP], as_a_pack)
+        newcomers = Batch(
+            model, joining, [STOP], prefill(model, [one.prompt for one in joining]) if as_a_pack else None
+        )
         batch.join(newcomers) if batch.drafts else (batch := newcomers)
         sizes.append(len(batch.drafts))
     while batch.drafts:

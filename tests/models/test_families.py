@@ -96,8 +96,8 @@ def test_a_family_trains_as_a_plain_loop_does_merges_and_answers_as_predict_does
     assert {f"{module}.weight" for module in modules} <= (stored if has_experts else own.state_dict()).keys()
     if has_experts:
         assert_adds_up_to(load_file(run.folder.merged / "model.safetensors"), stored, modules)
-    because = state_of(run).plain_because
-    path = f"plain, because {because}" if because else "fast"
+    assert state_of(run).fast_path, state_of(run).plain_because
+    path = "fast, on padded rows" if state_of(run).padded_because else "fast"
     experts = ", with LoRA on the experts" * has_experts
     assert_is_in_the_table(
         name, f"`{FAMILIES[name][0]}`", path, "whole, with its processor" if towers else "yes", f"yes{experts}"

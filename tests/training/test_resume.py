@@ -29,7 +29,7 @@ def test_schedule_order_and_dropout_go_on_exactly(plan, train, zero, precision):
 def test_a_checkpoint_resumes_on_another_number_of_ranks_and_another_stage(plan, train):
     common = {"train__save_every": 2, "model__new_tokens": "really"}
     run = train(plan(**common))
-    for step, ranks, zero in [(2, 2, 3), (4, 1, 1), (2, 2, 2), (4, 2, 3), (4, 1, 0)]:
+    for step, ranks, zero in [(2, 2, 3), (4, 1, 1), (2, 2, 2), (4, 3, 3), (4, 1, 0)]:
         forget_after(run, step)
         state = state_of(train(plan(train__ranks=ranks, train__zero=zero, **common)))
         assert (state.resumed_from_step, state.ranks, state.zero) == (step, ranks, zero)

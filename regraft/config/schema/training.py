@@ -263,7 +263,7 @@ class MergeConfig(Section):
 
 
 class RetrainConfig(Section):
-    """When a [scheduled run](nights.md#skipped-nights) is skipped or stopped."""
+    """When a [scheduled run](nights.md#skipped-nights) is skipped or stopped, and how much it trains."""
 
     min_new_rows: Annotated[int, Field(ge=0)] = 0
     """Skip runs until this many new rows have arrived since the last training. With `0`, any change starts a run."""
@@ -272,6 +272,16 @@ class RetrainConfig(Section):
     force: bool = False
     """Train even if nothing is new, a data source has shrunk, or the champion cannot be scored on the new data.
     Finished work is still reused."""
+    incremental: bool = False
+    """[Continue from the champion](nights.md#incremental-nights) on the new and corrected rows, and retrain in full
+    only when that is due."""
+    replay: Annotated[float, Field(ge=0, le=1000)] = 2.0
+    """How many old rows an incremental night trains on for each new one. They are drawn anew in each epoch."""
+    full_every_days: Annotated[float, Field(gt=0, le=100_000)] = 30.0
+    """With `retrain.incremental`, retrain in full when the last full training is so many days old."""
+    max_changed: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """With `retrain.incremental`, retrain in full when more than this share of the rows has been changed or removed
+    since the champion's last full training."""
 
 
 class TuneConfig(Section):

@@ -14,8 +14,8 @@ from regraft.data.rows import Fields, Row, RowError
 from regraft.data.sources import DataFiles
 from regraft.data.store import RowSet
 from regraft.errors import InputError
+from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.results import Outcomes
-from regraft.evaluation.runner import EvalJob
 from regraft.inference.eval_model import EvalModel
 from regraft.lora.parents import Parents
 from regraft.models.base import LABEL_HEAD, Base

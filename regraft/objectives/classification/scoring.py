@@ -7,8 +7,8 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 
 from regraft.data.store import EvalRow, read_eval_rows, sample
+from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.results import Outcome, Outcomes
-from regraft.evaluation.runner import EvalJob
 from regraft.inference.loading import LoadedModel
 from regraft.models.base import LABEL_HEAD
 from regraft.models.metadata import TrainedRows

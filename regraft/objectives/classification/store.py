@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from regraft.data.rows import text_hash
+from regraft.data.snapshot import combined
 from regraft.data.store import TokenStore
 from regraft.objectives.embedding.embedding_tokenizer import Tokens
 from regraft.records import StoredRecord
@@ -46,6 +48,12 @@ class LabelStore(TokenStore):
     def pools(self) -> list[Positions]:
         order = self.canonical_order()
         return [order[~self.calibrates[order]]]
+
+    def contents(self) -> NDArray[np.uint64]:
+        """With the labels' names, whose numbers change as labels come and go."""
+        names = np.array(list(map(text_hash, self.labels.names)), np.uint64)
+        sums = np.concatenate([np.zeros(1, np.uint64), names[self._numbers].cumsum()])
+        return combined(super().contents(), np.diff(sums[self._starts]))
 
     def tokens(self, position: int) -> Tokens:
         return Tokens(self[position].input_ids)

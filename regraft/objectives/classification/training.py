@@ -28,7 +28,6 @@ from regraft.training.distributed import World
 from regraft.training.engine_setup import EngineSettings
 from regraft.training.launch import TrainJob
 from regraft.training.loop import Term
-from regraft.training.schedule import BatchOrder
 from regraft.training.trainable_model import TrainableModel
 
 
@@ -48,7 +47,7 @@ class ClassifierTask(VectorTask):
             job.resume_from / CLASSIFIER if job.resume_from else baseline / TRAINING_LAYER
         )
         self._layer = Layer.of(self._classifier, world.device)
-        self._order, self._plan = BatchOrder(self._store, job.plan.seed, job.plan.batch_size), job.plan
+        self._order, self._plan = job.plan.batch_order(self._store), job.plan
         order = self._store.canonical_order()
         longest = self._store.tokens(order[self._store.index["length"][order].argmax()])
         super().__init__(trainable, embedding.pooling, longest, len(longest), world)
@@ -58,7 +57,7 @@ class ClassifierTask(VectorTask):
 
     def loss(self, path: Any, engine_settings: EngineSettings) -> ExampleLoss:
         assert engine_settings.micro_batch_tokens
-        place = self._world.rank, self._world.size, self._trainable.is_sharded
+        place = self._world.rank, self._world.size, self._trainable.in_lockstep
         return ExampleLoss(self._of_micro_batch, path, engine_settings.micro_batch_tokens, *place, TrainingRow([0]))
 
     def save(self, checkpoint: Path) -> None:

@@ -16,9 +16,9 @@ from regraft.data.rows import Fields, Row
 from regraft.data.sources import DataFiles
 from regraft.data.stats import SUMMARY, DataSummary
 from regraft.data.store import RowSet
+from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.results import Outcomes
-from regraft.evaluation.runner import EvalJob
 from regraft.inference.eval_model import EvalModel
 from regraft.lora.parents import Parents
 from regraft.models.base import NO_HEAD, Base

@@ -11,9 +11,10 @@ from regraft.config.schema.evaluation import DATA_TEMPLATE, OWN_TEMPLATE, metric
 from regraft.config.schema.training import DataConfig
 from regraft.data.store import RowSet
 from regraft.errors import InputError
+from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.metrics.ranking import OF_RANKINGS
-from regraft.evaluation.runner import EvalJob, shares_for
+from regraft.evaluation.runner import shares_for
 from regraft.inference.eval_model import EvalModel
 from regraft.models.base import NO_HEAD
 from regraft.models.metadata import PromptFormat

@@ -20,7 +20,8 @@ from regraft.errors import RegraftError
 from regraft.forward import packing
 from regraft.forward.attention import OnDevice
 from regraft.forward.packing import Ids
-from regraft.forward.paths import ForwardPath, Pack, first_position, hidden_states, taking_packs
+from regraft.forward.packs import Pack, first_position, hidden_states, taking_packs
+from regraft.forward.paths import ForwardPath
 from regraft.forward.startup_check import TOLERANCES, explained, packing_fallback_reason
 from regraft.inference.loading import LoadedModel, within_memory
 from regraft.models.loading import Model, without_peft
@@ -138,7 +139,7 @@ class PackedTexts:
         )
         pack = Pack.of(laid, self.model, self.bidirectional).to(self.model.device)
         pooler = Pooler.of(texts, laid.paths, self.pooling).to(self.model.device)
-        return lambda: pooler(hidden_states(self.model, pack))
+        return lambda: pooler(hidden_states(self.model, pack.inputs))
 
 
 class MaskedTexts(PackedTexts):

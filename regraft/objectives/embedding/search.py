@@ -24,9 +24,9 @@ from regraft.data.readers import rows_of, unchanged
 from regraft.data.rows import Row, as_text
 from regraft.data.store import EvalRow
 from regraft.errors import InputError
+from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.metrics.ranking import OF_RANKINGS
 from regraft.evaluation.results import Outcome, Outcomes, Ranking
-from regraft.evaluation.runner import EvalJob
 from regraft.inference.loading import LoadedModel, take_share
 from regraft.models.base import NO_HEAD
 from regraft.models.metadata import TrainedRows

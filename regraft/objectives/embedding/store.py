@@ -179,6 +179,9 @@ class GroupStore:
         is_itself = np.array(passage_ids, "<u8") == np.uint64(group.query_as_passage)
         return np.asarray(is_positive | is_itself)
 
+    def contents(self) -> NDArray[np.uint64]:
+        return np.array(self.index["content"])
+
     def row_ids(self) -> NDArray[np.uint64]:
         return np.sort(self.index["row"])
 

@@ -28,7 +28,6 @@ from regraft.training.engine_setup import EngineSettings
 from regraft.training.launch import TrainJob
 from regraft.training.loop import Term
 from regraft.training.memory import fitting_tokens
-from regraft.training.schedule import BatchOrder
 from regraft.training.task import TrainingTask
 from regraft.training.trainable_model import TrainableModel
 
@@ -205,6 +204,9 @@ class VectorTask(TrainingTask):
     def _packing_test(self) -> str | None:
         return self._fast_path().fallback_reason(self._examples)
 
+    def _padded_path(self) -> PaddedTexts:
+        return PaddedTexts(self._trainable.model, self._pooling)
+
     def _fast_path(self) -> PackedTexts:
         return PackedTexts.of(self._trainable.model, self._pooling, may_share=not self._has_dropout)
 
@@ -218,7 +220,7 @@ class EmbedderTask(VectorTask):
         self._sampler = RowSampler(
             store, encoder, settings.config, np.load(settings.negatives) if settings.negatives else None
         )
-        self._order, self._plan = BatchOrder(store, job.plan.seed, job.plan.batch_size), job.plan
+        self._order, self._plan = job.plan.batch_order(store), job.plan
         self._loss = ContrastiveLoss.of(settings.config, embedding)
         super().__init__(trainable, embedding.pooling, self.batch(1)[0].query, _longest_text(store, embedding), world)
 
@@ -235,7 +237,7 @@ class EmbedderTask(VectorTask):
             else 0
         )
         return Contrastive(
-            path, self._loss, self._world, engine_settings.micro_batch_tokens, kept, self._trainable.is_sharded
+            path, self._loss, self._world, engine_settings.micro_batch_tokens, kept, self._trainable.in_lockstep
         )
 
     def _computed_tokens(self, path: Any) -> float:

@@ -19,9 +19,9 @@ from regraft.data.sources import DataFiles
 from regraft.data.stats import has_labels
 from regraft.data.store import RowSet, TokenStore
 from regraft.data.tokenize import Example
+from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.results import Outcomes
-from regraft.evaluation.runner import EvalJob
 from regraft.inference.eval_model import EvalModel
 from regraft.inference.prediction import predict
 from regraft.lora.parents import Parents

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
+import regraft
 from regraft.config import Config
 from regraft.config.schema.evaluation import SetConfig
 from regraft.config.schema.training import DataConfig
@@ -37,14 +38,16 @@ from regraft.data.store import (
     read_eval_rows,
     stored_rows,
 )
+from regraft.data.token_cache import token_cache
 from regraft.data.tokenize import Encoded, Encoder
 from regraft.data.turns import Turns
 from regraft.errors import InputError
 from regraft.lora.parents import Parents
 from regraft.models.base import Base
-from regraft.models.metadata import PromptFormat, TrainedRows, Vocabulary, save_trained_rows
-from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
-from regraft.redaction import quoted
+from regraft.models.metadata import TOKENIZATION, PromptFormat, TrainedRows, Vocabulary, save_trained_rows
+from regraft.models.tokenizer import declared_stop_ids, load_tokenizer, tokenizer_digest
+from regraft.records import digest
+from regraft.redaction import may_quote, quoted
 
 ROW_FORMATS = ("text", "completion", "chat")
 """The tasks that say how a language model's rows are laid out. Under any other, that is inferred."""
@@ -112,23 +115,37 @@ class DataBuilder:
         new_tokens = list(dict.fromkeys([*parents.tokens, *config.model.new_tokens]))
         tokenizer = load_tokenizer(parents.tokenizer or base.folder, base.trust_remote_code, new_tokens)
         self._encoder = Encoder(tokenizer, self._format, self._max_length, new_tokens)
+        tokens = tokenizer_digest(parents.tokenizer or base.folder), new_tokens, TOKENIZATION
+        self._encoder_key = digest(
+            regraft.__version__, config.name, tokens, self._format, self._max_length, may_quote()
+        )
         self._tokenizer, self._base, self._new_tokens = tokenizer, base, new_tokens
         self._tokens_to_train = config.model.new_tokens
+        self._key_columns = set(
+            map(plain_name, filter(None, [self._data.id, self._data.group_by, self._data.split_by_date]))
+        )
         self._row_warnings, self._spellings = RowWarnings(), LabelSpellings()
         self._trained_prompts, self._held_out_prompts = array("Q"), list[list[int]]()
         self._uses_tools, self._extensions = False, set[str]()
 
     def write(self, out: Path) -> None:
         grouper = Grouper(self._encoder.layout, self._data.group_by)
-        with StoreWriter(out) as writer, (out / EVAL_ROWS).open("w", encoding="utf-8") as eval_lines:
-            for row, weight, is_held_out in sided_rows(self._data, grouper, self._train, self._held_out):
-                encoded = self._encoder.encode(row)
+        rows = (
+            (row, (weight, grouper.for_evaluation(row) if is_held_out else None))
+            for row, weight, is_held_out in sided_rows(self._data, grouper, self._train, self._held_out)
+        )
+        with (
+            token_cache(self._encoder, self._encoder_key) as cache,
+            StoreWriter(out) as writer,
+            (out / EVAL_ROWS).open("w", encoding="utf-8") as eval_lines,
+        ):
+            for row, (weight, held), encoded in cache.encode(rows):
                 self._row_warnings.count(row, encoded)
                 self._note_unread_columns(row)
                 if encoded.question:
                     self._spellings.add(encoded.question.answer, row.origin)
-                if encoded.examples and is_held_out:
-                    eval_lines.write(grouper.for_evaluation(row).to_line())
+                if encoded.examples and held:
+                    eval_lines.write(held.to_line())
                     self._held_out_prompts.append(encoded.prompt_hashes[-1])
                 elif encoded.examples:
                     self._train_on(row, encoded, weight, writer)
@@ -147,9 +164,8 @@ class DataBuilder:
         self._extensions |= encoded.template_extensions
 
     def _note_unread_columns(self, row: Row) -> None:
-        keys = {plain_name(name) for name in (self._data.id, self._data.group_by, self._data.split_by_date) if name}
         for name in self._encoder.layout.unread_columns(row.fields):
-            if plain_name(name) not in keys:
+            if plain_name(name) not in self._key_columns:
                 self._row_warnings.note(row.origin, f"with text in the column {quoted(name)}, which is not read")
 
     def _vocabulary(self) -> Vocabulary:

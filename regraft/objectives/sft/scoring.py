@@ -1,28 +1,35 @@
 """Scores a language model on evaluation rows: each row's loss, answer and likeliest label."""
 
+import logging
 import math
 from collections.abc import Generator, Iterator
-from functools import partial
 from itertools import chain
 from typing import Any
 
 from regraft.data.store import read_eval_rows, sample
+from regraft.data.tokenize import Encoded
 from regraft.errors import RegraftError
+from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.metrics.labels import closed_set
 from regraft.evaluation.metrics.text import split_thinking
 from regraft.evaluation.results import Outcome, Outcomes
-from regraft.evaluation.runner import EvalJob
-from regraft.inference.generation import choose_path, confidences, generate, row_losses
+from regraft.forward.paths import ModelPath
+from regraft.inference.generation import Answer, choose_path, confidences
 from regraft.inference.label_scoring import choose
-from regraft.inference.loading import FORWARD_TOKENS, LoadedModel, within_memory
+from regraft.inference.loading import LoadedModel
+from regraft.inference.references import Reference, ReferenceReader
 from regraft.models.metadata import TrainedRows
 from regraft.records import digest
 from regraft.system.jobs import ProgressEvent
+
+log = logging.getLogger(__name__)
 
 # "auto" max_new_tokens: room for the longest reference and a little more, up to a cap.
 _SPARE_TOKENS, _MOST_NEW_TOKENS = 8, 512
 
 Work = Generator[ProgressEvent, None, None]
+Rows = dict[int, Encoded]
+"""By their position in the share."""
 
 
 class Scorer:
@@ -33,24 +40,27 @@ class Scorer:
         self._encoder = loaded.encoder(eval_job.prompt_format, eval_job.max_length)
         self._stop_ids = loaded.stop_ids(self._encoder)
         chosen = sample(read_eval_rows(eval_job.rows.path), eval_job.limit)
-        rows = [(held, encoded) for held in chosen if (encoded := self._encoder.encode(held.row)).examples]
-        self._too_long = len(chosen) - len(rows)
-        self._all_questions = [encoded.question for _, encoded in rows if encoded.question]
-        self._rows = rows[len(rows) * share // shares : len(rows) * (share + 1) // shares]
-        self._questions = [encoded.question for _, encoded in self._rows if encoded.question]
+        self._all = [(held, encoded) for held in chosen if (encoded := self._encoder.encode(held.row)).examples]
+        self._too_long = len(chosen) - len(self._all)
+        self._all_questions = [encoded.question for _, encoded in self._all if encoded.question]
+        self._rows = self._all[len(self._all) * share // shares : len(self._all) * (share + 1) // shares]
         self._found: list[dict[str, Any]] = [{"loss_sum": 0.0} for _ in self._rows]
-        self._path = choose_path(loaded.model, [one.input_ids for _, encoded in rows for one in encoded.examples])
 
     def score(self) -> Generator[ProgressEvent, None, Outcomes]:
-        labels = self._labels()
-        yield from self._add_losses()
-        if self._questions and self._eval_job.max_new_tokens:
-            yield from self._add_answers()
-        if self._questions and self._eval_job.chooses:
-            yield from self._add_choices(labels)
-        vocabulary = digest(self._loaded.tokenizer.get_vocab())
-        labels = list(dict.fromkeys(split_thinking(label)[1] for label in labels))
-        return Outcomes(rows=list(self._outcomes()), too_long=self._too_long, labels=labels, vocabulary=vocabulary)
+        labels, allowance = self._labels(), self._allowance()
+        basis = digest(self._loaded.dtype, allowance, labels if self._eval_job.chooses else None)
+        if new := self._take_known(basis):
+            path = choose_path(self._loaded.model, [one.input_ids for _, own in self._all for one in own.examples])
+            yield from self._add_losses_and_answers(path, new, allowance)
+            if self._all_questions and self._eval_job.chooses:
+                yield from self._add_choices(path, new, labels)
+        return Outcomes(
+            rows=list(self._outcomes()),
+            too_long=self._too_long,
+            labels=list(dict.fromkeys(split_thinking(label)[1] for label in labels)),
+            vocabulary=digest(self._loaded.tokenizer.get_vocab()),
+            basis=basis,
+        )
 
     def _labels(self) -> list[str]:
         """Those of all rows, since a limit must not make the choice easier."""
@@ -59,44 +69,70 @@ class Scorer:
         questions = (self._encoder.encode(held.row).question for held in read_eval_rows(self._eval_job.rows.path))
         return closed_set([*(question.answer for question in questions if question), *self._eval_job.labels])
 
-    def _add_losses(self) -> Work:
-        owners = [position for position, (_, encoded) in enumerate(self._rows) for _ in encoded.examples]
-        examples = [example for _, encoded in self._rows for example in encoded.examples]
-        done = 0
-        for group in self._path.split(examples, FORWARD_TOKENS[self._loaded.model.device.type]):
-            losses = within_memory(partial(row_losses, self._path), [examples[member] for member in group])
-            if not math.isfinite(sum(losses)):
-                title, dtype = self._loaded.eval_model.title, self._loaded.dtype
-                raise RegraftError(f"The loss of {title} is not finite in {dtype}. Use fp32 (merge.dtype, or --dtype).")
-            for member, loss in zip(group, losses, strict=True):
-                self._found[owners[member]]["loss_sum"] += loss
-            done += len(group)
-            yield self._progress(done, len(examples), "loss")
+    def _allowance(self) -> int:
+        """Of new tokens. It is 0 if no answers are wanted."""
+        stated = self._eval_job.max_new_tokens if self._all_questions else None
+        if stated != "auto":
+            return stated or 0
+        return min(max(question.answer_tokens for question in self._all_questions) + _SPARE_TOKENS, _MOST_NEW_TOKENS)
 
-    def _add_answers(self) -> Work:
-        allowance = self._eval_job.max_new_tokens
-        if not isinstance(allowance, int):
-            longest = max(question.answer_tokens for question in self._all_questions)
-            allowance = min(longest + _SPARE_TOKENS, _MOST_NEW_TOKENS)
-        prompts, done = [question.prompt_ids for question in self._questions], 0
-        for batch in generate(self._path, prompts, allowance, self._stop_ids):
-            for position, answer in batch.items():
-                thinking, prediction = split_thinking(self._encoder.codec.decode(answer.ids))
-                self._found[position] |= {"prediction": prediction, "cut_short": answer.cut_short}
-                self._found[position] |= {"thinking": thinking} if thinking else {}
-            if self._eval_job.needs_confidence:
-                for position, confidence in confidences(self._path, prompts, batch).items():
-                    self._found[position]["confidence"] = confidence
-            done += len(batch)
-            yield self._progress(done, len(prompts), "answers")
+    def _take_known(self, basis: str) -> Rows:
+        """Returns the rows that are left to score."""
+        known, new = self._eval_job.known(basis), Rows()
+        for position, (held, encoded) in enumerate(self._rows):
+            if outcome := known.get(held.row.id):
+                self._found[position] = self._computed_part(outcome)
+            else:
+                new[position] = encoded
+        if len(new) < len(self._rows):
+            reused = len(self._rows) - len(new), len(self._rows), self._loaded.eval_model.title
+            log.info("On %d of %d rows, the outcomes of %s are known from before.", *reused)
+        return new
 
-    def _add_choices(self, labels: list[str]) -> Work:
-        codec, prompts, done = self._encoder.codec, [question.prompt_ids for question in self._questions], 0
+    def _computed_part(self, outcome: Outcome) -> dict[str, Any]:
+        answer = {"prediction", "cut_short"} if self._eval_job.max_new_tokens and self._all_questions else set()
+        others = outcome.model_dump(include={"thinking", "confidence", "choice"}, exclude_defaults=True)
+        return outcome.model_dump(include={"loss_sum", *answer}) | others
+
+    def _add_losses_and_answers(self, path: ModelPath, rows: Rows, allowance: int) -> Work:
+        owners = [position for position, encoded in rows.items() for _ in encoded.examples]
+        references = [one for encoded in rows.values() for one in _references(encoded, with_answer=allowance > 0)]
+        done, total = 0, len(references) + sum(one.prompt is not None for one in references)
+        losses: dict[int, float] = {}
+        for scored in ReferenceReader(path, references, allowance, self._stop_ids).score():
+            self._require_finite(sum(scored.losses.values()))
+            losses |= scored.losses
+            self._add_answers(path, scored.answers, owners, references)
+            done += len(scored.losses) + len(scored.answers)
+            yield self._progress(done, total, "losses and answers" if allowance else "loss")
+        for number, owner in enumerate(owners):
+            self._found[owner]["loss_sum"] += losses[number]
+
+    def _require_finite(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            title, dtype = self._loaded.eval_model.title, self._loaded.dtype
+            raise RegraftError(f"The loss of {title} is not finite in {dtype}. Use fp32 (merge.dtype, or --dtype).")
+
+    def _add_answers(
+        self, path: ModelPath, answers: dict[int, Answer], owners: list[int], references: list[Reference]
+    ) -> None:
+        for number, answer in answers.items():
+            thinking, prediction = split_thinking(self._encoder.codec.decode(answer.ids))
+            self._found[owners[number]] |= {"prediction": prediction, "cut_short": answer.cut_short}
+            self._found[owners[number]] |= {"thinking": thinking} if thinking else {}
+        if self._eval_job.needs_confidence:
+            prompts = {number: references[number].prompt or [] for number in answers}
+            for number, confidence in confidences(path, prompts, answers).items():
+                self._found[owners[number]]["confidence"] = confidence
+
+    def _add_choices(self, path: ModelPath, rows: Rows, labels: list[str]) -> Work:
+        prompts = {position: encoded.question.prompt_ids for position, encoded in rows.items() if encoded.question}
+        codec, owners, done = self._encoder.codec, list(prompts), 0
         a_prompt = codec.decode(self._all_questions[0].prompt_ids)
         label_ids = [[*codec.encode_after(a_prompt, label), self._stop_ids[0]] for label in labels]
-        for batch in choose(self._path, prompts, label_ids):
-            for position, number in batch.items():
-                self._found[position]["choice"] = split_thinking(labels[number])[1]
+        for batch in choose(path, list(prompts.values()), label_ids):
+            for number, label in batch.items():
+                self._found[owners[number]]["choice"] = split_thinking(labels[label])[1]
             done += len(batch)
             yield self._progress(done, len(prompts), "likeliest labels")
 
@@ -123,3 +159,10 @@ class Scorer:
                 label_bytes=encoded.label_bytes,
                 **found,
             )
+
+
+def _references(encoded: Encoded, with_answer: bool) -> list[Reference]:
+    """A row's question is answered at the end of its last example."""
+    *earlier, last = encoded.examples
+    prompt = encoded.question.prompt_ids if encoded.question and with_answer else None
+    return [*map(Reference, earlier), Reference(last, prompt)]

@@ -11,12 +11,12 @@ from torch import Tensor
 from regraft.data.store import TokenStore
 from regraft.data.tokenize import EMPTY, Example
 from regraft.forward.packing import build_prefix_tree
-from regraft.forward.paths import FastPath, ForwardPath, ModelPath, PlainPath
+from regraft.forward.paths import FastPath, ForwardPath, LabelsOnlyPath, ModelPath, PaddedPath, PlainPath
 from regraft.forward.startup_check import changes_logits, packing_fallback_reason, rows_to_compare
 from regraft.training.distributed import World
 from regraft.training.engine_setup import EngineSettings
 from regraft.training.loop import Term
-from regraft.training.schedule import BatchOrder, Plan
+from regraft.training.schedule import Plan
 from regraft.training.task import TrainingTask
 from regraft.training.trainable_model import TrainableModel
 
@@ -59,7 +59,7 @@ class LanguageModelTask(TrainingTask):
         self, trainable: TrainableModel, store: TokenStore, plan: Plan, world: World, loss: MicroBatchLoss
     ) -> None:
         self._of_micro_batch = loss
-        self._store, self._plan, self._order = store, plan, BatchOrder(store, plan.seed, plan.batch_size)
+        self._store, self._plan, self._order = store, plan, plan.batch_order(store)
         super().__init__(trainable, PlainPath(trainable.model), _examples_to_check(store), world)
 
     def batch(self, step: int) -> list[Example]:
@@ -67,14 +67,14 @@ class LanguageModelTask(TrainingTask):
 
     def loss(self, path: ModelPath, engine_settings: EngineSettings) -> ExampleLoss:
         assert engine_settings.micro_batch_tokens
-        place = self._world.rank, self._world.size, self._trainable.is_sharded
+        place = self._world.rank, self._world.size, self._trainable.in_lockstep
         return ExampleLoss(self._of_micro_batch, path, engine_settings.micro_batch_tokens, *place)
 
     def label_count(self, batch: Sequence[Example]) -> int:
         return sum(example.label_count for example in batch)
 
     def chunks_logits(self, path: ModelPath) -> bool:
-        return isinstance(path, FastPath) and path.in_chunks
+        return isinstance(path, LabelsOnlyPath) and path.in_chunks
 
     def _with_compiled_loss(self, path: FastPath) -> FastPath:
         return replace(path, loss_kernel=torch.compile(path.loss_kernel, dynamic=True))
@@ -86,10 +86,14 @@ class LanguageModelTask(TrainingTask):
         return packing_fallback_reason(self._trainable.model, self._examples)
 
     def _fast_path(self) -> FastPath:
-        model = self._trainable.model
-        # Under ZeRO-3 each call of the head gathers it, and processes with more chunks would call it more often.
-        in_chunks = not (self._trainable.is_sharded or changes_logits(model, self._examples[-1]))
-        return FastPath(model, in_chunks, shares_prefixes=not self._has_dropout)
+        return FastPath(self._trainable.model, self._may_chunk(), shares_prefixes=not self._has_dropout)
+
+    def _padded_path(self) -> PaddedPath:
+        return PaddedPath(self._trainable.model, self._may_chunk())
+
+    def _may_chunk(self) -> bool:
+        """Under ZeRO-3 each call of the head gathers it, and processes with more chunks would call it more often."""
+        return not (self._trainable.is_sharded or changes_logits(self._trainable.model, self._examples[-1]))
 
     def computed_tokens_of(self, batch: Sequence[Example], path: ModelPath) -> int:
         if not isinstance(path, FastPath):

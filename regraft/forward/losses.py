@@ -1,0 +1,69 @@
+"""The cross-entropy of a language model's head, in chunks, so that all the logits never exist at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regraft.models.loading import Model
+
+# With 128,000 tokens, the fp32 logits of so many positions take half a gigabyte.
+CHUNK = 1024
+LossWithGradient = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Head(nn.Module):
+    """The output layer, and what the model's config says is then done to the logits."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        self._cap: float | None = getattr(config, "final_logit_softcapping", None)
+        multiplier, divisor = (getattr(config, name, None) or 1.0 for name in ("logit_scale", "logits_scaling"))
+        self._factor: float = multiplier / divisor
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.finished(self.layer(states))
+
+    def finished(self, logits: Tensor) -> Tensor:
+        logits = logits if self._factor == 1 else logits * self._factor
+        return (logits / self._cap).tanh() * self._cap if self._cap else logits
+
+
+def loss_with_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed loss and its gradient in the logits, in fewer passes over them than autograd would make."""
+    log_probabilities, places = logits.log_softmax(-1, dtype=torch.float32), targets[:, None]
+    wanted = log_probabilities.gather(1, places)
+    return -wanted.sum(), log_probabilities.exp_().scatter_(1, places, wanted.expm1()).to(logits.dtype)
+
+
+def chunked_loss(head: nn.Module, hidden: Tensor, targets: Tensor, kernel: LossWithGradient) -> Tensor:
+    trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
+    return _ChunkedLoss.apply(head, kernel, targets, hidden, *trained)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Makes each chunk's gradient in the forward pass, so its logits are neither kept nor computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, head: nn.Module, kernel: LossWithGradient, targets: Tensor, hidden: Tensor, *trained: Tensor
+    ) -> Tensor:
+        total = hidden.new_zeros((), dtype=torch.float32)
+        of_hidden, of_trained = [], [torch.zeros_like(parameter, dtype=torch.float32) for parameter in trained]
+        for states, wanted in zip(hidden.detach().split(CHUNK), targets.split(CHUNK), strict=True):
+            with torch.enable_grad():
+                logits = head(states.requires_grad_())
+            loss, of_logits = kernel(logits.detach(), wanted)
+            of_states, *of_head = torch.autograd.grad(logits, [states, *trained], of_logits, materialize_grads=True)
+            total += loss
+            of_hidden.append(of_states)
+            for summed, gradient in zip(of_trained, of_head, strict=True):
+                summed += gradient
+        ctx.save_for_backward(torch.cat(of_hidden), *of_trained)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, of_total: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *(gradient * of_total for gradient in ctx.saved_tensors)

@@ -1,0 +1,74 @@
+"""How a layer scores its keys (in a window or a chunk, with a cap, beside sinks), and attention on dense batches."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+# The scores of more queries than this are not kept for the backward pass, but computed again.
+_QUERIES_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class Scoring:
+    scale: float | None = None
+    window: int | None = None
+    """It counts the token itself."""
+    chunk: int | None = None
+    """Llama 4's: a token sees only its own stretch of so many positions."""
+    softcap: float | None = None
+    """Gemma 2's limit on a score."""
+    sinks: Tensor | None = None
+    """gpt-oss's: for each head, the score of one more key, whose value is zero."""
+
+    @property
+    def changes_scores(self) -> bool:
+        """In a way that torch's kernels do not know."""
+        return self.softcap is not None or self.sinks is not None
+
+    def within(self, length: int) -> Self:
+        """Without the limits that rows of this length never reach."""
+        window, chunk = (reach if reach and reach < length else None for reach in (self.window, self.chunk))
+        return replace(self, window=window, chunk=chunk)
+
+    def sees(self, distances: Tensor, positions: Tensor) -> Tensor:
+        """Whether queries at `positions` see the keys that lie so far back."""
+        is_seen = distances >= 0
+        if self.window:
+            is_seen = is_seen & (distances < self.window)
+        return is_seen & (distances <= positions % self.chunk) if self.chunk else is_seen
+
+
+def attend_densely(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor | None, scoring: Scoring) -> Tensor:
+    """On [batch, tokens, heads, width]. Without `is_seen` it is causal."""
+    is_grouped = not (query.is_cuda or scoring.changes_scores)  # A GPU's memory-efficient kernel takes no groups.
+    if not is_grouped:
+        key, value = (part.repeat_interleave(query.shape[2] // key.shape[2], dim=2) for part in (key, value))
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if is_seen is not None and scoring.changes_scores:
+        return _in_blocks(query, key, value, is_seen, scoring).transpose(1, 2)
+    return functional.scaled_dot_product_attention(
+        query, key, value, is_seen, is_causal=is_seen is None, scale=scoring.scale, enable_gqa=is_grouped
+    ).transpose(1, 2)
+
+
+def _in_blocks(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor, scoring: Scoring) -> Tensor:
+    if query.shape[2] <= _QUERIES_AT_ONCE:
+        return _by_scores(query, key, value, is_seen, scoring)
+    attend = partial(checkpoint, _by_scores, use_reentrant=False)
+    blocks = zip(query.split(_QUERIES_AT_ONCE, dim=2), is_seen.split(_QUERIES_AT_ONCE, dim=-2), strict=True)
+    return torch.cat([attend(queries, key, value, seen, scoring) for queries, seen in blocks], dim=2)
+
+
+def _by_scores(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor, scoring: Scoring) -> Tensor:
+    scores = (query @ key.mT).float() * (query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale)
+    if scoring.softcap is not None:
+        scores = (scores / scoring.softcap).tanh() * scoring.softcap
+    scores = scores.masked_fill(~is_seen, -torch.inf)
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+    return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
