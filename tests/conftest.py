@@ -326,7 +326,7 @@ def on_server(mlflow_server, monkeypatch, config_file, tmp_path):
 def prefect_url(tmp_path_factory):
     from prefect.logging.handlers import APILogWorker
 
-    from regraft.flows.server import embedded_server
+    from regraft.system.embedded_prefect import embedded_server
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("REGRAFT_HOME", str(tmp_path_factory.mktemp("server")))

@@ -20,14 +20,17 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 
 
 def main() -> None:
-    arguments, peers = _parse_arguments(), _installed_peers()
+    arguments = _parse_arguments()
+    peers = [peer for peer in _installed_peers() if arguments.peer in peer]
     tokenizer, matches, expected = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer), [], 0
     for name in arguments.workloads or WORKLOADS[DEVICE]:
         workload = WORKLOADS[DEVICE][name]
         with tempfile.TemporaryDirectory(prefix="regraft-benchmark-") as folder:
-            workload.prepare(Path(folder), arguments.data, tokenizer, torch.bfloat16 if ON_GPU else torch.float32)
+            dtype = torch.bfloat16 if ON_GPU or arguments.bf16 else torch.float32
+            workload.prepare(Path(folder), arguments.data, tokenizer, dtype)
             sizes = {"batch_size": workload.batch_size, "steps": workload.steps, "warm_up": workload.warm_up}
-            ours = Trial(trainer=OURS, folder=Path(folder), on_gpu=ON_GPU, compile=arguments.compile, **sizes)
+            modes = {"on_gpu": ON_GPU, "compile": arguments.compile, "bf16": arguments.bf16}
+            ours = Trial(trainer=OURS, folder=Path(folder), **modes, **sizes)
             rivals = list(filter(is_worth_running, (ours.model_copy(update={"trainer": peer}) for peer in peers)))
             expected += len(rivals)
             for match in _play(name, ours, rivals):
@@ -65,6 +68,8 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, required=True, help="has banking77/train.csv and gsm8k/train.jsonl")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=ON_GPU, help="as a long run would")
+    parser.add_argument("--bf16", action="store_true", help="on a CPU, for all trainers")
+    parser.add_argument("--peer", default="", help="only those with this text in their name")
     parser.add_argument("--plot", type=Path, help="a PNG file to write")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS[DEVICE]):

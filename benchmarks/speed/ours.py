@@ -35,12 +35,13 @@ def take_steps(job: TrainJob, trial: Trial, on_step: Callable[[Tick], None]) -> 
 def _config(trial: Trial) -> Config:
     steps = trial.steps + 1  # The last one would save a checkpoint, which the peers do not.
     experiment = {"max_steps": steps, "batch_size": trial.batch_size, "lr": LR, "schedule": "constant"}
+    precision = "bf16" if trial.bf16 else "auto"
     return Config.model_validate(
         {
             "model": {"base": str(trial.folder / "base")},
             "data": {},
             "lora": {"rank": RANK, "alpha": ALPHA},
-            "train": experiment | {"warmup_steps": 0, "ranks": 1, "compile": trial.compile},
+            "train": experiment | {"warmup_steps": 0, "ranks": 1, "compile": trial.compile, "precision": precision},
         }
     )
 

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from regraft.records import Record
+from regraft.system.jobs import HUGE_PAGES
 from regraft.system.spawn import spawn, stop
 
 OURS = "regraft"
@@ -23,6 +24,8 @@ class Trial(Record):
     on_gpu: bool
     compile: bool
     embeds: bool = False
+    bf16: bool = False
+    """On a CPU. A GPU always has it."""
 
 
 class Tick(Record):
@@ -67,7 +70,9 @@ class _Runner:
         command = [sys.executable, "-m", "benchmarks.speed.trainer", trial.model_dump_json()]
         with self._log.open("w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            self.process = spawn(command, env=os.environ | {"REGRAFT_HOME": str(trial.folder / "home")}, **pipes)
+            # Peers get huge pages too, although they would not ask for them.
+            environment = HUGE_PAGES | os.environ | {"REGRAFT_HOME": str(trial.folder / "home")}
+            self.process = spawn(command, env=environment, **pipes)
 
     def step(self) -> None:
         assert self.process.stdout

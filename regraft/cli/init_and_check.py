@@ -27,6 +27,7 @@ from regraft.system.folders import user_path, using_cache
 
 log = logging.getLogger(__name__)
 
+_BF16 = "This CPU multiplies in bf16, so train.precision: bf16 should train faster. The merged model is then bf16 too."
 _BAR, _LABELS_SHOWN = 40, 3
 
 
@@ -138,6 +139,7 @@ def check(arguments: Namespace) -> Output:
     from regraft.models.tokenizer import load_tokenizer
     from regraft.runs.validation import RunInputs
     from regraft.search.memory_estimate import forecast_memory
+    from regraft.system.hardware import cpu_has_bf16, gpu_count
 
     inputs = RunInputs(config, needs_mlflow=False)
     run = inputs.validate()
@@ -155,6 +157,7 @@ def check(arguments: Namespace) -> Output:
         "plan": {"run": run.name, "steps": run.plan.steps, "lr": run.plan.lr, **kind},
         "memory": forecast_memory(run).model_dump(),
         "warnings": warnings,
+        "suggestions": [_BF16] if run.plan.precision == "auto" and cpu_has_bf16() and not gpu_count() else [],
         "examples": preview.examples,
     }
     return Output(document, [*_show_plan(document, preview), *_findings(document)])
@@ -191,6 +194,7 @@ def _findings(document: dict[str, Any]) -> Iterator[Text]:
     )
     remedy = " Use model.quantization: nf4, train.zero: 3 with more GPUs, or a smaller base."
     yield Text(needs + remedy, style="bold yellow") if needed > free else Text(needs)
+    yield from map(Text, document["suggestions"])
 
 
 def _histogram(bins: list[dict[str, int]]) -> Iterator[Text]:

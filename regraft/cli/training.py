@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from logging.handlers import BufferingHandler
 from typing import Any
 
@@ -19,6 +19,7 @@ from regraft.config.schema import Config
 from regraft.config.search_space import sweep_space, tune_space
 from regraft.errors import cause_of
 from regraft.redaction import redact
+from regraft.system.embedded_prefect import EarlyServer
 from regraft.system.folders import using_cache
 from regraft.system.jobs import worker_on_standby
 from regraft.system.launchers import find_allocation, leading
@@ -61,22 +62,24 @@ def _run_flow(
     if allocation and not allocation.leads:
         allocation.follow()
         return None
-    from regraft.runs.result import listening
-    from regraft.runs.validation import handing_over
+    with closing(EarlyServer()) as server, leading(allocation), ExitStack() as processes, ExitStack() as cache_lock:
+        server.start_if_usual()
+        from regraft.runs.result import listening
+        from regraft.runs.validation import handing_over
 
-    with leading(allocation), ExitStack() as processes, ExitStack() as cache_lock:
         cache_lock.enter_context(using_cache())
         with listening(early_log := BufferingHandler(sys.maxsize)):
             validated = _validate_or_record(name, config, processes)
         from regraft import flows
-        from regraft.flows.server import prefect_server
+        from regraft.flows.server import prefect_server, reachable_server
         from regraft.tracking.store import open_experiment
 
-        open_experiment(config.name)  # A wrong MLFLOW_TRACKING_URI, too, is found before Prefect starts.
+        server.close() if reachable_server() else server.start()
+        open_experiment(config.name)  # A wrong MLFLOW_TRACKING_URI, too, is found before a flow starts.
         # Prefect stores a flow's parameters, but masks a SecretStr.
         masked = {key: text if redact(text) == text else SecretStr(text) for key, text in overrides.items()}
 
-        with prefect_server(), handing_over(validated, cache_lock, early_log.buffer):
+        with prefect_server(server), handing_over(validated, cache_lock, early_log.buffer):
             result: dict[str, Any] = getattr(flows, name)(files, masked, **options)
             return result
 

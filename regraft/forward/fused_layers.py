@@ -75,7 +75,7 @@ def _can_fuse_norm(layer: Any) -> bool:
     if not type(layer).__name__.endswith("RMSNorm") or not hasattr(layer, "variance_epsilon"):
         return False
     weight = getattr(layer, "weight", None)
-    return weight is not None and weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad
+    return weight is not None and weight.is_cpu and weight.dtype != torch.float16 and not weight.requires_grad
 
 
 def _fused(layer: Any) -> Forward:
@@ -85,14 +85,14 @@ def _fused(layer: Any) -> Forward:
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        lengths: Tensor = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
+        lengths: Tensor = torch.linalg.vector_norm(exact := inputs.float(), dim=-1, keepdim=True)
         factors = lengths.square_().div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
         ctx.save_for_backward(inputs, factors, weight)
-        return (inputs * factors).mul_(weight)
+        return (exact * factors).to(inputs.dtype).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
         inputs, factors, weight = ctx.saved_tensors
-        of_normed = of_output * weight
-        along_inputs = (of_normed * inputs).mean(-1, keepdim=True).mul_(factors.square())
-        return of_normed.addcmul_(inputs, along_inputs, value=-1).mul_(factors), None, None
+        of_normed, exact = (of_output * weight).float(), inputs.float()
+        along_inputs = (of_normed * exact).mean(-1, keepdim=True).mul_(factors.square())
+        return of_normed.addcmul_(exact, along_inputs, value=-1).mul_(factors).to(inputs.dtype), None, None

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from regraft.models.loading import replace_classes
-from regraft.system.hardware import is_amd
+from regraft.system.hardware import is_amd, main_memory
 
 _PREFERS_ONEDNN = is_amd() and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 # oneDNN writes code for each new shape, which takes longer than a smaller product does.
 _FEWEST_PRODUCTS = 2**22
+_MOST_MEMORY_FOR_COPIES, _USUAL_ROWS = 0.1, 512
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -43,12 +44,24 @@ def use_fast_matmul(model: nn.Module) -> ExitStack:
     return replace_classes(filter(_suits_fast_matmul, model.modules()), _FAST_CLASSES.__getitem__)
 
 
+def reorder_weights(model: nn.Module) -> None:
+    """For inference: copies in oneDNN's own layout, into which it would otherwise put each weight at each call."""
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, _FastMatmul)]
+    layers = [layer for layer in layers if layer.weight.numel() * _USUAL_ROWS >= _FEWEST_PRODUCTS]
+    if sum(layer.weight.nbytes for layer in layers) <= main_memory() * _MOST_MEMORY_FOR_COPIES:
+        for layer in layers:
+            weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach().contiguous()
+            layer.reordered = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+
+
 def _suits_fast_matmul(layer: Any) -> bool:
     return type(layer) in _FAST_CLASSES and _suits_onednn(layer.weight)
 
 
 class _FastMatmul(nn.Module):
     def forward(self: Any, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled() and "reordered" in vars(self) and x.numel():
+            return torch.ops.mkldnn._linear_pointwise.default(x, self.reordered, self.bias, "none", [], "")  # type: ignore[no-any-return]
         if torch.is_grad_enabled() and self.weight.requires_grad:
             return super().forward(x)  # type: ignore[no-any-return]
         flat = x.reshape(-1, x.shape[-1])

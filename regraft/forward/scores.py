@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 # The scores of more queries than this are not kept for the backward pass, but computed again.
 _QUERIES_AT_ONCE = 512
+_FEW_QUERIES = 32
 
 
 @dataclass(frozen=True)
@@ -45,30 +46,36 @@ class Scoring:
 
 def attend_densely(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor | None, scoring: Scoring) -> Tensor:
     """On [batch, tokens, heads, width]. Without `is_seen` it is causal."""
-    is_grouped = not (query.is_cuda or scoring.changes_scores)  # A GPU's memory-efficient kernel takes no groups.
-    if not is_grouped:
+    # On a CPU, torch's kernel is the slower way for few queries: by a tenth in fp32, and four times in bf16.
+    if is_seen is not None and (scoring.changes_scores or (query.is_cpu and query.shape[1] <= _FEW_QUERIES)):
+        return _in_blocks(query, key, value, is_seen, scoring)
+    if query.is_cuda:  # There, grouped heads would rule out the memory-efficient kernel.
         key, value = (part.repeat_interleave(query.shape[2] // key.shape[2], dim=2) for part in (key, value))
-    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if is_seen is not None and scoring.changes_scores:
-        return _in_blocks(query, key, value, is_seen, scoring).transpose(1, 2)
-    return functional.scaled_dot_product_attention(
-        query, key, value, is_seen, is_causal=is_seen is None, scale=scoring.scale, enable_gqa=is_grouped
-    ).transpose(1, 2)
+    by_head = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    options: dict[str, Any] = {"is_causal": is_seen is None, "scale": scoring.scale, "enable_gqa": not query.is_cuda}
+    return functional.scaled_dot_product_attention(*by_head, is_seen, **options).transpose(1, 2)
 
 
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor, scoring: Scoring) -> Tensor:
-    if query.shape[2] <= _QUERIES_AT_ONCE:
+    if query.shape[1] <= _QUERIES_AT_ONCE:
         return _by_scores(query, key, value, is_seen, scoring)
     attend = partial(checkpoint, _by_scores, use_reentrant=False)
-    blocks = zip(query.split(_QUERIES_AT_ONCE, dim=2), is_seen.split(_QUERIES_AT_ONCE, dim=-2), strict=True)
-    return torch.cat([attend(queries, key, value, seen, scoring) for queries, seen in blocks], dim=2)
+    blocks = zip(query.split(_QUERIES_AT_ONCE, dim=1), is_seen.split(_QUERIES_AT_ONCE, dim=-2), strict=True)
+    return torch.cat([attend(queries, key, value, seen, scoring) for queries, seen in blocks], dim=1)
 
 
 def _by_scores(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor, scoring: Scoring) -> Tensor:
-    scores = (query @ key.mT).float() * (query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale)
+    """The heads that share their keys are one matrix, so scores are [batch, key heads, queries, group, keys]."""
+    grouped = query.unflatten(2, (key.shape[2], -1)).transpose(1, 2)
+    scores = (grouped.flatten(2, 3) @ key.permute(0, 2, 3, 1)).unflatten(2, grouped.shape[2:4]).float()
+    scale = query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
     if scoring.softcap is not None:
-        scores = (scores / scoring.softcap).tanh() * scoring.softcap
-    scores = scores.masked_fill(~is_seen, -torch.inf)
-    if scoring.sinks is not None:
-        scores = torch.cat([scores, scoring.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
-    return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
+        scores, scale = (scores * (scale / scoring.softcap)).tanh(), scoring.softcap
+    scores = torch.where(is_seen, 0.0, -torch.inf).unsqueeze(-2).add(scores, alpha=scale)
+    if scoring.sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        sinks = scoring.sinks.float().view(key.shape[2], 1, -1, 1).expand(*scores.shape[:-1], 1)
+        weights = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
+    output = weights.to(value.dtype).flatten(2, 3) @ value.transpose(1, 2)
+    return output.unflatten(2, grouped.shape[2:4]).transpose(1, 2).flatten(2, 3)

@@ -14,6 +14,7 @@ from transformers import DynamicCache, GenerationConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from regraft.inference.prefill import CACHE
+from regraft.inference.roomy_cache import RoomyLayer, make_room
 from regraft.inference.streaming import Sampling
 from regraft.models.loading import Model
 
@@ -92,7 +93,7 @@ class Batch:
             logits_processor=[self._choose],
             stopping_criteria=[partial(self._after_a_step, should_pause)],
             return_dict_in_generate=True,
-            **({} if self._cache is None else {CACHE: self._cache}),
+            **({} if self._cache is None else {CACHE: make_room(self._cache)}),
         )
         # Without a cache the prompts are read again, so such a model is not paused a second time.
         self._can_pause &= _can_go_on_from(output.get(CACHE))
@@ -152,5 +153,5 @@ class Batch:
 
 def _can_go_on_from(cache: Any) -> bool:
     """Only from plain attention's: `generate` cannot resume from a recurrent state."""
-    plain = DynamicLayer, DynamicSlidingWindowLayer
+    plain = DynamicLayer, RoomyLayer, DynamicSlidingWindowLayer
     return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)

@@ -113,7 +113,7 @@ def _read(path: ModelPath, examples: list[Example], cache: DynamicCache | None) 
         ):
             wanted, targets = targets[: len(logits)].to(logits.device), targets[len(logits) :]
             losses.append(functional.cross_entropy(logits.float(), wanted, reduction="none"))
-            likeliest.append(logits.argmax(-1))
+            likeliest.append(logits.max(-1).indices)
     counts = [example.label_count for example in examples]
     by_row = (torch.cat(own).cpu().split(counts) for own in (losses, likeliest))
     return [float(own.sum()) for own in next(by_row)], [own.tolist() for own in next(by_row)]

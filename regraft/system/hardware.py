@@ -22,7 +22,7 @@ from regraft.system.jobs import VISIBLE_GPUS, group_environment
 Precision = Literal["fp32", "bf16"]
 Dtype = Literal["fp32", "bf16", "fp16"]
 _FIRST_WITH_BF16 = 8
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _USUAL_MMAP_MAX = -1, -3, -4, 65536  # from glibc's malloc.h
 _DEVICE_FILES, _DRIVER_LIBRARY = Path("/dev"), "libcuda.so.1"
 _OLDEST_DRIVERS = {12: 525, 13: 580}
 _OTHER_BUILDS = "pytorch.org/get-started lists the builds"
@@ -57,16 +57,22 @@ def device_names() -> list[str]:
     return [*re.findall(r"model name\s*: (.*)", _processor())[:1], torch.backends.cpu.get_cpu_capability()]
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(of_any_size: bool = False) -> None:
     """Left alone, glibc hands each step's activations back to the kernel, and the next step faults them in again."""
     with suppress(AttributeError):  # another C library
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # its highest; larger blocks are still returned at once
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_MAX, 0 if of_any_size else _USUAL_MMAP_MAX)
 
 
 def is_amd() -> bool:
     return "AuthenticAMD" in _processor()
+
+
+def cpu_has_bf16() -> bool:
+    """Whether it multiplies in bf16 itself. Any other would be slower in it than in fp32."""
+    return bool(re.search(r"\b(amx_bf16|avx512_bf16)\b", _processor()))
 
 
 def _processor() -> str:

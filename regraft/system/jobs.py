@@ -30,6 +30,8 @@ VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 Message = dict[str, Any]
 Inbox = SimpleQueue[tuple["Worker", Message]]
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""A step's activations then take a fiftieth of the page faults, which are slow in a virtual machine."""
 _ABOVE_PACKAGE = Path(__file__).resolve().parents[2]
 _IMPORTS = (
     "regraft.lora.initialisation",
@@ -110,7 +112,7 @@ class Process(Stoppable, Protocol):
 
 def start_child(environment: Mapping[str, str], imports: Sequence[str] = ()) -> Popen[str]:
     command = [sys.executable, "-P", "-m", "regraft.system.child", *imports]
-    whole = _with_checkout({**os.environ, **_QUIET, **group_environment(), **environment})
+    whole = _with_checkout({**HUGE_PAGES, **os.environ, **_QUIET, **group_environment(), **environment})
     return spawn(command, env=whole, stdin=PIPE, stdout=PIPE, stderr=PIPE)
 
 

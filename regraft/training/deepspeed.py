@@ -81,7 +81,8 @@ class FlatAdapter:
     def accumulate(self, loss: torch.Tensor) -> None:
         # Experts that no token chose have no gradient; they get zeros.
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-        self._gradient += torch.cat([gradient.reshape(-1) for gradient in gradients])
+        sums = [own.view_as(one) for own, one in zip(self._gradient.split(self._sizes), gradients, strict=True)]
+        torch._foreach_add_(sums, gradients)
 
     def take_gradient(self) -> torch.Tensor:
         gradient, self._gradient = self._gradient, torch.zeros_like(self._gradient)
@@ -154,9 +155,20 @@ class _Weights(nn.Module):
             self.register_parameter(f"vector{number}", vector)
 
     def forward(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-        """A number with these gradients, the form in which DeepSpeed accepts them. A GPU's `dot` ends at 2³¹ terms."""
-        pairs = zip(self.vectors, gradients, strict=True)
-        return torch.stack([(vector * gradient).sum() for vector, gradient in pairs]).sum()
+        """A number with these gradients, the form in which DeepSpeed accepts them."""
+        return _WithGradients.apply(list(gradients), *self.vectors)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: list[torch.Tensor], *vectors: torch.Tensor) -> torch.Tensor:
+        ctx.gradients = gradients
+        return gradients[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """It lets go of them, so that autograd takes them as they are and makes no copy."""
+        return None, *(gradient.mul_(scale) for gradient in vars(ctx).pop("gradients"))
 
 
 class Engine:
@@ -194,8 +206,8 @@ class Engine:
         """Applies the sum of all processes' gradients, and returns its norm before clipping."""
         for group, ratio in zip(self._adam.param_groups, self._lr_ratios, strict=True):
             group["lr"] = lr * ratio
-        gradient = self._adapter.take_gradient() * self._world.size  # DeepSpeed averages
-        self._engine.backward(self._engine(gradient.split(self._sizes)))
+        loss = self._engine(self._adapter.take_gradient().split(self._sizes))
+        self._engine.backward(loss * self._world.size)  # DeepSpeed averages
         # Stage 0 reports no norm, but there every process holds the whole gradient.
         norm = None if self._is_sharded else torch.linalg.vector_norm(self._joined(lambda vector: vector.grad))
         self._engine.step()

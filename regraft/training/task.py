@@ -20,6 +20,7 @@ from regraft.forward.fused_layers import fused_lora, fused_norms, fuses_every_ma
 from regraft.forward.matmul import use_fast_matmul
 from regraft.forward.packs import skipping_unlabelled
 from regraft.forward.paths import ForwardPath
+from regraft.forward.rotary import fused_rotary
 from regraft.forward.startup_check import TOLERANCES, explained
 from regraft.models.loading import replaced_forwards, text_blocks
 from regraft.training.activation_memory import measure_activation_memory
@@ -195,6 +196,7 @@ class TrainingTask(ExitStack, ABC):
                 changes.enter_context(compiled_blocks(model, self._trainable.setup.compile_cache))
             else:
                 changes.enter_context(fused_norms(model))
+                changes.enter_context(fused_rotary(model))
             if not (compiling or self._has_dropout):  # It would need a graph of its own, and would draw other noise.
                 changes.enter_context(skipping_unlabelled(model))
             changes.enter_context(self._checkpointing(path))

@@ -1,0 +1,121 @@
+"""The process of a Prefect server that lives as long as a command. It can start before Prefect is imported here."""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from regraft.errors import TransientError
+from regraft.system import folders
+from regraft.system.folders import home
+from regraft.system.spawn import spawn, stop
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 180
+
+
+class EarlyServer:
+    """It starts in a thread, while the command goes on. That thread has to stay, since the process is tied to it."""
+
+    def __init__(self) -> None:
+        self._url, self._is_closed = Future[str](), threading.Event()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+
+    def start_if_usual(self) -> None:
+        """If this home has had one before. The user's own server may still turn out to be named in a profile."""
+        if not os.environ.get("PREFECT_API_URL") and (home() / "prefect" / "prefect.db").exists():
+            self.start()
+
+    def start(self) -> None:
+        if not self._thread.ident:
+            self._thread.start()
+
+    def url(self) -> str:
+        self.start()
+        return self._url.result()
+
+    def close(self) -> None:
+        self._is_closed.set()
+        if self._thread.ident:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            with embedded_server(self._is_closed.is_set) as url:
+                self._url.set_result(url)
+                self._is_closed.wait()
+        except Exception as error:
+            if not self._url.done():
+                self._url.set_exception(error)
+
+
+@contextmanager
+def embedded_server(is_unwanted: Callable[[], bool] = lambda: False) -> Iterator[str]:
+    """Prefect's own temporary server would outlive a killed flow, and keep its database outside REGRAFT_HOME."""
+    log.info("Starting Prefect.")
+    # The server inherits a bound socket, so no other process can take the port while it starts.
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        server = None
+        try:
+            # Two servers must not migrate one database at once.
+            with folders.locked(home("prefect")), _whole_or_anew(home("prefect") / "prefect.db"):
+                server = _start(listener)
+                _wait_until_listening(server, listener, is_unwanted)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        finally:
+            stop([server] if server else [], grace_seconds=10)
+
+
+@contextmanager
+def _whole_or_anew(database: Path) -> Iterator[None]:
+    """No server starts on a database whose first migrations were cut off. Such a one holds nothing yet."""
+    unfinished = database.with_name("unfinished")
+    if unfinished.exists() or not database.exists():
+        unfinished.touch()
+        for file in database.parent.glob(f"{database.name}*"):
+            file.unlink()
+    yield
+    unfinished.unlink(missing_ok=True)
+
+
+def _start(listener: socket.socket) -> subprocess.Popen[str]:
+    app = ["--factory", "prefect.server.api.server:create_app", "--fd", str(listener.fileno()), "--log-level", "error"]
+    settings = {
+        "PREFECT_HOME": str(home("prefect")),
+        "PREFECT_UI_ENABLED": "false",
+        "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+        "PREFECT__SERVER_EPHEMERAL": "1",  # no scheduler or other background services
+        "PREFECT__SERVER_FINAL": "1",
+    }
+    with (home("prefect") / "server.log").open("w") as output:
+        return spawn(
+            [sys.executable, "-P", "-m", "regraft.system.environment", "uvicorn", *app],
+            env=os.environ | settings,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,  # Ctrl-C must not end it before it has recorded the interruption.
+        )
+
+
+def _wait_until_listening(
+    server: subprocess.Popen[str], listener: socket.socket, is_unwanted: Callable[[], bool]
+) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline and not is_unwanted():
+        with suppress(ConnectionRefusedError), socket.create_connection(listener.getsockname()):
+            return
+        time.sleep(0.03)
+    raise TransientError(
+        f"Prefect's server did not start. See {home('prefect') / 'server.log'}, or set PREFECT_API_URL."
+    )
