@@ -3,17 +3,28 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
+import fsspec
 import pytest
 import torch
+from pydantic import ValidationError
 from safetensors.torch import save_file
 
 from regraft import InputError, load_config
+from regraft.cli.main import main
+from regraft.data.feedback import Taught, as_a_document
+from regraft.data.rows import RowError
+from regraft.data.sources import DataFiles
+from regraft.errors import TransientError
+from regraft.runs.validation import RunInputs
+from regraft.serving.requests import Chat, Feedback
 
 from classifiers import kind_rows, pair_rows
 from embedders import edit_json, topic_rows
 from reference import random_adapter
-from tiny import chat, write_jsonl
+from servers import free_port
+from tiny import chat, save_base, write_jsonl
 
 PAIR, CHAT = {"prompt": "a", "completion": "b"}, chat("a", "b")
 ALPACA = {"instruction": "a", "output": "b"}
@@ -180,3 +191,86 @@ def test_adapters_that_a_tool_cannot_take(regraft, base):
     ]:
         (adapter / "adapter_config.json").write_text(json.dumps(settings | change))
         assert cause in regraft(*command, adapter, "--out=out", status=2)
+
+
+TRACE = {"id": "tr-" + "0" * 32}
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "cause"),
+    [
+        (Feedback, [], "valid dictionary"),
+        (Feedback, TRACE, "give 'good'"),
+        (Feedback, TRACE | {"good": True, "correction": "a"}, "needs no correction"),
+        (Feedback, TRACE | {"correction": " "}, "the correction is empty"),
+        (Chat, chat("a") | {"chat_template_kwargs": {"messages": []}}, "may have only enable_thinking"),
+    ],
+)
+def test_a_request_that_contradicts_itself(shape, body, cause):
+    with pytest.raises(ValidationError, match=cause):
+        shape.model_validate(body)
+
+
+@pytest.mark.parametrize(
+    ("asked", "answer", "cause"),
+    [
+        ({"a": "1", "b": "2"}, {"role": "user", "content": "c"}, "not the assistant's message"),
+        ({"a": "1", "b": "2"}, {"tool_calls": [{"function": {"name": "f", "arguments": {}}}]}, "is a tool call"),
+        ("plain text", "c", "a JSON object of the columns a, b"),
+    ],
+)
+def test_feedback_that_makes_no_row(asked, answer, cause):
+    with pytest.raises(RowError, match=cause):
+        as_a_document(Taught({"prompt": asked}, answer), "{a} {b}")
+
+
+def test_more_arguments(regraft, base, monkeypatch, capsys):
+    assert "invalid choice" in regraft("adapter", "sharpen", status=2)
+    monkeypatch.setenv("REGRAFT_API_KEY", "secret")
+    assert (main(["serve", str(base), "--no-api-key"]), "Remove one of them" in capsys.readouterr().err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("error", "words"), [(PermissionError(13, "Denied"), "permissions"), (KeyError(1), "has a bug")]
+)
+def test_an_error_that_is_not_the_users_gets_status_1(regraft, monkeypatch, error, words):
+    monkeypatch.setattr("regraft.cli.main.parse_arguments", mock.Mock(side_effect=error))
+    assert words in regraft("status", "tiny", status=1)
+
+
+def test_models_that_gguf_cannot_describe(regraft, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    dynamic = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
+    for settings, cause in [
+        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"rope_parameters": dynamic}, "'dynamic' scaling"),
+    ]:
+        folder = save_base(tmp_path / next(iter(settings)), "qwen2", **settings)
+        assert cause in regraft("export", folder, "--format=gguf", "--out=out", status=2)
+
+
+def test_a_beir_folder_in_a_bucket_without_the_split(plan_embedder):
+    files = {"corpus.jsonl": '{"_id": "1", "text": "a"}', "queries.jsonl": '{"_id": "1", "text": "a"}'}
+    for name, text in (files | {"qrels/other.tsv": "query-id\tcorpus-id\tscore\n1\t1\t1\n"}).items():
+        fsspec.filesystem("memory").pipe(f"/refused-beir/{name}", text.encode())
+    with pytest.raises(InputError, match=r"has no qrels/train\.tsv"):
+        plan_embedder(data__train="memory://refused-beir")
+
+
+def test_a_source_of_which_every_row_is_erased(plan, regraft, base):
+    regraft("promote", base, "--name=tiny")
+    regraft("erase", "tiny", "eval.jsonl", "--yes")
+    with pytest.raises(InputError, match=r"data\.eval: all of its rows have been erased"):
+        plan()
+
+
+def test_without_mlflow_a_run_stops_and_a_check_says_what_it_cannot_know(config_file, monkeypatch, caplog):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    config = load_config(config_file, {"data.eval": None, "retrain.incremental": True})
+    assert RunInputs(config, needs_mlflow=False).validate().kind is None
+    assert all(words in caplog.text for words in ("were erased", "by their hashes", "plan of a full retraining"))
+    with_own_rows = load_config(config_file, {"retrain.incremental": True})
+    for inputs in (RunInputs(config), *(RunInputs(one, DataFiles(one.data)) for one in (config, with_own_rows))):
+        with pytest.raises(TransientError, match="MLflow"):
+            inputs.validate()

@@ -134,3 +134,11 @@ def test_the_default_recipe_follows_the_number_of_rows_and_the_kind_of_answer(pl
 def test_init_takes_no_constant_column_for_the_answer_whatever_it_is_called(regraft):
     write_jsonl(Path("rows.jsonl"), [row | {"reference": "see the manual"} for row in colour_rows(30)])
     assert regraft("init", "rows.jsonl")["config"]["data"]["completion"] == "{label}"
+
+
+@pytest.mark.parametrize(
+    ("flags", "precision", "count"), [("avx2 avx512_bf16", "auto", 1), ("amx_bf16", "fp32", 0), ("avx2", "auto", 0)]
+)
+def test_bf16_is_suggested_where_the_cpu_has_it(regraft, config_file, monkeypatch, flags, precision, count):
+    monkeypatch.setattr("regraft.system.hardware._processor", lambda: f"flags : {flags}")
+    assert len(regraft("check", config_file, f"--train.precision={precision}")["suggestions"]) == count

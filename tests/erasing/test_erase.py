@@ -20,7 +20,9 @@ from regraft.registry.client import Registry
 from regraft.runs.mirror import MirroredRun
 from regraft.system import folders
 from regraft.system.remote_storage import put_folder
+from regraft.tracking.store import open_client
 from regraft.tracking.traces import Traces
+from regraft.tracking.tracker import Tracker
 
 from classifiers import TEMPLATES, kind_rows
 from embedders import topic_rows
@@ -177,3 +179,15 @@ def test_prefects_database_loses_its_quotes(tmp_path):
     databases.rebuild(Path(file))
     assert database.execute("SELECT data FROM artifact").fetchall() == [(json.dumps("# Held\n[erased]"),)]
     assert not any(MARKER.encode() in path.read_bytes() for path in tmp_path.glob("own.db*"))
+
+
+def test_a_deleted_runs_tag_loses_its_quote_and_the_run_stays_deleted(regraft, base, tmp_path, monkeypatch):
+    regraft("promote", base, "--name=tiny")
+    tracker, client = Tracker("tiny", "tiny-000000000000"), open_client()
+    tracker.fail(f"The row 'I am {MARKER}' is wrong.")
+    client.delete_run(tracker.run_id)
+    monkeypatch.setenv("PREFECT_API_URL", "http://127.0.0.1:9/api")
+    done = regraft("erase", "tiny", write_jsonl(tmp_path / "a.jsonl", [{"text": f"I am {MARKER}"}]), "--yes")
+    run = client.get_run(tracker.run_id)
+    assert (run.data.tags["failure"], run.info.lifecycle_stage) == ("[erased]", "deleted")
+    assert "your Prefect server" in str(done["cannot_remove"])

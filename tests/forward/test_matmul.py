@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from regraft.forward import matmul
+from regraft.forward.matmul import reorder_weights, use_fast_matmul
 
 from reference import assert_matches_plain_training, state_of
 from tiny import save_base
@@ -49,3 +50,15 @@ def test_training_is_a_plain_loop(plan, train, uses_onednn):
     run = train(plan(lora__targets="q_proj,down_proj"))
     assert state_of(run).fast_path
     assert_matches_plain_training(run)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@torch.no_grad()
+def test_reordered_weights_give_the_same_logits(tmp_path, monkeypatch, family):
+    monkeypatch.setattr("regraft.forward.matmul._PREFERS_ONEDNN", True)
+    monkeypatch.setattr("regraft.forward.matmul._FEWEST_PRODUCTS", 1)
+    model, ids = AutoModelForCausalLM.from_pretrained(save_base(tmp_path, family)).eval(), torch.arange(20).view(2, -1)
+    expected = model(ids).logits
+    use_fast_matmul(model), reorder_weights(model)
+    model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.lm_head.weight))  # Only its copy is read.
+    torch.testing.assert_close(model(ids).logits, expected)

@@ -32,6 +32,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
 GEMMA = {"query_pre_attn_scalar": 8, "sliding_window": 4}
 GEMMA3 = GEMMA | {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
 
@@ -102,6 +103,7 @@ def llama_server(file):
     [
         ("llama", llama3_tokenizer, {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "padding": 5}),
         ("mistral", byte_fallback_tokenizer, {}),
+        ("qwen2", byte_tokenizer, {"rope_parameters": YARN, "max_position_embeddings": 256}),
         ("qwen2", byte_tokenizer, {}),
         ("qwen3", byte_tokenizer, {"tie_word_embeddings": True, "head_dim": 16}),
         ("gemma", gemma_tokenizer, {}),

@@ -25,6 +25,8 @@ from regraft.serving import hosted
 from regraft.serving.answering import answering
 from regraft.serving.choosing import Choice, Options
 from regraft.serving.following import Follower
+from regraft.serving.recording import Recorder
+from regraft.serving.requests import Feedback
 from regraft.serving.responding import Call
 from regraft.system.jobs import run_job
 from regraft.tracking.traces import Traces
@@ -376,3 +378,15 @@ def test_an_outside_engine_gets_token_ids_and_its_tool_calls_are_read(tmp_path):
         assert body == stated | {"return_token_ids": True, "stream": True}
         server.process.terminate()
         assert (server.process.wait(60), Path(f"/proc/{pid}").exists()) == (0, False)
+
+
+def test_traces_beyond_the_limit_are_counted_and_the_rest_are_sent_at_the_end(on_server, monkeypatch):
+    exchanges = [an_exchange(text) for text in "abc"]
+    monkeypatch.setattr("regraft.serving.recording._MOST_BYTES_HELD", 2.5 * len(exchanges[0].model_dump_json()))
+    monkeypatch.setattr("regraft.serving.recording._SEND_SECONDS", 600)
+    (recorder := Recorder(on_server, share=1)).record(exchanges)
+    recorder.problem = "MLflow is down. Start it."
+    with pytest.raises(TransientError, match="MLflow is down"):
+        recorder.add_feedback(Feedback(id=exchanges[2].id, good=True))
+    recorder.close()
+    assert (recorder.dropped, [Traces(on_server).find(one.id) for one in exchanges]) == (1, [None, *exchanges[1:]])

@@ -1,7 +1,10 @@
 """Child processes and the folders that they publish. This module is also the children's code."""
 
 import logging
-from contextlib import nullcontext
+import os
+import subprocess
+import time
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import psutil
@@ -11,7 +14,11 @@ from regraft import InputError
 from regraft.errors import CrashError, DiskFullError, OutOfMemoryError, TransientError
 from regraft.search.trials import failure_of
 from regraft.system import folders, jobs
+from regraft.system.embedded_prefect import EarlyServer
+from regraft.system.environment import bypass_proxy_for_loopback, overridden
 from regraft.system.jobs import start_child, worker_on_standby
+from regraft.system.lease import may_be_held
+from regraft.system.remote_storage import Remote
 
 from acting import run
 from places import ROOT, TESTS
@@ -87,3 +94,22 @@ def test_published_files_are_as_readable_as_any_other(tmp_path):
     folders.ensure(tmp_path / "target", "key", lambda out: (out / "weights").touch(mode=0o600))
     (tmp_path / "ordinary").touch()
     assert (tmp_path / "target" / "weights").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+
+
+def test_a_proxy_is_not_asked_for_loopback():
+    with overridden(os.environ, {"https_proxy": "http://127.0.0.1:9", "no_proxy": "example.invalid"}):
+        bypass_proxy_for_loopback()
+        assert os.environ["NO_PROXY"] == "example.invalid,127.0.0.1,localhost"
+
+
+@pytest.mark.parametrize(("age", "is_held"), [(60, True), (2 * 86_400, False)])
+def test_a_lock_that_is_days_old_is_taken_for_abandoned(tmp_path, age, is_held):
+    (tmp_path / "lock").mkdir()
+    (tmp_path / "lock" / "holder").write_text(str(time.time() - age))
+    assert may_be_held(Remote.open(str(tmp_path), "storage") / "lock") == is_held
+
+
+def test_a_server_that_cannot_start_says_so_to_whoever_waits(monkeypatch):
+    monkeypatch.setattr("regraft.system.embedded_prefect._start", lambda _: subprocess.Popen(["false"]))
+    with closing(EarlyServer()) as server, pytest.raises(TransientError, match="did not start"):
+        server.url()

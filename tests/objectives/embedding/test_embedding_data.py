@@ -348,3 +348,13 @@ def test_a_changed_pooling_file_or_a_gate_on_the_loss_is_news(encoder, config_fi
     ]
     (folder / "1_Pooling" / "config.json").write_text('{"pooling_mode": "max"}')
     assert len({*keys, RunInputs(regraft.load_config(config_file, settings)).request.key}) == 3
+
+
+def test_a_row_in_other_columns_is_known_by_its_query_and_its_passage(plan_embedder):
+    def cells(rows):
+        config = plan_embedder(rows, task="embedding", data__prompt="{q}", data__completion="{p}").config
+        return RunInputs(config).snapshot.cells
+
+    before = cells([{"q": f"a {n}", "p": f"b {n}"} for n in range(6)])
+    now = cells([{"q": f"A {n}!", "p": f"b {n or 'c'}"} for n in range(6)])
+    assert (before != now).tolist() == [[False, True]] + [[False, False]] * 5
