@@ -77,7 +77,7 @@ def test_a_gpu_recipe_trains_a_tiny_twin_with_the_real_chat_template(
     ensure_merged(run)
     store, tokenizer = TokenStore(run.data.folder), AutoTokenizer.from_pretrained(run.folder.merged)
     trained = {span for at in range(len(store)) for span in trained_spans(tokenizer, store[at])}
-    assert (trained, state_of(run).fast_path) == ({f"no{end_of_turn_token}", f"yes{end_of_turn_token}"}, True)
+    assert (trained, state_of(run).takes_packs) == ({f"no{end_of_turn_token}", f"yes{end_of_turn_token}"}, True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

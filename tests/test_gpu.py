@@ -45,7 +45,7 @@ def train(run):
 def assert_follows_fp32(run, base=None):
     losses = [step.loss for step in read_history(run.folder.history)]
     assert losses == pytest.approx(plain_training(run, base)[1], rel=0.01)
-    assert state_of(run).fast_path, state_of(run).plain_because
+    assert state_of(run).takes_packs, state_of(run).plain_because
 
 
 @pytest.mark.parametrize("window", [None, 45])
@@ -88,7 +88,7 @@ def test_an_encoder_follows_fp32(plan, tmp_path):
     settings = {"embedding__temperature": 0.2, "train__ranks": 1, "model__base": save_encoder(tmp_path / "base")}
     runs = [train(plan(topic_rows(22), train__precision=precision, **settings)) for precision in ("bf16", "fp32")]
     rounded, exact = ([step.loss for step in read_history(run.folder.history)] for run in runs)
-    assert (rounded, state_of(runs[0]).fast_path) == (pytest.approx(exact, rel=0.02), True)
+    assert (rounded, state_of(runs[0]).takes_packs) == (pytest.approx(exact, rel=0.02), True)
 
 
 def test_a_resumed_run_is_the_same_experiment(plan):

@@ -153,6 +153,7 @@ def test_a_night_is_not_skipped_if_the_release_made_other_tokens_of_its_rows(fac
     with monkeypatch.context() as corrected:
         corrected.setattr(Turns, "_answer", lambda *given, own=Turns._answer: f"</think>{own(*given)}")
         assert RunInputs(config).standing_result is None
+    shutil.rmtree("home/cache/tokens")  # A real correction raises TOKENIZATION, which is in its key.
     shutil.rmtree("home/cache/data")
     assert RunInputs(config).standing_result.skipped
     shutil.rmtree("home/cache/data")

@@ -28,7 +28,7 @@ def take_steps(job: TrainJob, trial: Trial, on_step: Callable[[Tick], None]) -> 
     for event in train_worker(job):
         if isinstance(event, Step):
             on_step(Tick(tokens=event.tokens, loss=event.loss, peak_memory=event.peak_memory))
-        elif not event.fast_path or event.compiled != trial.compile:
+        elif not event.takes_packs or event.compiled != trial.compile:
             raise RuntimeError(f"regraft took {event.in_words()}")
 
 

@@ -78,6 +78,8 @@ class Trial:
             state = _train(self._run)
         if not state.fast_path:
             raise RegraftError(f"Training took the plain path, because {state.plain_because}.")
+        if not state.takes_packs:
+            raise RegraftError(f"Training padded its rows, because {state.padded_because}.")
         return f"{state.steps} steps in {self._precision}: {state.in_words()}."
 
     def compile(self) -> str:

@@ -41,6 +41,8 @@ class Outcome(Record):
     loss_sum: float
     label_tokens: int
     label_bytes: int
+    tokens_hash: Annotated[str | None, ABSENT_IF_NONE] = None
+    """A row keeps its id when nested keys change their order, but not its tokens."""
     row: Fields | None = None
     prompt: str = ""
     reference: str = ""

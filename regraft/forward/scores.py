@@ -77,5 +77,5 @@ def _by_scores(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor, scori
     else:
         sinks = scoring.sinks.float().view(key.shape[2], 1, -1, 1).expand(*scores.shape[:-1], 1)
         weights = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
-    output = weights.to(value.dtype).flatten(2, 3) @ value.transpose(1, 2)
-    return output.unflatten(2, grouped.shape[2:4]).transpose(1, 2).flatten(2, 3)
+    output: Tensor = weights.to(value.dtype).flatten(2, 3) @ value.transpose(1, 2)
+    return torch.unflatten(output, 2, grouped.shape[2:4]).transpose(1, 2).flatten(2, 3)

@@ -1,6 +1,7 @@
 """The one generator: a batch of answers that rows leave as they finish, and that others can join."""
 
 import inspect
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from regraft.inference.prefill import CACHE
 from regraft.inference.roomy_cache import RoomyLayer, make_room
 from regraft.inference.streaming import Sampling
-from regraft.models.loading import Model
+from regraft.models.loading import Model, max_positions
 
 # Dropping rows copies the cache, so it waits until this share of the batch has finished.
 _FINISHED_SHARE = 0.2
@@ -89,7 +90,7 @@ class Batch:
             self._model.base_model.rope_deltas = None
         output = self._model.generate(
             **self._inputs(),
-            max_new_tokens=max(1, min(draft.tokens_left for draft in self.drafts)),
+            max_new_tokens=self._steps(),
             logits_processor=[self._choose],
             stopping_criteria=[partial(self._after_a_step, should_pause)],
             return_dict_in_generate=True,
@@ -109,6 +110,12 @@ class Batch:
         if self._cache is not None:
             for ours, theirs in zip(self._fitted(self._cache), self._fitted(other._cache), strict=True):
                 ours.keys, ours.values = torch.cat([ours.keys, theirs.keys]), torch.cat([ours.values, theirs.values])
+
+    def _steps(self) -> int:
+        """A model that would read its prompts again takes finished rows along, as far as its positions go."""
+        left = [draft.tokens_left for draft in self.drafts]
+        room = (max_positions(self._model) or math.inf) - max(map(len, self.drafts))
+        return int(max(1, min(left), 0 if self._can_pause else min(max(left), room)))
 
     def _inputs(self) -> dict[str, Tensor]:
         width, tensor = max(map(len, self.drafts)), partial(torch.tensor, device=self._model.device)

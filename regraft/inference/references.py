@@ -20,9 +20,11 @@ from regraft.inference.batching import Draft
 from regraft.inference.generation import Answer, blank_draft, finish
 from regraft.inference.loading import FORWARD_TOKENS, within_memory
 from regraft.inference.prefill import PackedCache, keeping_keys
+from regraft.system.hardware import main_memory
 
 # The keys and values of unfinished rows are kept until there are so many, which makes batches of similar lengths.
 _WAITING_TOKENS = {"cpu": 8192, "cuda": 16_384}
+_MOST_MEMORY_FOR_WAITING = 0.08
 
 
 class Reference(NamedTuple):
@@ -56,10 +58,12 @@ class ReferenceReader:
 
     def score(self) -> Iterator[Scored]:
         examples, device = [example for example, _ in self._references], self._path.model.device.type
+        most_bytes = _MOST_MEMORY_FOR_WAITING * (torch.cuda.mem_get_info()[0] if device == "cuda" else main_memory())
         for group in self._path.split(examples, FORWARD_TOKENS[device]):
             losses = dict(zip(group, within_memory(self._read, group), strict=True))
             yield Scored(losses, self._answers(self._drafts[at] for at in group if at in self._drafts))
-            if sum(map(len, self._waiting)) >= _WAITING_TOKENS[device]:
+            held = sum(tensor.nbytes for cache in self._caches for tensor in cache.tensors)
+            if sum(map(len, self._waiting)) >= _WAITING_TOKENS[device] or held >= most_bytes:
                 yield from self._finish_waiting()
         yield from self._finish_waiting()
 

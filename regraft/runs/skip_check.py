@@ -14,7 +14,7 @@ from regraft.config import Config
 from regraft.config.schema.training import RetrainConfig
 from regraft.data.readers import DataFile
 from regraft.data.row_ids import ALL_COLUMNS, RowIds, distinct_rows, rows_digest
-from regraft.data.sources import DataFiles, corpus_files
+from regraft.data.sources import DataFiles, corpus_files, listed
 from regraft.errors import InputError
 from regraft.gate.policy import Decision
 from regraft.models.base import Pin
@@ -58,11 +58,16 @@ def describe_request(config: Config, objective: Objective, base: Pin, files: Dat
         rows=digest(rows | {"data.train": trained_on[0]}),
         read_rows=digest(read | {"data.train": objective.training_rows(config, files, read)[0]}),
         training=training_digest(config, base, parents, trained_on),
-        recipe=training_digest(config, base, parents, []),
+        recipe=training_digest(config, base, parents, [digest(_stated_weights(config))]),
         sources={key: digest(written) for key, written in _written_sources(config).items() if key in found},
         row_counts=count_rows(counted),
         tokenization=TOKENIZATION,
     )
+
+
+def _stated_weights(config: Config) -> dict[int, float]:
+    weights = (getattr(source, "weight", 1) for source in listed(config.data.train))
+    return {place: weight for place, weight in enumerate(weights) if weight != 1}
 
 
 def _read_rows(config: Config, objective: Objective, files: DataFiles) -> dict[str, str]:

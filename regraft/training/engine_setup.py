@@ -58,9 +58,10 @@ class EngineSetup(Record):
     def zero(self) -> int:
         return int(self.deepspeed["zero_optimization"]["stage"])
 
-    def sharded(self, offload: bool) -> "EngineSetup":
+    def sharded(self, offload: bool, offload_optimizer: bool = False) -> "EngineSetup":
         """At stage 3. With `offload`, the base's shards wait in main memory."""
-        offloading = {"offload_param": {"device": "cpu", "pin_memory": True}} if offload else {}
+        wanted = {"offload_param": offload, "offload_optimizer": offload_optimizer}
+        offloading = {part: {"device": "cpu", "pin_memory": True} for part in wanted if wanted[part]}
         zero = offloading | self.deepspeed["zero_optimization"] | {"stage": 3}
         return self.model_copy(update={"deepspeed": self.deepspeed | {"zero_optimization": zero}, "may_shard": False})
 
@@ -76,6 +77,10 @@ class EngineSettings(Record):
     compiled: bool = False
     micro_batch_tokens: int | None = None
     activation_checkpointing: bool = False
+
+    @property
+    def takes_packs(self) -> bool:
+        return self.fast_path and not self.padded_because
 
     def in_words(self) -> str:
         extras = {

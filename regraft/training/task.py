@@ -133,7 +133,7 @@ class TrainingTask(ExitStack, ABC):
         padded = self._padded_path()
         if self._try(padded, reference, compiling=False):
             return because
-        log.info("Rows are padded and not packed, because %s.", because)
+        log.warning("Rows are padded and not packed, because %s.", because)
         return self._use_path(padded, padded_because=because)
 
     def activation_memory_in_training(self) -> tuple[ActivationMemory, AnyPath]:

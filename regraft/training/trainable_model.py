@@ -60,8 +60,8 @@ class TrainableModel:
 def load_trainable(job: TrainJob, precision: Precision, world: World) -> TrainableModel:
     base, dtype = _as_adapted(job.base, job.initial_adapter), TORCH_DTYPES[precision]
     weights = ParameterCounts.load(job.initial_adapter / PARAMETER_COUNTS).total
-    held = weights * (BYTES[precision] + job.trains_all * BYTES_OF_OPTIMIZER_STATE // world.size)
-    setup = choose_zero_stage(job.setup, held, world.device_memory(), world.device.type)
+    state = weights * BYTES_OF_OPTIMIZER_STATE * job.trains_all
+    setup = choose_zero_stage(job.setup, weights * BYTES[precision], world.device_memory(), world.device.type, state)
     is_quantized = ModelMetadata.load(job.initial_adapter / METADATA_FILE).quantization
     if job.trains_all and setup.zero >= 2 and not is_quantized:
         return _load_whole(job.model_copy(update={"base": base, "setup": setup}), precision, weights, world)
@@ -94,14 +94,18 @@ def _as_adapted(base: Base, adapter: Path) -> Base:
     return base.model_copy(update={"head": base.head.model_copy(update={"keeps_towers": is_whole})})
 
 
-def choose_zero_stage(setup: EngineSetup, base_bytes: int, device_memory: float, device_type: str) -> EngineSetup:
-    usable = device_memory * MOST_MEMORY_FOR_THE_BASE
-    offload = device_type == "cuda" and base_bytes / setup.ranks > usable
-    if not setup.may_shard or base_bytes <= usable or not (offload or setup.ranks > 1):
+def choose_zero_stage(
+    setup: EngineSetup, base_bytes: int, device_memory: float, device_type: str, state_bytes: int = 0
+) -> EngineSetup:
+    """`state_bytes` are the optimizer's in full fine-tuning, of which each process has its share from stage 2 on."""
+    usable, is_gpu = device_memory * MOST_MEMORY_FOR_THE_BASE, device_type == "cuda"
+    offload = is_gpu and (base_bytes + state_bytes) / setup.ranks > usable
+    if not setup.may_shard or base_bytes + state_bytes / setup.ranks <= usable or not (offload or setup.ranks > 1):
         return setup
-    sizes = base_bytes / 2**30, device_memory / 2**30, ", and kept in main memory" if offload else ""
-    log.info("The base takes %.1f GiB and a device has %.1f, so it is sharded with ZeRO-3%s.", *sizes)
-    return setup.sharded(offload)
+    sizes = (base_bytes + state_bytes) / 2**30, device_memory / 2**30, ", and kept in main memory" if offload else ""
+    what = "The model with its optimizer" if state_bytes else "The base"
+    log.info("%s takes %.1f GiB and a device has %.1f, so it is sharded with ZeRO-3%s.", what, *sizes)
+    return setup.sharded(offload and base_bytes / setup.ranks > usable, offload and state_bytes > 0)
 
 
 def _with_adapter(model: Model, job: TrainJob, keep: Callable[[Tensor], Tensor]) -> Model:

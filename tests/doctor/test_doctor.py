@@ -137,8 +137,8 @@ def spoilt_merge(model, tokenizer, job, sound=merging._save):
     sound(model, tokenizer, job)
 
 
-def shorter_answers_of_the_merged_model(path, prompts, allowance, stop_ids, sound=scoring.generate):
-    return sound(path, prompts, 1 if "merged" in path.model.name_or_path else allowance, stop_ids)
+def shorter_answers_of_the_merged_model(path, references, allowance, stop_ids, sound=scoring.ReferenceReader):
+    return sound(path, references, 1 if "merged" in path.model.name_or_path else allowance, stop_ids)
 
 
 FAULTS = {
@@ -146,7 +146,12 @@ FAULTS = {
     "fp32": (Engine, "step", larger_steps_on_the_fast_path, "differ from plain fp32's"),
     "resuming": (Engine, "restore_moments", lambda *_: None, "differs from the unbroken run's"),
     "merging": (merging, "_save", spoilt_merge, "does not behave like the adapter"),
-    "scoring": (scoring, "generate", shorter_answers_of_the_merged_model, "0% of the answers are right, in fp32 100%"),
+    "scoring": (
+        scoring,
+        "ReferenceReader",
+        shorter_answers_of_the_merged_model,
+        "0% of the answers are right, in fp32 100%",
+    ),
 }
 
 

@@ -117,6 +117,7 @@ def test_when_a_night_retrains_in_full(night, planned, regraft, config_file, set
         (planned(ROWS[7:]), "7 examples were changed or removed"),
         (planned(colour_rows(90)), "with 30 of 90 examples new"),
         (planned(grown, lora__rank=8), "with other settings"),
+        (planned(grown, data__train={"path": "export.jsonl", "weight": 2}), "with other settings"),
     ]:
         assert (cause in run.kind.reason, run.plan.replay, run.parents.all) == (True, None, []), run.kind.reason
     later = mock.Mock(now=lambda _: datetime.now(UTC) + timedelta(days=31))
@@ -170,3 +171,13 @@ def test_each_epoch_has_the_new_rows_and_another_draw_of_the_old(plan, tmp_path,
     steps = np.arange(1, 2 * order.steps_per_epoch + 1).reshape(2, -1)
     one, other = (sorted(at for step in epoch for at in order.positions(step)) for epoch in steps)
     assert (one[:2], other[:2], len(set(one)), len(one), one == other) == ([0, 1], [0, 1], 2 + old, 2 + old, old == 20)
+
+
+def test_an_outcome_on_this_disk_is_reused_unless_the_rows_tokens_have_changed(regraft, base, scored):
+    def evaluate(cell, count):
+        write_jsonl(Path("rows.jsonl"), [{"text": f"{n}", "label": cell if n == 0 else "a"} for n in range(count)])
+        regraft("evaluate", base, "--data.eval=rows.jsonl", *templates, "--evaluate.max_new_tokens=2")
+
+    templates = "--data.prompt={text}", "--data.completion={label}"
+    evaluate({"a": 1, "b": 2}, 5), evaluate({"a": 1, "b": 2}, 7), evaluate({"b": 2, "a": 1}, 8)
+    assert scored == [5, 2, 2]

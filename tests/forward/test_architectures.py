@@ -203,5 +203,5 @@ def test_long_rows_and_several_chunks_of_logits(plan, train, monkeypatch):
     monkeypatch.setattr("regraft.forward.losses.CHUNK", 4)
     rows = [{"prompt": "#" * 600 + "?" * n * 400, "completion": "no, odd"} for n in range(3)]
     run = train(plan(rows, model__new_tokens="odd", data__max_length=2000, train__micro_batch_tokens=4000))
-    assert state_of(run).fast_path
+    assert state_of(run).takes_packs
     assert_matches_plain_training(run)

@@ -36,7 +36,7 @@ def test_blocks_that_would_be_compiled_again_and_again_are_not_compiled(plan, tr
     )
     with torch._dynamo.config.patch(recompile_limit=limit - 1):
         run = train(plan(train__compile=True))
-    assert (state_of(run).fast_path, state_of(run).compiled) == (True, False)
+    assert (state_of(run).takes_packs, state_of(run).compiled) == (True, False)
     assert "compiled again and again" in caplog.text
     assert counters["stats"]["unique_graphs"] <= 2
 
@@ -44,7 +44,7 @@ def test_blocks_that_would_be_compiled_again_and_again_are_not_compiled(plan, tr
 def test_without_a_compiler_the_run_says_so_and_stays_on_the_fast_path(plan, train, caplog):
     with torch._inductor.config.patch({"cpp.cxx": ("/no/such/compiler",)}):
         run = train(plan(train__compile=True))
-    assert (state_of(run).fast_path, state_of(run).compiled) == (True, False)
+    assert (state_of(run).takes_packs, state_of(run).compiled) == (True, False)
     assert "goes on without compiling" in caplog.text
     assert_matches_plain_training(run)
 

@@ -43,7 +43,7 @@ def assert_follows_the_plain_path(train, flash_kernel):
         exact = train(plan(**settings | BF16 | {"train__precision": "fp32", "train__fast_path": False}))
         assert not flash_kernel
         run = train(plan(**settings | BF16, train__compile=compiled))
-        assert (state_of(run).fast_path, state_of(run).compiled) == (True, compiled), state_of(run).plain_because
+        assert (state_of(run).takes_packs, state_of(run).compiled) == (True, compiled), state_of(run).plain_because
         assert flash_kernel
         found, wanted = ([step.loss for step in read_history(one.folder.history)] for one in (run, exact))
         assert found == pytest.approx(wanted, rel=tolerance / 10)

@@ -48,7 +48,7 @@ def test_an_expert_without_tokens_gets_an_empty_product(uses_onednn):
 
 def test_training_is_a_plain_loop(plan, train, uses_onednn):
     run = train(plan(lora__targets="q_proj,down_proj"))
-    assert state_of(run).fast_path
+    assert state_of(run).takes_packs
     assert_matches_plain_training(run)
 
 

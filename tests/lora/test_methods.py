@@ -63,7 +63,7 @@ def test_a_method_trains_as_peft_does_resumes_exactly_and_merges(plan, train, tm
     history = read_history(run.folder.history)
     assert [step.loss for step in history] == pytest.approx(losses, rel=1e-4)
     assert [step.grad_norm for step in history] == pytest.approx(norms, rel=1e-3)
-    assert state_of(run).fast_path
+    assert state_of(run).takes_packs
     trainable = sum(weight.numel() for weight in expected.parameters() if weight.requires_grad)
     assert ParameterCounts.load(run.folder.adapter / "parameters.json").trainable == trainable
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from regraft import InputError
 from regraft.data.tokenize import EMPTY
-from regraft.forward.paths import FastPath, PlainPath
+from regraft.forward.paths import FastPath
 from regraft.inference.generation import choose_path
 from regraft.lora.jobs import ensure_initial_adapter
 from regraft.models.base import LM_HEAD
@@ -149,14 +149,14 @@ def test_a_template_that_only_the_processor_has_is_used(plan, tmp_path):
     assert plan([chat(f"{n}?", "yes") for n in range(9)], model__base=base).data.summary.warnings == []
 
 
-@pytest.mark.parametrize(("length", "kind"), [(7, FastPath), (12, PlainPath)])
+@pytest.mark.parametrize("length", [7, 12])
 @torch.no_grad()
-def test_llama_4_scales_queries_by_their_place_in_the_row_and_not_in_the_pack(tmp_path, length, kind):
+def test_llama_4_scales_queries_by_their_place_in_the_row_and_not_in_the_pack(tmp_path, length):
     base = save_base(tmp_path, "llama4_text", floor_scale=8, attn_scale=2.0, initializer_range=0.3, **LLAMA4)
     model = AutoModelForCausalLM.from_pretrained(base).eval()
     examples = [EMPTY.followed_by([20 + n] * (length - 2), [9, 8]) for n in range(6)]
     path = choose_path(model, [example.input_ids for example in examples])
     with path.in_use():
         losses = path.row_losses(examples)
-    assert isinstance(path, kind)
+    assert isinstance(path, FastPath)
     torch.testing.assert_close(losses, torch.stack([2 * mean_loss(model, [(e.input_ids, e.labels)]) for e in examples]))

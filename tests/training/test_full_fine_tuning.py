@@ -7,6 +7,7 @@ from regraft.lora.files import PREFIX
 from regraft.runs.run import ensure_merged
 from regraft.search.memory_estimate import forecast_memory
 from regraft.training.checkpoints import read_history
+from regraft.training.trainable_model import choose_zero_stage
 
 from reference import assert_same_weights, forget_after, state_of, textbook_loop, weights_of
 from tiny import save_base
@@ -76,3 +77,17 @@ def test_the_forecast_falls_with_the_processes(plan, tmp_path, monkeypatch):
     runs = (plan(model__base=base, train__ranks=ranks, train__zero=3, **FULL) for ranks in (1, 4))
     one, four = (forecast_memory(run).needed for run in runs)
     assert 0.25 < four / one < 0.35
+
+
+@pytest.mark.parametrize(
+    ("billions", "gpus", "zero", "offloads"),
+    [(1, 2, 2, []), (7, 4, 3, []), (7, 2, 3, ["offload_optimizer"]), (3, 1, 3, ["offload_optimizer"])],
+)
+def test_auto_counts_the_optimizer_on_cards_of_48_gb(plan, billions, gpus, zero, offloads):
+    setup = choose_zero_stage(plan(train__ranks=gpus, **FULL).setup, 2e9 * billions, 48e9, "cuda", 16e9 * billions)
+    assert (setup.zero, [key for key in setup.deepspeed["zero_optimization"] if key != "stage"]) == (zero, offloads)
+
+
+def test_the_optimizer_can_be_offloaded(plan, train):
+    offloading = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}
+    assert_is_the_textbook_loops(train(plan(train__deepspeed=offloading, train__micro_batch_tokens=40, **FULL)))

@@ -176,7 +176,7 @@ def test_a_sharded_base_trains_like_a_whole_one(plan, train, tmp_path, family, s
     """The third step's one row leaves a rank with nothing to do."""
     base, rows = save_base(tmp_path / "base", family, **shape), parity_rows(11)
     run = train(plan(rows, model__base=base, data__eval_fraction=0, train__ranks=2, train__zero=3, **settings))
-    assert (state_of(run).zero, state_of(run).fast_path) == (3, family != "mamba")
+    assert (state_of(run).zero, state_of(run).fast_path, state_of(run).takes_packs) == (3, True, family != "mamba")
     assert_matches_plain_training(run)
 
 

@@ -49,7 +49,7 @@ def test_every_engine_setting_gives_the_weights_of_a_plain_loop(plan, train, set
     run = train(plan(**settings))
     assert_matches_plain_training(run)
     state = state_of(run)
-    assert (state.ranks, state.fast_path) == (settings.get("train__ranks", 1), settings.get("train__fast_path", True))
+    assert (state.ranks, state.takes_packs) == (settings.get("train__ranks", 1), settings.get("train__fast_path", True))
     assert state.tokens == run.data.summary.counts.train_tokens + read_history(run.folder.history)[-1].tokens
 
 
@@ -64,7 +64,7 @@ def test_bf16_follows_fp32_and_keeps_fp32_weights(plan, train):
     computed_in = set()
     with register_module_forward_hook(lambda one, _, out: computed_in.add(out.dtype) if is_an_mlp(one) else None):
         run = train(plan(train__precision="bf16", train__zero=1))
-    assert (state_of(run).fast_path, computed_in) == (True, {torch.bfloat16})
+    assert (state_of(run).takes_packs, computed_in) == (True, {torch.bfloat16})
     assert [step.loss for step in read_history(run.folder.history)] == pytest.approx(plain_training(run)[1], rel=0.01)
     assert all((tensor != tensor.bfloat16().float()).any() for tensor in weights_of(run.folder.adapter).values())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Collection, Iterable, Iterator
+from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 
@@ -115,7 +116,8 @@ class DataBuilder:
         new_tokens = list(dict.fromkeys([*parents.tokens, *config.model.new_tokens]))
         tokenizer = load_tokenizer(parents.tokenizer or base.folder, base.trust_remote_code, new_tokens)
         self._encoder = Encoder(tokenizer, self._format, self._max_length, new_tokens)
-        tokens = tokenizer_digest(parents.tokenizer or base.folder), new_tokens, TOKENIZATION
+        libraries = type(tokenizer).__name__, version("transformers"), version("tokenizers")
+        tokens = tokenizer_digest(parents.tokenizer or base.folder), new_tokens, TOKENIZATION, libraries
         self._encoder_key = digest(
             regraft.__version__, config.name, tokens, self._format, self._max_length, may_quote()
         )

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from itertools import chain
 from typing import Any
 
+from regraft.data.rows import text_hash
 from regraft.data.store import read_eval_rows, sample
 from regraft.data.tokenize import Encoded
 from regraft.errors import RegraftError
@@ -80,7 +81,7 @@ class Scorer:
         """Returns the rows that are left to score."""
         known, new = self._eval_job.known(basis), Rows()
         for position, (held, encoded) in enumerate(self._rows):
-            if outcome := known.get(held.row.id):
+            if (outcome := known.get(held.row.id)) and outcome.tokens_hash == _tokens_hash(encoded):
                 self._found[position] = self._computed_part(outcome)
             else:
                 new[position] = encoded
@@ -157,6 +158,7 @@ class Scorer:
                 truncated=encoded.truncated,
                 label_tokens=sum(example.label_count for example in encoded.examples),
                 label_bytes=encoded.label_bytes,
+                tokens_hash=_tokens_hash(encoded),
                 **found,
             )
 
@@ -166,3 +168,7 @@ def _references(encoded: Encoded, with_answer: bool) -> list[Reference]:
     *earlier, last = encoded.examples
     prompt = encoded.question.prompt_ids if encoded.question and with_answer else None
     return [*map(Reference, earlier), Reference(last, prompt)]
+
+
+def _tokens_hash(encoded: Encoded) -> str:
+    return f"{text_hash(repr(encoded.examples)):016x}"

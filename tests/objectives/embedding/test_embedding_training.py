@@ -75,7 +75,7 @@ def assert_textbook(run, rows, **loss):
 def test_eight_pairs_give_one_gradient_however_they_are_divided(plan_embedder, train, engine):
     """Of 17 rows, an epoch's last batch is a single one, which leaves a rank with next to nothing."""
     run = train(plan_embedder(rows := topic_rows(17), **SOFT | engine | {"train__max_steps": 4}))
-    assert assert_textbook(run, as_flag_rows(rows)).fast_path == engine.get("train__fast_path", True)
+    assert assert_textbook(run, as_flag_rows(rows)).takes_packs == engine.get("train__fast_path", True)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_eight_pairs_give_one_gradient_however_they_are_divided(plan_embedder, t
         ("roberta", True),
         ("distilbert", True),
         ("mpnet", True),
-        ("modernbert", False),
+        ("modernbert", True),
     ],
 )
 def test_other_architectures_train_alike_and_merge(plan_embedder, train, tmp_path, family, is_packed):
@@ -96,7 +96,8 @@ def test_other_architectures_train_alike_and_merge(plan_embedder, train, tmp_pat
     else:  # as they are published: with a head for masked words, and without the pooler
         base = save_encoder(tmp_path / "base", family, transformers.AutoModelForMaskedLM)
     run = train(plan_embedder(rows := topic_rows(16), model__base=base, **SOFT))
-    assert assert_textbook(run, as_flag_rows(rows)).fast_path == is_packed
+    state = assert_textbook(run, as_flag_rows(rows))
+    assert (state.fast_path, state.padded_because is None) == (True, is_packed)
     assert not ensure_merged(run)
 
 
