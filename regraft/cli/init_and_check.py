@@ -149,7 +149,7 @@ def check(arguments: Namespace) -> Output:
         log.warning("%s", warning)
     tokenizer = load_tokenizer(run.adapter_job.tokenizer, run.base.trust_remote_code, summary.vocabulary.new_tokens)
     preview = run.objective.preview(run, tokenizer, arguments.show)
-    kind = {"kind": run.kind.name, "kind_reason": run.kind.reason} if run.kind else {}
+    kind = run.kind.summary() if run.kind else {}
     document = {
         "config": run.config.shareable() | {"task": config.task or summary.prompt_format.task},
         "data": summary.counts.model_dump(),

@@ -119,7 +119,7 @@ class Tiles(AttentionLayout):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         tiles, tokens = len(self.distances), len(query)
-        is_seen = scoring.within(_LONGEST_TILED).sees(self.distances, self.positions)
+        is_seen = (self.distances >= 0) & (self.distances <= scoring.reach(self.positions))
         padded = functional.pad(query, (0, 0, 0, 0, 0, tiles * _TILE - tokens))
         parts = padded, _Gather.of(key, self.keys), _Gather.of(value, self.keys)
         query, key, value = (part.unflatten(0, (tiles, -1)) for part in parts)
@@ -179,8 +179,9 @@ def _attend_to_row(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) 
         # Without a mask the kernel skips half its work, which more than pays for blank queries.
         blank = functional.pad(query, (0, 0, 0, 0, shared, 0))
         return attend_densely(blank[None], key[None], value[None], None, scoring)[0, shared:]
-    places = torch.arange(len(key), device=query.device, dtype=torch.int32)
-    is_seen = scoring.sees(places[shared:, None] - places, places[shared:, None])
+    keys = torch.arange(len(key), device=query.device)
+    queries = keys[shared:, None]
+    is_seen = (keys <= queries) & (keys >= queries - scoring.reach(queries))
     return attend_densely(query[None], key[None], value[None], is_seen, scoring)[0]
 
 

@@ -27,7 +27,7 @@ def targets_of(examples: Sequence[Example]) -> Tensor:
     return torch.tensor([label for example in examples for label in example.labels[1:] if label != UNTRAINED])
 
 
-def label_logits(model: Model, examples: Sequence[Example]) -> torch.Tensor:
+def label_logits(model: Model, examples: Sequence[Example], **more_inputs: Any) -> torch.Tensor:
     """The logits that predict each label, example after example."""
     width = max(map(len, examples))
 
@@ -40,7 +40,8 @@ def label_logits(model: Model, examples: Sequence[Example]) -> torch.Tensor:
     labelled = padded([example.labels[1:] for example in examples], UNTRAINED) != UNTRAINED
     can_skip = "logits_to_keep" in inspect.signature(without_peft(model).forward).parameters
     skipping = {"logits_to_keep": width - int(labelled.any(dim=0).int().argmax())} if can_skip else {}
-    logits: torch.Tensor = model(input_ids=input_ids, attention_mask=mask, use_cache=False, **skipping).logits
+    inputs = {"input_ids": input_ids, "attention_mask": mask, "use_cache": False}
+    logits: torch.Tensor = model(**inputs | skipping | more_inputs).logits
     return logits[labelled[:, -logits.shape[1] :]]
 
 
@@ -72,6 +73,9 @@ class ModelPath(ForwardPath[Example], Protocol):
     def label_logits(self, examples: Sequence[Example]) -> Tensor:
         """The logits that predict each label, example after example."""
 
+    def logit_chunks(self, examples: Sequence[Example], **more_inputs: Any) -> Iterable[Tensor]:
+        """The same, some at a time."""
+
 
 @dataclass(frozen=True)
 class PlainPath:
@@ -92,10 +96,13 @@ class PlainPath:
         return lambda: self.row_losses(examples).sum()
 
     def row_losses(self, examples: Sequence[Example]) -> Tensor:
-        return _by_row(_cross_entropy(self.label_logits(examples), targets_of(examples)), examples)
+        return by_row(token_losses(self.label_logits(examples), targets_of(examples)), examples)
 
     def label_logits(self, examples: Sequence[Example]) -> Tensor:
         return label_logits(self.model, examples)
+
+    def logit_chunks(self, examples: Sequence[Example], **more_inputs: Any) -> Iterable[Tensor]:
+        return [label_logits(self.model, examples, **more_inputs)]
 
 
 class _Staged(NamedTuple):
@@ -119,7 +126,7 @@ class LabelsOnlyPath(ABC):
 
     def row_losses(self, examples: Sequence[Example]) -> Tensor:
         chunks = zip(self.logit_chunks(examples), targets_of(examples).split(losses.CHUNK), strict=True)
-        return _by_row(torch.cat([_cross_entropy(*chunk) for chunk in chunks]).cpu(), examples)
+        return by_row(torch.cat([token_losses(*chunk) for chunk in chunks]).cpu(), examples)
 
     def label_logits(self, examples: Sequence[Example]) -> Tensor:
         return torch.cat(list(self.logit_chunks(examples)))
@@ -139,7 +146,7 @@ class LabelsOnlyPath(ABC):
 
     def _summed_loss(self, staged: _Staged) -> Tensor:
         if not self.in_chunks:
-            return _cross_entropy(self._own_logits(staged), staged.targets).sum()
+            return token_losses(self._own_logits(staged), staged.targets).sum()
         return chunked_loss(Head(self.model), self._label_states(staged), staged.targets, self.loss_kernel)
 
     def _label_states(self, staged: _Staged) -> Tensor:
@@ -203,9 +210,9 @@ class PaddedPath(LabelsOnlyPath):
         return logits
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
     return functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
 
 
-def _by_row(token_losses: Tensor, examples: Sequence[Example]) -> Tensor:
-    return torch.stack([own.sum() for own in token_losses.split([example.label_count for example in examples])])
+def by_row(of_tokens: Tensor, examples: Sequence[Example]) -> Tensor:
+    return torch.stack([own.sum() for own in of_tokens.split([example.label_count for example in examples])])

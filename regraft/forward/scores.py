@@ -36,12 +36,10 @@ class Scoring:
         window, chunk = (reach if reach and reach < length else None for reach in (self.window, self.chunk))
         return replace(self, window=window, chunk=chunk)
 
-    def sees(self, distances: Tensor, positions: Tensor) -> Tensor:
-        """Whether queries at `positions` see the keys that lie so far back."""
-        is_seen = distances >= 0
-        if self.window:
-            is_seen = is_seen & (distances < self.window)
-        return is_seen & (distances <= positions % self.chunk) if self.chunk else is_seen
+    def reach(self, positions: Tensor) -> Tensor:
+        """How far back the queries at `positions` see."""
+        reach = positions % self.chunk if self.chunk else positions
+        return reach.clamp(max=self.window - 1) if self.window else reach
 
 
 def attend_densely(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor | None, scoring: Scoring) -> Tensor:

@@ -9,13 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 from transformers import DynamicCache
 
 from regraft.data.tokenize import Example
 from regraft.forward.packing import build_prefix_tree
 from regraft.forward.packs import context_of
-from regraft.forward.paths import FastPath, ModelPath, targets_of
+from regraft.forward.paths import FastPath, ModelPath, by_row, targets_of, token_losses
 from regraft.inference.batching import Draft
 from regraft.inference.generation import Answer, blank_draft, finish
 from regraft.inference.loading import FORWARD_TOKENS, within_memory
@@ -112,12 +111,9 @@ def _read(path: ModelPath, examples: list[Example], cache: DynamicCache | None) 
     targets, losses, likeliest = targets_of(examples), [], []
     more = {} if cache is None else keeping_keys(cache)
     with path.in_use():
-        for logits in (
-            path.logit_chunks(examples, **more) if isinstance(path, FastPath) else [path.label_logits(examples)]
-        ):
-            wanted, targets = targets[: len(logits)].to(logits.device), targets[len(logits) :]
-            losses.append(functional.cross_entropy(logits.float(), wanted, reduction="none"))
+        for logits in path.logit_chunks(examples, **more):
+            losses.append(token_losses(logits, targets[: len(logits)]))
             likeliest.append(logits.max(-1).indices)
-    counts = [example.label_count for example in examples]
-    by_row = (torch.cat(own).cpu().split(counts) for own in (losses, likeliest))
-    return [float(own.sum()) for own in next(by_row)], [own.tolist() for own in next(by_row)]
+            targets = targets[len(logits) :]
+    tokens = torch.cat(likeliest).cpu().split([example.label_count for example in examples])
+    return by_row(torch.cat(losses).cpu(), examples).tolist(), [own.tolist() for own in tokens]

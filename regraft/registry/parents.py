@@ -64,10 +64,9 @@ def _versions(own_name: str, lora: LoraConfig, training: str) -> dict[str, Versi
 
 def _still_fit(name: str, resolved: Resolved) -> dict[str, Version | None]:
     state, fit = Registry(name).read(), {}
-    by_identity = {(version.number, version.created): version for version in state.versions.values()}
     for address, identity in resolved.items():
-        version = by_identity.get(identity) if identity else None
-        if identity and (not version or state.is_withdrawn(version) or version.has_learnt_erased_rows):
+        version = state.continuable(*identity) if identity else None
+        if identity and not version:
             log.warning(
                 "This training began from version %d, which is deleted or rolled back or has erased rows, "
                 "so it begins anew.",

@@ -151,6 +151,13 @@ class RegistryState(Record):
         taken_out = own and own[-1].action == "rolled back" and own[-1].replaced == version.number
         return bool(taken_out) and version != self.champion
 
+    def continuable(self, number: int, created: int) -> Version | None:
+        """That very version, unless it is deleted or rolled back or has learnt rows that are now erased."""
+        version = self.versions.get(number)
+        if not version or version.created != created or self.is_withdrawn(version) or version.has_learnt_erased_rows:
+            return None
+        return version
+
     def status_of(self, version: Version) -> str:
         """Words that follow the version's title in a sentence."""
         if version == self.champion:

@@ -1,6 +1,5 @@
 """What MLflow remembers of earlier nights' rows, and how tonight's compare with them."""
 
-import io
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +22,7 @@ from regraft.registry.client import Registry
 from regraft.registry.transfer import scores_at_promotion
 from regraft.registry.versions import CHAMPION
 from regraft.runs.skip_check import ROW_IDS
-from regraft.tracking.tracker import Tracker, latest_trusted_run, read_artifact
+from regraft.tracking.tracker import Tracker, latest_trusted_run, read_artifact, read_hashes
 
 _REVIEW = "review.json"
 _LEAST_SHARE_SURVIVING = 0.2
@@ -129,9 +128,8 @@ def review_rows(tonight: Tonight, baseline: Snapshot, last_night: Snapshot | Non
 def _read_rows(run_id: str, tonight: Callable[[], Snapshot]) -> _PastRows:
     if stored := read_artifact(run_id, SNAPSHOT):
         return _PastRows(Snapshot.parse(stored, f"The rows of the MLflow run {run_id}"))
-    if not (stored := read_artifact(run_id, ROW_IDS)):
+    if (known := read_hashes(run_id, ROW_IDS)) is None:
         return _PastRows(None)
-    known = np.load(io.BytesIO(stored))
     survivors = tonight().only(np.isin(tonight().rows["raw"], known))
     is_telling = len(survivors) >= _LEAST_SHARE_SURVIVING * len(known)
     return _PastRows(_with_its_split(survivors, run_id) if is_telling else None, known)

@@ -5,7 +5,7 @@ Rows are compared by what is learnt from them, so a corrected row is one that is
 
 import hashlib
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ class NightPlanner:
     def __init__(self, name: str, retrain: RetrainConfig, request: Request, examples: RowIds) -> None:
         self._name, self._retrain, self._request = name, retrain, request
         self._examples, self._state = distinct(examples), Registry(name).read()
+        self._examples_of = cache(examples_of)
 
     def plan(self) -> tuple[TrainingKind, Increment | None]:
         """The same training gets the plan that it got first. Otherwise it would go on from its own result."""
@@ -53,7 +54,7 @@ class NightPlanner:
         champion = self._state.champion
         if not (champion and champion.model and (kind := kind_of_run(self._name, champion.model))):
             return None
-        examples = examples_of(champion.mlflow_run_id)
+        examples = self._examples_of(champion.mlflow_run_id)
         return None if examples is None else (kind, examples)
 
     def _obstacle(self) -> str | None:
@@ -101,12 +102,8 @@ class NightPlanner:
         return None
 
     def _increment(self, kind: TrainingKind) -> Increment | None:
-        parent = self._state.versions.get(kind.parent[0]) if kind.parent else None
-        if not parent or (parent.number, parent.created) != kind.parent:
-            return None
-        if self._state.is_withdrawn(parent) or parent.has_learnt_erased_rows:
-            return None
-        if (known := examples_of(parent.mlflow_run_id)) is None:
+        parent = self._state.continuable(*kind.parent) if kind.parent else None
+        if not parent or (known := self._examples_of(parent.mlflow_run_id)) is None:
             return None
         new = np.setdiff1d(self._examples, known, assume_unique=True)
         key = hashlib.sha256(new.tobytes()).hexdigest()

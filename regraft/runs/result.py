@@ -110,7 +110,7 @@ def collect_result(
             "tokens_per_second": state.tokens / state.seconds,
             "trainable_parameters": parameters.trainable,
             "total_parameters": parameters.total,
-            **({"kind": run.kind.name, "kind_reason": run.kind.reason} if run.kind else {}),
+            **(run.kind.summary() if run.kind else {}),
         },
         merge=MergeReport.load(folder.merged / MERGE_REPORT).content(),
         metrics=evaluation.metrics,

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -30,7 +29,7 @@ from regraft.runs.identity import settings_digest, training_digest
 from regraft.runs.result import Result
 from regraft.system import folders
 from regraft.system.folders import home
-from regraft.tracking.tracker import DecidedRun, Request, Tracker, latest_decided_run
+from regraft.tracking.tracker import DecidedRun, Request, Tracker, latest_decided_run, read_hashes
 
 log = logging.getLogger(__name__)
 
@@ -122,8 +121,8 @@ def _had_todays_tokens(past: DecidedRun, result: Result, count: Callable[[], Tok
 
 
 def _rows_of(past: DecidedRun) -> RowIds:
-    stored = past.read_artifact(ROW_IDS)
-    return np.load(io.BytesIO(stored)) if stored else np.empty(0, np.uint64)
+    known = read_hashes(past.mlflow_run_id, ROW_IDS)
+    return np.empty(0, np.uint64) if known is None else known
 
 
 def keep_skip(earlier: Result, cached: list[str]) -> Result:
@@ -137,10 +136,8 @@ def keep_skip(earlier: Result, cached: list[str]) -> Result:
 
 
 def remember_rows(tracker: Tracker, train: list[DataFile], columns: str) -> None:
-    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
-        for name, ids in {ROW_IDS: distinct_rows(train), _READ_IDS: distinct_rows(train, columns)}.items():
-            np.save(Path(scratch, name), ids)
-            tracker.log_file(Path(scratch, name))
+    tracker.log_hashes(ROW_IDS, distinct_rows(train))
+    tracker.log_hashes(_READ_IDS, distinct_rows(train, columns))
 
 
 def _unchanged(name: str, past: DecidedRun) -> Result | None:

@@ -198,29 +198,27 @@ class RunInputs:
 
     @cached_property
     def run(self) -> Run:
-        full = plan_run(self.config, self.objective, self.base, self.data, self.parents)
-        if not self.config.retrain.incremental:
-            return full
-        try:
-            return self._tonights(full)
-        except TransientError as error:
-            if self._needs_mlflow:
-                raise
-            log.warning("%s. So this is the plan of a full retraining, and a run may be incremental.", error.cause)
-            return full
+        if self.config.retrain.incremental:
+            try:
+                return self._plan_tonight()
+            except TransientError as error:
+                if self._needs_mlflow:
+                    raise
+                log.warning("%s. So this is the plan of a full retraining, and a run may be incremental.", error.cause)
+        return plan_run(self.config, self.objective, self.base, self.data, self.parents)
 
-    def _tonights(self, full: Run) -> Run:
+    def _plan_tonight(self) -> Run:
         from regraft.registry.parents import continuing
         from regraft.runs.incremental import NightPlanner
 
-        config, examples = self.config, self.objective.open_store(self.data.folder).contents()
+        config, data, parents = self.config, self.data, self.parents
+        examples = self.objective.open_store(data.folder).contents()
         kind, increment = NightPlanner(config.name, config.retrain, self.request, examples).plan()
-        if not increment:
-            return full.model_copy(update={"kind": kind})
-        parents = continuing(increment.parent, self.base).model_copy(update={"resolved": self.parents.resolved})
-        # The champion has tonight's tokens, so the rows need not be tokenised again with its copy of the tokenizer.
-        data = self._data_under(self.parents.model_copy(update={"continued": parents.continued}))
-        run = plan_run(config, self.objective, self.base, data, parents, increment.replay)
+        if increment:
+            parents = continuing(increment.parent, self.base).model_copy(update={"resolved": parents.resolved})
+            # The champion has tonight's tokens, so the rows need not be tokenised again with its copy of the tokenizer.
+            data = self._data_under(self.parents.model_copy(update={"continued": parents.continued}))
+        run = plan_run(config, self.objective, self.base, data, parents, increment.replay if increment else None)
         return run.model_copy(update={"kind": kind})
 
     def validate(self) -> Run:

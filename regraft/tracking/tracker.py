@@ -3,6 +3,7 @@
 Its tags hold what the run was asked for, so that a worker with an empty disk knows as much as any other.
 """
 
+import io
 import json
 import logging
 import tempfile
@@ -12,9 +13,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+from regraft.data.row_ids import RowIds
 from regraft.errors import TransientError, first_line
 from regraft.lora.parents import Resolved
 from regraft.models.base import Pin
@@ -94,6 +97,11 @@ class Tracker:
         with explained():
             self._client.log_artifact(self.run_id, str(path))
 
+    def log_hashes(self, name: str, hashes: RowIds) -> None:
+        with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
+            np.save(Path(scratch, name), hashes)
+            self.log_file(Path(scratch, name))
+
     def log_folder(self, folder: Path) -> None:
         """Uploads a published folder in place of an earlier one, unless MLflow has this content already."""
         tag, content = f"regraft.{folder.name}", folders.content_digest(folder)
@@ -139,6 +147,11 @@ def read_artifact(run_id: str, name: str) -> bytes | None:
         if name not in {found.path for found in client.list_artifacts(run_id, name.rpartition("/")[0] or None)}:
             return None
         return Path(client.download_artifacts(run_id, name, scratch)).read_bytes()
+
+
+def read_hashes(run_id: str, name: str) -> RowIds | None:
+    stored = read_artifact(run_id, name)
+    return np.load(io.BytesIO(stored)) if stored else None
 
 
 class PastRun(Record):

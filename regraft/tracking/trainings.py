@@ -1,15 +1,10 @@
 """What MLflow remembers of each training, so that a later night can continue it: its kind and its examples."""
 
-import io
-import tempfile
-from pathlib import Path
-
-import numpy as np
 from mlflow.entities import Run
 
 from regraft.data.row_ids import RowIds
 from regraft.models.metadata import distinct
-from regraft.tracking.tracker import RUN_TAG, Tracker, first_found, read_artifact
+from regraft.tracking.tracker import RUN_TAG, Tracker, first_found, read_hashes
 from regraft.training.kind import TrainingKind
 
 _KIND, _RECORD, _EXAMPLES = "training", "regraft.training", "examples.npy"
@@ -18,9 +13,7 @@ _LATEST = "attributes.start_time DESC"
 
 def remember_training(tracker: Tracker, training: str, kind: TrainingKind, examples: RowIds) -> None:
     """`training` is the request's digest of that name. Several can lead to one run."""
-    with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
-        np.save(Path(scratch, _EXAMPLES), distinct(examples))
-        tracker.log_file(Path(scratch, _EXAMPLES))
+    tracker.log_hashes(_EXAMPLES, distinct(examples))
     record = kind.model_dump_json()
     tracker.set_tags({_KIND: kind.name, _RECORD: record, f"{_RECORD}.{training}": record})
 
@@ -38,8 +31,7 @@ def latest_full_training(name: str) -> TrainingKind | None:
 
 
 def examples_of(mlflow_run_id: str | None) -> RowIds | None:
-    stored = mlflow_run_id and read_artifact(mlflow_run_id, _EXAMPLES)
-    return np.load(io.BytesIO(stored)) if stored else None
+    return read_hashes(mlflow_run_id, _EXAMPLES) if mlflow_run_id else None
 
 
 def _parsed(run: Run | None, tag: str) -> TrainingKind | None:

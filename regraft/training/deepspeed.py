@@ -127,6 +127,16 @@ def set_sharded(parameter: Any, whole: torch.Tensor, world: World, moment: str |
     setter(parameter, value.to(world.device, torch.float32), *key)
 
 
+def named_moments(gather: Callable[[str], Tensors]) -> Tensors:
+    """As a checkpoint holds them. `gather` gives one moment of every tensor."""
+    return {f"{name}.{moment}": tensor for moment in MOMENTS for name, tensor in gather(moment).items()}
+
+
+def set_steps(adam: torch.optim.AdamW, steps: int) -> None:
+    for state in adam.state.values():
+        state["step"].fill_(steps)
+
+
 def check_config(job: EngineSetup) -> None:
     """Has DeepSpeed read the settings, which needs neither a model nor processes."""
     try:
@@ -219,8 +229,7 @@ class Engine:
         return self._adapter.named(self._whole_vector())
 
     def moments(self) -> Tensors:
-        named = {moment: self._adapter.named(self._whole(moment)) for moment in MOMENTS}
-        return {f"{name}.{moment}": tensor for moment in MOMENTS for name, tensor in named[moment].items()}
+        return named_moments(lambda moment: self._adapter.named(self._whole(moment)))
 
     def restore_moments(self, moments: Tensors, steps: int) -> None:
         self.step(lr=0.0)  # Adam has no state to overwrite until it has taken a step.
@@ -232,8 +241,7 @@ class Engine:
                     set_sharded(vector, own, self._world, moment)
                 else:
                     self._adam.state[vector][moment].copy_(own)
-        for state in self._adam.state.values():
-            state["step"].fill_(steps)
+        set_steps(self._adam, steps)
 
     def _whole_vector(self) -> torch.Tensor:
         return self._joined(

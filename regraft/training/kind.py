@@ -21,3 +21,7 @@ class TrainingKind(StoredRecord):
     @property
     def name(self) -> Literal["full", "incremental"]:
         return "incremental" if self.parent else "full"
+
+    def summary(self) -> dict[str, str]:
+        """For a result, and for `regraft check`."""
+        return {"kind": self.name, "kind_reason": self.reason}

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from regraft.lora.files import ADAPTER_WEIGHTS, PREFIX, read_settings
 from regraft.models.loading import MappedModel, move_buffers, text_blocks
-from regraft.training.deepspeed import MOMENTS, Tensors, set_sharded
+from regraft.training.deepspeed import MOMENTS, Tensors, named_moments, set_sharded, set_steps
 from regraft.training.distributed import World
 from regraft.training.schedule import Plan
 from regraft.training.zero3 import initialize_with_own_buffers, partition
@@ -88,7 +88,7 @@ class WholeModelEngine:
         tokens = torch.zeros((1, 2), dtype=torch.int64, device=self._world.device)
         self.backward(self._mapped.model(input_ids=tokens, use_cache=False)[0].float().sum() * 0)
         self.step(lr=0.0)
-        self._set_steps(0)
+        set_steps(self._adam, 0)
 
     def release(self) -> None:
         """Whatever a pass has left gathered."""
@@ -116,18 +116,13 @@ class WholeModelEngine:
 
     def moments(self) -> Tensors:
         whole = sharded.safe_get_full_optimizer_state
-        named = {moment: self._gathered(partial(whole, optim_state_key=moment)) for moment in MOMENTS}
-        return {f"{name}.{moment}": tensor for moment in MOMENTS for name, tensor in named[moment].items()}
+        return named_moments(lambda moment: self._gathered(partial(whole, optim_state_key=moment)))
 
     def restore_moments(self, moments: Tensors, steps: int) -> None:
         for parameter, (name, *_) in self._names.items():
             for moment in MOMENTS:
                 set_sharded(parameter, moments[f"{name}.{moment}"], self._world, moment)
-        self._set_steps(steps)
-
-    def _set_steps(self, steps: int) -> None:
-        for state in self._adam.state.values():
-            state["step"].fill_(steps)
+        set_steps(self._adam, steps)
 
     def _gathered(self, whole: Callable[[nn.Parameter], Any]) -> Tensors:
         """One tensor at a time. Only the first process keeps them, and on disk."""
