@@ -133,12 +133,14 @@ class Pooled(Generic[Item, Answer]):
         return answers.result()
 
     def _serve_all(self) -> None:
-        calls = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        self._serve([self._waiting.popleft() for _ in range(len(self._waiting))])
+
+    def _serve(self, calls: list[tuple[list[Item], Future[list[Answer]]]]) -> None:
         try:
             found = iter(self._work([item for items, _ in calls for item in items]) if calls else ())
         except Exception as error:
-            for _, answers in calls:
-                answers.set_exception(error)
+            for call in calls:  # One caller's bad item must not fail the others.
+                self._serve([call]) if len(calls) > 1 else call[1].set_exception(error)
         else:
             for items, answers in calls:
                 answers.set_result([next(found) for _ in items])

@@ -1,6 +1,7 @@
 """Rows that join and leave a batch get the answers that they would get alone."""
 
 import random
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,10 +12,11 @@ from transformers import TopPLogitsWarper
 from regraft.errors import OutOfMemoryError
 from regraft.inference.batching import Batch, Draft, sample
 from regraft.inference.prefill import prefill
-from regraft.inference.scheduling import Pooled, Scheduler
+from regraft.inference.scheduling import MODEL_THREAD, Pooled, Scheduler
 from regraft.inference.streaming import Detokenizer, Piece, Sampling, until_a_stop
 
 from families import load_own_class, save_family
+from servers import wait_until
 from tiny import byte_tokenizer, sentencepiece_tokenizer
 
 STOP = 2
@@ -145,3 +147,17 @@ def test_streamed_pieces_are_the_whole_text_up_to_its_first_stop_string(tokenize
         pieces = list(until_a_stop((Piece(text, 1) for text in texts), [stop, "never"]))
         assert ("".join(texts), text_of(pieces)) == (whole, whole.partition(stop)[0])
         assert pieces[-1].has_ended == (stop in whole)
+
+
+def test_one_callers_bad_item_fails_no_other_in_its_batch():
+    batches, is_free = [], threading.Event()
+    numbers = Pooled(lambda texts: batches.append(sorted(texts)) or list(map(int, texts)))
+    MODEL_THREAD.submit(is_free.wait, 60)
+    with ThreadPoolExecutor(3) as callers:
+        first, bad, last = (callers.submit(numbers, texts) for texts in (["1", "2"], ["x"], ["3"]))
+        wait_until(lambda: len(numbers._waiting) == 3)
+        is_free.set()
+    assert batches[0] == ["1", "2", "3", "x"]
+    assert (first.result(), last.result()) == ([1, 2], [3])
+    with pytest.raises(ValueError, match="'x'"):
+        bad.result()
