@@ -6,6 +6,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -165,7 +166,15 @@ def cells_of(layout: Reading, row: Row) -> Cells:
 
 def answer_hash(cells: Cells) -> int:
     """Case and punctuation count, since whoever uses the model gets them."""
-    return text_hash(" ".join((cells.answer or "").split()))
+    answer = cells.answer or ""
+    return _label_hash(answer) if len(answer) <= _LONGEST_LABEL else _spaced_hash(answer)
+
+
+def _spaced_hash(text: str) -> int:
+    return text_hash(" ".join(text.split()))
+
+
+_label_hash = lru_cache(_MOST_LABELS)(_spaced_hash)
 
 
 def count_answers(answers: RowIds) -> Counter[int]:

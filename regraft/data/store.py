@@ -6,6 +6,7 @@ The latter are kept raw, so that any model can be asked in its own format.
 import hashlib
 import heapq
 import json
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -51,15 +52,15 @@ class StoreWriter(ExitStack):
         self._written = 0
         self._waiting: list[tuple[int, int, float]] = []
         """Each example's row, part and weight."""
-        self._lengths, self._ids, self._labels = list[int](), list[int](), list[int]()
+        self._lengths, self._ids, self._labels = list[int](), array("I"), array("i")
         self.callback(self._flush)
 
     def add(self, examples: list[Example], row_id: int, weight: float) -> None:
         for part, example in enumerate(examples):
             self._waiting.append((row_id, part, weight))
             self._lengths.append(len(example.input_ids))
-            self._ids += example.input_ids
-            self._labels += example.labels
+            self._ids.fromlist(example.input_ids)
+            self._labels.fromlist(example.labels)
         if len(self._ids) >= _TOKENS_AT_ONCE:
             self._flush()
 
@@ -69,15 +70,15 @@ class StoreWriter(ExitStack):
         tokens, entries = np.empty(len(self._ids), _TOKEN), np.empty(len(self._waiting), _ENTRY)
         tokens["id"], tokens["trained"] = self._ids, np.not_equal(self._labels, UNTRAINED)
         bounds, content = np.cumsum([0, *self._lengths]), tokens.tobytes()
-        pieces = (content[start:end] for start, end in pairwise((bounds * _TOKEN.itemsize).tolist()))
-        entries["content"] = [int.from_bytes(hashlib.sha256(piece).digest()[:8]) for piece in pieces]
+        pieces = [content[start:end] for start, end in pairwise((bounds * _TOKEN.itemsize).tolist())]
+        entries["content"] = np.frombuffer(b"".join([hashlib.sha256(piece).digest() for piece in pieces]), ">u8")[::4]
         entries["row"], entries["part"], entries["weight"] = zip(*self._waiting, strict=True)
         entries["start"], entries["length"] = self._written + bounds[:-1], self._lengths
         entries["labels"] = np.diff(np.concatenate([[0], tokens["trained"].cumsum()])[bounds])
         self._tokens.write(content)
         self._index.write(entries.tobytes())
         self._written += len(tokens)
-        self._waiting, self._lengths, self._ids, self._labels = [], [], [], []
+        self._waiting, self._lengths, self._ids, self._labels = [], [], array("I"), array("i")
 
 
 class TokenStore:

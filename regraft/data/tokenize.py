@@ -103,7 +103,11 @@ class TextCodec:
 
     def may_spell_a_token(self, values: Iterable[Any]) -> bool:
         """Unless they are plain texts without one. JSON in a text can hide one in its escapes."""
-        return any(not isinstance(one, str) or "\\" in one or self._special.search(one) for one in values)
+        try:
+            text = "".join(values)
+        except TypeError:
+            return True
+        return "\\" in text or bool(self._special.search(text))
 
     def encode_ahead(self, pairs: Iterable[tuple[str, str]], thread: Executor) -> Future[dict[str, list[int]]]:
         """Tokenises texts, and what follows each, in one call that frees the GIL. Give its result to `known`."""
