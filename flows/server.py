@@ -46,6 +46,10 @@ def require_own_server() -> None:
         raise InputError("This needs a Prefect server. Start one with 'prefect server start', and set PREFECT_API_URL.")
 
 
+def has_own_server() -> bool:
+    return bool(get_current_settings().api.url)
+
+
 def reachable_server() -> str | None:
     """The user's own, or None if they have named none. One that does not answer is an error."""
     if not (url := get_current_settings().api.url):
@@ -60,7 +64,7 @@ def reachable_server() -> str | None:
 
 
 def announce(what: str, change: Change) -> None:
-    if change.version == change.previous or not get_current_settings().api.url:
+    if change.version == change.previous or not has_own_server():
         return
     try:
         require_own_server()

@@ -71,10 +71,10 @@ def _run_flow(
         with listening(early_log := BufferingHandler(sys.maxsize)):
             validated = _validate_or_record(name, config, processes)
         from regraft import flows
-        from regraft.flows.server import prefect_server, reachable_server
+        from regraft.flows.server import has_own_server, prefect_server
         from regraft.tracking.store import open_experiment
 
-        server.close() if reachable_server() else server.start()
+        server.close() if has_own_server() else server.start()
         open_experiment(config.name)  # A wrong MLFLOW_TRACKING_URI, too, is found before a flow starts.
         # Prefect stores a flow's parameters, but masks a SecretStr.
         masked = {key: text if redact(text) == text else SecretStr(text) for key, text in overrides.items()}

@@ -5,6 +5,7 @@ The page has no script and loads nothing, and everything from a user is escaped.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import jinja2
 
@@ -103,6 +104,7 @@ def render_report(run: Run, result: Result, with_text: bool = True) -> str:
     )
 
 
+@cache
 def load_template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("regraft.report"),

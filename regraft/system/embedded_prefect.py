@@ -30,8 +30,9 @@ class EarlyServer:
         self._thread = threading.Thread(target=self._serve, daemon=True)
 
     def start_if_usual(self) -> None:
-        """If this home has had one before. The user's own server may still turn out to be named in a profile."""
-        if not os.environ.get("PREFECT_API_URL") and (home() / "prefect" / "prefect.db").exists():
+        """Unless the user may have a server of their own. Only Prefect's settings, which are slow to load, can tell."""
+        has_had_one = (home() / "prefect" / "prefect.db").exists()
+        if not os.environ.get("PREFECT_API_URL") and (has_had_one or not _has_prefect_settings()):
             self.start()
 
     def start(self) -> None:
@@ -57,6 +58,11 @@ class EarlyServer:
                 self._url.set_exception(error)
 
 
+def _has_prefect_settings() -> bool:
+    profiles = Path(os.environ.get("PREFECT_HOME", "~/.prefect"), "profiles.toml").expanduser()
+    return profiles.exists() or Path("prefect.toml").exists()
+
+
 @contextmanager
 def embedded_server(is_unwanted: Callable[[], bool] = lambda: False) -> Iterator[str]:
     """Prefect's own temporary server would outlive a killed flow, and keep its database outside REGRAFT_HOME."""
@@ -64,26 +70,27 @@ def embedded_server(is_unwanted: Callable[[], bool] = lambda: False) -> Iterator
     # The server inherits a bound socket, so no other process can take the port while it starts.
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
-        server = None
+        server, has_records = None, False
         try:
             # Two servers must not migrate one database at once.
-            with folders.locked(home("prefect")), _whole_or_anew(home("prefect") / "prefect.db"):
-                server = _start(listener)
+            with folders.locked(home("prefect")), _whole_or_anew(home("prefect") / "prefect.db") as is_new:
+                server, has_records = _start(listener), not is_new
                 _wait_until_listening(server, listener, is_unwanted)
+            has_records = True
             yield f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         finally:
-            stop([server] if server else [], grace_seconds=10)
+            stop([server] if server else [], grace_seconds=10 if has_records else 0)
 
 
 @contextmanager
-def _whole_or_anew(database: Path) -> Iterator[None]:
-    """No server starts on a database whose first migrations were cut off. Such a one holds nothing yet."""
+def _whole_or_anew(database: Path) -> Iterator[bool]:
+    """No server starts on a database whose first migrations were cut off. Such a one is as empty as a new one."""
     unfinished = database.with_name("unfinished")
     if unfinished.exists() or not database.exists():
         unfinished.touch()
         for file in database.parent.glob(f"{database.name}*"):
             file.unlink()
-    yield
+    yield unfinished.exists()
     unfinished.unlink(missing_ok=True)
 
 
@@ -93,6 +100,8 @@ def _start(listener: socket.socket) -> subprocess.Popen[str]:
         "PREFECT_HOME": str(home("prefect")),
         "PREFECT_UI_ENABLED": "false",
         "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+        # A transaction for each state of each task is most of the server's work. It writes the rest when it stops.
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
         "PREFECT__SERVER_EPHEMERAL": "1",  # no scheduler or other background services
         "PREFECT__SERVER_FINAL": "1",
     }

@@ -1,4 +1,4 @@
-"""This process's environment variables and garbage collector.
+"""This process's environment variables, imports and garbage collector.
 
 `python -m regraft.system.environment MODULE [ARGUMENT...]` runs the module with a slower collector. At its default
 pace, the collector takes a third of the time of importing the large libraries.
@@ -28,6 +28,18 @@ def overridden(mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> 
         for key in mapping.keys() - before.keys():
             del mapping[key]
         mapping.update(before)
+
+
+@contextmanager
+def hidden_module(name: str) -> Iterator[None]:
+    """Inside, it seems not to be installed, unless it has been imported already."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(name, None)
+    try:
+        yield
+    finally:
+        if modules[name] is None:
+            del modules[name]
 
 
 def bypass_proxy_for_loopback() -> None:

@@ -8,12 +8,7 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import deepspeed
 import torch
-from deepspeed import utils as sharded
-from deepspeed.ops.op_builder import AsyncIOBuilder
-from deepspeed.runtime import compiler
-from deepspeed.runtime.config import DeepSpeedConfig
 from peft import get_peft_model_state_dict
 from pydantic import ValidationError
 from torch import nn
@@ -22,17 +17,25 @@ from torch.nn import functional
 from regraft.errors import InputError, first_line
 from regraft.lora.adapter import trained_part
 from regraft.models.loading import Model
-from regraft.system.environment import overridden
+from regraft.system.environment import hidden_module, overridden
 from regraft.training.distributed import World
 from regraft.training.engine_setup import EngineSetup
 from regraft.training.schedule import Plan
+
+with hidden_module("mlflow"):  # Only DeepSpeed's autotuner uses it, and it takes longer to import than all the rest.
+    import deepspeed
+    from deepspeed import utils as sharded
+    from deepspeed.ops.op_builder import AsyncIOBuilder
+    from deepspeed.runtime import compiler
+    from deepspeed.runtime.config import DeepSpeedConfig
 
 if TYPE_CHECKING:
     from regraft.training.trainable_model import TrainableModel
 
 Tensors = dict[str, torch.Tensor]
 # On a CPU DeepSpeed would compile this op for a minute, and a kill meanwhile leaves a lock that hangs the next run.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# Nothing else reads the table, which DeepSpeed would take a second to fill.
+deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -202,6 +205,7 @@ class Engine:
         self._adam = torch.optim.AdamW(groups, plan.lr, plan.betas, plan.eps, plan.weight_decay, fused=True)
         self._engine = initialize(module, self._adam, _for_the_adapter(trainable.setup.deepspeed, len(values)))
         self._is_sharded = trainable.setup.zero > 0
+        self._engine.enable_backward_allreduce = self._is_sharded or world.size > 1
         if has_two_rates and trainable.setup.zero in (1, 2):
             _start_moments(self._adam)
         self._adapter.assign(self._whole_vector())

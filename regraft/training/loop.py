@@ -47,7 +47,7 @@ def train_steps(
 
     started = time.perf_counter()
     for step, tokens, terms in _one_ahead(prepare, range(steps_done + 1, plan.steps + 1), world):
-        torch.manual_seed(int(np.random.SeedSequence([plan.seed, step, world.rank]).generate_state(1)[0]))  # dropout
+        _seed_dropout([plan.seed, step, world.rank], world.device)
         own_loss = torch.zeros((), device=world.device)
         for term in terms:
             own_loss += engine.backward(term())
@@ -63,6 +63,14 @@ def train_steps(
             peak_memory=world.peak_memory(),
         )
         started = time.perf_counter()
+
+
+def _seed_dropout(entropy: list[int], device: torch.device) -> None:
+    """`torch.manual_seed` would record a stack trace for each kind of device that is not in use."""
+    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 def _one_ahead(prepare: Callable[[int], Prepared], steps: range, world: World) -> Iterator[Prepared]:

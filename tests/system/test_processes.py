@@ -1,11 +1,14 @@
 """Child processes and the folders that they publish. This module is also the children's code."""
 
+import importlib
 import logging
 import os
 import subprocess
+import sys
 import time
 from contextlib import closing, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -15,7 +18,7 @@ from regraft.errors import CrashError, DiskFullError, OutOfMemoryError, Transien
 from regraft.search.trials import failure_of
 from regraft.system import folders, jobs
 from regraft.system.embedded_prefect import EarlyServer
-from regraft.system.environment import bypass_proxy_for_loopback, overridden
+from regraft.system.environment import bypass_proxy_for_loopback, hidden_module, overridden
 from regraft.system.jobs import start_child, worker_on_standby
 from regraft.system.lease import may_be_held
 from regraft.system.remote_storage import Remote
@@ -113,3 +116,35 @@ def test_a_server_that_cannot_start_says_so_to_whoever_waits(monkeypatch):
     monkeypatch.setattr("regraft.system.embedded_prefect._start", lambda _: subprocess.Popen(["false"]))
     with closing(EarlyServer()) as server, pytest.raises(TransientError, match="did not start"):
         server.url()
+
+
+@pytest.mark.parametrize(
+    ("files", "address", "starts"),
+    [
+        ([], "", True),
+        ([], "http://127.0.0.1:9/api", False),
+        (["user/profiles.toml"], "", False),
+        (["prefect.toml"], "", False),
+        (["user/profiles.toml", "home/prefect/prefect.db"], "", True),
+    ],
+)
+def test_prefect_starts_early_unless_the_user_may_have_a_server(tmp_path, monkeypatch, files, address, starts):
+    for name in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("PREFECT_API_URL", address)
+    with mock.patch.object(EarlyServer, "start") as start:
+        EarlyServer().start_if_usual()
+    assert start.called == starts
+
+
+def test_a_hidden_module_can_be_imported_afterwards(tmp_path, monkeypatch):
+    (tmp_path / "shy.py").write_text("NAME = 'shy'")
+    monkeypatch.syspath_prepend(tmp_path)
+    with hidden_module("shy"), pytest.raises(ImportError):
+        importlib.import_module("shy")
+    module = importlib.import_module("shy")
+    with hidden_module("shy"):
+        assert importlib.import_module("shy") is module
+    assert sys.modules.pop("shy") is module
