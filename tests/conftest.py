@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -36,6 +36,7 @@ sys.modules.update({name: None for name in ("pyspark", "dbruntime", "IPython") i
 os.environ["PATH"] += f"{os.pathsep}{Path(sys.prefix, 'llama.cpp', 'bin')}"
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+SHARED_MLFLOW = "REGRAFT_TEST_MLFLOW"
 MEMORY_DISK = Path("/dev/shm")
 SLOW_FIXTURES = {"prefect_url", "mlflow_server", "server", "nodes", "fresh_compiler", "finish", "shared_data"}
 # Begun last, one of these would keep one process busy long after the other has finished.
@@ -74,6 +75,17 @@ def pytest_configure(config):
     keep_files_in_memory(config)
     if not ON_GPU:
         trust_one_certificate(config)
+    if config.getoption("numprocesses", None) and not config.getoption("quick"):
+        share_an_mlflow_server(config)
+
+
+def share_an_mlflow_server(config):
+    """Among the processes that run tests side by side, which inherit its address."""
+    from servers import serve_mlflow
+
+    config.add_cleanup((cleanup := ExitStack()).close)
+    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mlflow-server-")))
+    os.environ[SHARED_MLFLOW] = cleanup.enter_context(serve_mlflow(folder, waiting=False))
 
 
 def trust_one_certificate(config):
@@ -114,6 +126,9 @@ def copied_mlflow_databases(tmp_path_factory):
         return
     from regraft.tracking import store
 
+    from servers import read_mlflows_migrations_once
+
+    read_mlflows_migrations_once()
     template, create = tmp_path_factory.mktemp("template") / "mlflow.db", store._create_database
 
     def create_or_copy():
@@ -307,16 +322,18 @@ def colours(tmp_path):
 
 @pytest.fixture(scope="session")
 def mlflow_server(tmp_path_factory):
-    from servers import serve_mlflow
+    from servers import is_healthy, serve_mlflow, wait_until
 
-    with serve_mlflow(tmp_path_factory.mktemp("mlflow-server")) as url:
+    shared = os.environ.get(SHARED_MLFLOW)
+    with nullcontext(shared) if shared else serve_mlflow(tmp_path_factory.mktemp("mlflow-server")) as url:
+        wait_until(lambda: is_healthy(url), pause=0.1)
         yield url
 
 
 @pytest.fixture
 def on_server(mlflow_server, monkeypatch, config_file, tmp_path):
     """Points regraft at a real MLflow server, under a name of this test's own, which it returns."""
-    name = f"model.{tmp_path.name}"
+    name = f"model.{tmp_path.name}{os.environ.get('PYTEST_XDIST_WORKER', '')}"
     config_file.write_text(yaml.safe_dump(yaml.safe_load(config_file.read_text()) | {"name": name}))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server)
     return name

@@ -22,7 +22,7 @@ from unittest import mock
 
 from regraft.system import jobs, spawn
 
-from servers import copy_prefect_database
+from servers import copy_prefect_database, read_mlflows_migrations_once
 
 MIGRATE = "REGRAFT_TEST_MIGRATE"
 """If set, a forked Prefect server creates its database as it does for users."""
@@ -36,6 +36,10 @@ _IMPORTS = (
     *("transformers.models.llama.modeling_llama", "prefect.main", "prefect.server.api.server"),
     *("prefect.flow_engine", "prefect.task_engine", "prefect.automations", "prefect.artifacts", "uvicorn"),
     *("prefect_kubernetes", "prefect_docker", "deepspeed.module_inject.auto_ep_config", "anyio._backends._asyncio"),
+    *("regraft.objectives.classification.training", "regraft.objectives.embedding.training", "aiosqlite"),
+    *("regraft.objectives.sft.training", "regraft.objectives.sft.scoring", "regraft.objectives.sft.preparation"),
+    *("regraft.search.sweep", "regraft.report.mlflow_logging", "matplotlib.backends.backend_svg"),
+    *("deepspeed.runtime.zero.stage3", "transformers.models.bert.modeling_bert", "alembic.command"),
 )
 _READ_ON_IMPORT = ("HF_HOME", "HF_ENDPOINT", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "OMP_NUM_THREADS", "DS_ACCELERATOR")
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1", "MLFLOW_LOGGING_LEVEL": "ERROR"}
@@ -105,7 +109,7 @@ def skipping_processes():
     from pytest import skip  # noqa: PT013 - The server has no use for pytest.
 
     def execute(process, command, *arguments):
-        if sys.executable in command and "cpuinfo" not in str(command[1:2]):  # DeepSpeed asks that about the CPU.
+        if sys.executable in command:
             skip("it starts a process")
         return _EXECUTE(process, command, *arguments)
 
@@ -226,6 +230,8 @@ if __name__ == "__main__":
     gc.disable()
     for name in _IMPORTS:
         importlib.import_module(name)
+    sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("llama")  # It builds a table.
+    read_mlflows_migrations_once()
     sys.stdout.flush()
     gc.freeze()
     gc.enable()

@@ -14,6 +14,7 @@ import threading
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import version
 from pathlib import Path
@@ -194,7 +195,7 @@ def has_ended(process):
 
 
 @contextmanager
-def serve_mlflow(folder, database=None):
+def serve_mlflow(folder, database=None, waiting=True):
     """A real server that also stores the artifacts, so that a client needs nothing else."""
     url = f"http://127.0.0.1:{free_port()}"
     options = ["--host", "127.0.0.1", "--port", url.rpartition(":")[2], "--workers", "1"]
@@ -205,9 +206,8 @@ def serve_mlflow(folder, database=None):
         folder / "files",
     ]
     command = [sys.executable, "-m", "mlflow", "server", *options, *stores]
-    with running(
-        command, folder / "mlflow.log", lambda: is_healthy(url), {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    ):
+    settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with running(command, folder / "mlflow.log", lambda: not waiting or is_healthy(url), settings):
         yield url
 
 
@@ -219,6 +219,7 @@ def serve_prefect(folder, database=None):
         "PREFECT_HOME": str(folder / "prefect-server"),
         "PREFECT_UI_ENABLED": "false",
         "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2",
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": database or f"sqlite+aiosqlite:///{folder}/prefect.db",
     }
     copy_prefect_database(folder)
@@ -238,6 +239,14 @@ def copy_prefect_database(folder):
             Path(home, "prefect.db").rename(template)
     if not Path(folder, "prefect.db").exists():
         shutil.copyfile(template, Path(folder, "prefect.db"))
+
+
+def read_mlflows_migrations_once():
+    """It loads every one of them whenever it opens a database, to learn the last one's name."""
+    from mlflow.store.db import utils
+
+    utils._get_latest_schema_revision = cache(utils._get_latest_schema_revision)
+    utils._get_latest_schema_revision()
 
 
 def work(pool, prefect_url, log, **environment):

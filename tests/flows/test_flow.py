@@ -214,7 +214,7 @@ def test_prefect_shows_each_task_and_retries_only_what_may_pass(retrain, monkeyp
             found = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [flow_run.id]}))
             return {run.name: (run.run_count, run.state_name) for run in found}
 
-        wait_until(lambda: task_runs().get("evaluate", (0, ""))[1] == "Failed")
+        wait_until(lambda: task_runs().get("evaluate", (0, ""))[1] == "Failed", pause=0.5)
         uncached = "read_data find_nothing_new validate download_weights compare_rows check_champion"
         expected = dict.fromkeys([*TASKS[:-1], *uncached.split(), "open_run", "find_champion"], (1, "Completed"))
         assert task_runs() == expected | {"train": (2, "Completed"), "evaluate": (1, "Failed")}

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 def test_one_compilation_serves_every_block_and_length(plan, train, tracing_compiler):
     rows = [{"prompt": f"the quick brown fox {n} " * (3 + n % 5), "completion": "no, odd"} for n in range(20)]
-    run = train(plan(rows, train__compile=True, train__activation_checkpointing=True))
+    run = train(plan(rows, train__compile=True, train__activation_checkpointing=True, lora__targets="q_proj,up_proj"))
     assert state_of(run).compiled
     assert counters["stats"]["unique_graphs"] == 2  # a block, and the loss
     assert_matches_plain_training(run)
@@ -43,7 +43,7 @@ def test_blocks_that_would_be_compiled_again_and_again_are_not_compiled(plan, tr
 
 def test_without_a_compiler_the_run_says_so_and_stays_on_the_fast_path(plan, train, caplog):
     with torch._inductor.config.patch({"cpp.cxx": ("/no/such/compiler",)}):
-        run = train(plan(train__compile=True))
+        run = train(plan(train__compile=True, lora__targets="down_proj"))  # The last layer has the least to trace.
     assert (state_of(run).takes_packs, state_of(run).compiled) == (True, False)
     assert "goes on without compiling" in caplog.text
     assert_matches_plain_training(run)

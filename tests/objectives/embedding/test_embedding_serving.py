@@ -2,14 +2,14 @@
 
 import json
 import shutil
-import sys
-import urllib.request
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
+from fastapi.testclient import TestClient
+from mlflow.pyfunc import load_model, scoring_server
 from peft import PeftModel
 from sentence_transformers import SentenceTransformer
 from tokenizers import processors
@@ -29,7 +29,7 @@ from embedders import (
     wordpiece_tokenizer,
     write_beir,
 )
-from servers import free_port, is_healthy, running, serve_hub
+from servers import serve_hub
 from tiny import byte_tokenizer, save_base, sentencepiece_tokenizer, write_jsonl
 
 TEXTS = ["apple", "river stone " * 90, " a B c. ", "A tiger?\n", "on wheat<|im_end|>"]
@@ -190,25 +190,14 @@ def test_mlflow_serves_the_champions_vectors(plan_embedder, train, regraft, on_s
     np.testing.assert_allclose(SentenceTransformer("exported").encode_query(TEXTS), expected["query"], atol=2e-5)
     assert "it is an embedder's" in regraft("export", address, "--out=adapter", "--adapter", status=2)
     shutil.rmtree("home")
-    url = f"http://127.0.0.1:{(port := free_port())}"
-    command = [sys.executable, "-m", "mlflow", "models", "serve", "-m", address, "-p", port, "--env-manager", "local"]
+    server = TestClient(scoring_server.init(load_model(address)))  # what `mlflow models serve` runs
 
     def ask(**request):
-        headers = {"Content-Type": "application/json"}
-        with urllib.request.urlopen(
-            urllib.request.Request(f"{url}/invocations", json.dumps(request).encode(), headers)
-        ) as reply:
-            return [one["embedding"] for one in json.load(reply)["data"]]
+        return [one["embedding"] for one in server.post("/invocations", json=request).json()["data"]]
 
-    with running(
-        command,
-        tmp_path / "serve.log",
-        lambda: is_healthy(url),
-        {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"},
-    ):
-        np.testing.assert_allclose(ask(input=TEXTS), expected["passage"], atol=2e-5)
-        np.testing.assert_allclose(ask(input=TEXTS, prompt_name="query"), expected["query"], atol=2e-5)
-        np.testing.assert_allclose(ask(input=TEXTS[0]), expected["passage"][:1], atol=2e-5)
+    np.testing.assert_allclose(ask(input=TEXTS), expected["passage"], atol=2e-5)
+    np.testing.assert_allclose(ask(input=TEXTS, prompt_name="query"), expected["query"], atol=2e-5)
+    np.testing.assert_allclose(ask(input=TEXTS[0]), expected["passage"][:1], atol=2e-5)
 
 
 def test_predict_embeds_a_file_to_parquet_stamped_with_the_version(regraft, encoder, monkeypatch, caplog):
