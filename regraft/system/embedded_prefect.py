@@ -2,13 +2,14 @@
 
 import logging
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -26,7 +27,7 @@ class EarlyServer:
     """It starts in a thread, while the command goes on. That thread has to stay, since the process is tied to it."""
 
     def __init__(self) -> None:
-        self._url, self._is_closed = Future[str](), threading.Event()
+        self._url, self._is_needed, self._is_closed = Future[str](), Future[bool](), threading.Event()
         self._thread = threading.Thread(target=self._serve, daemon=True)
 
     def start_if_usual(self) -> None:
@@ -40,17 +41,23 @@ class EarlyServer:
             self._thread.start()
 
     def url(self) -> str:
+        self._decide(True)
         self.start()
         return self._url.result()
 
     def close(self) -> None:
+        self._decide(False)
         self._is_closed.set()
         if self._thread.ident:
             self._thread.join()
 
+    def _decide(self, is_needed: bool) -> None:
+        if not self._is_needed.done():
+            self._is_needed.set_result(is_needed)
+
     def _serve(self) -> None:
         try:
-            with embedded_server(self._is_closed.is_set) as url:
+            with embedded_server(self._is_closed.is_set, self._is_needed.result) as url:
                 self._url.set_result(url)
                 self._is_closed.wait()
         except Exception as error:
@@ -64,18 +71,31 @@ def _has_prefect_settings() -> bool:
 
 
 @contextmanager
-def embedded_server(is_unwanted: Callable[[], bool] = lambda: False) -> Iterator[str]:
-    """Prefect's own temporary server would outlive a killed flow, and keep its database outside REGRAFT_HOME."""
+def embedded_server(
+    is_unwanted: Callable[[], bool] = lambda: False, is_needed: Callable[[], bool] = lambda: True
+) -> Iterator[str]:
+    """Prefect's own temporary server would outlive a killed flow, and keep its database outside REGRAFT_HOME.
+
+    `is_needed` waits until that is known. A first command that is refused leaves no database behind.
+    """
     log.info("Starting Prefect.")
     # The server inherits a bound socket, so no other process can take the port while it starts.
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
-        server, has_records = None, False
+        server, has_records, folder = None, False, home("prefect")
         try:
             # Two servers must not migrate one database at once.
-            with folders.locked(home("prefect")), _whole_or_anew(home("prefect") / "prefect.db") as is_new:
+            with folders.locked(folder), _whole_or_anew(folder / "prefect.db") as is_new:
                 server, has_records = _start(listener), not is_new
-                _wait_until_listening(server, listener, is_unwanted)
+                is_listening = _wait_until_listening(server, listener, is_unwanted)
+                if is_new and not is_needed():
+                    stop([server], grace_seconds=0)
+                    shutil.rmtree(folder)
+                    raise CancelledError
+                if not is_listening:
+                    raise TransientError(
+                        f"Prefect's server did not start. See {folder / 'server.log'}, or set PREFECT_API_URL."
+                    )
             has_records = True
             yield f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         finally:
@@ -87,6 +107,7 @@ def _whole_or_anew(database: Path) -> Iterator[bool]:
     """No server starts on a database whose first migrations were cut off. Such a one is as empty as a new one."""
     unfinished = database.with_name("unfinished")
     if unfinished.exists() or not database.exists():
+        database.parent.mkdir(exist_ok=True)  # The process that had the lock before may have removed it.
         unfinished.touch()
         for file in database.parent.glob(f"{database.name}*"):
             file.unlink()
@@ -119,12 +140,10 @@ def _start(listener: socket.socket) -> subprocess.Popen[str]:
 
 def _wait_until_listening(
     server: subprocess.Popen[str], listener: socket.socket, is_unwanted: Callable[[], bool]
-) -> None:
+) -> bool:
     deadline = time.monotonic() + _START_SECONDS
     while server.poll() is None and time.monotonic() < deadline and not is_unwanted():
         with suppress(ConnectionRefusedError), socket.create_connection(listener.getsockname()):
-            return
+            return True
         time.sleep(0.03)
-    raise TransientError(
-        f"Prefect's server did not start. See {home('prefect') / 'server.log'}, or set PREFECT_API_URL."
-    )
+    return False

@@ -68,7 +68,7 @@ def test_merge_prints_its_report(plan, train, tmp_path, capsys):
         ("trian", "invalid choice"),
     ],
 )
-def test_bad_input_gets_status_2_and_one_message_before_any_server(config_file, tmp_path, capsys, words, message):
+def test_bad_input_gets_status_2_and_one_message_and_leaves_no_database(config_file, tmp_path, capsys, words, message):
     capsys.readouterr()
     assert main(words.split()) == 2
     output = capsys.readouterr()
