@@ -28,7 +28,8 @@ MIGRATE = "REGRAFT_TEST_MIGRATE"
 """If set, a forked Prefect server creates its database as it does for users."""
 _JOBS = "regraft.system.child"
 _PREFECT_SERVER = "regraft.system.environment"
-_FORKED = ("regraft", _JOBS, _PREFECT_SERVER)
+_PROGRAMS = ("regraft", "prefect", "mlflow")
+_FORKED = (*_PROGRAMS, _JOBS, _PREFECT_SERVER)
 _IMPORTS = (
     *jobs._IMPORTS,
     *("regraft.training.worker", "regraft.cli.main", "regraft.runs.skip_check", "regraft.report.page"),
@@ -217,10 +218,11 @@ def _run(command):
             runpy.run_path(spawn.__file__, run_name="__main__")
     sys.argv = command[command.index("-m") + 1 :]
     sys.meta_path.insert(0, _AsIfPrefectWereImportedByFlows())
-    if sys.argv[0] == _PREFECT_SERVER:
+    if sys.argv[0] in ("prefect", _PREFECT_SERVER):
         _read_prefects_settings_again()
+    if sys.argv[0] == _PREFECT_SERVER:
         MIGRATE in os.environ or copy_prefect_database(os.environ["PREFECT_HOME"])
-    if sys.argv[0] != "regraft":
+    if sys.argv[0] not in _PROGRAMS:
         sys.modules.pop(sys.argv[0], None)  # runpy warns of a module that is there already
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 
