@@ -21,8 +21,8 @@ from regraft.system.hardware import Precision
 # The usual LoRA rates, 1e-3 for a width of 576 and 2e-4 for 4,096, joined by a power law.
 _NARROW_WIDTH, _NARROW_LR, _LR_EXPONENT = 576, 1e-3, 0.82
 _LR_SHARE_WITHOUT_LORA = 0.1
-# At its full rate, a few dozen steps would undo more of the champion than they have time to mend.
-_LR_SHARE_OF_AN_INCREMENT = 0.2
+# A few dozen steps of a fresh Adam undo more than they have time to mend: at 0.2, two points on Banking77.
+_LR_SHARE_OF_AN_INCREMENT = 0.05
 
 
 @dataclass(frozen=True)

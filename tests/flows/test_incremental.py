@@ -81,7 +81,7 @@ def test_a_night_trains_and_scores_only_what_is_new(night, planned, scored, regr
     store, order = TokenStore(run.data.folder), run.plan.batch_order(TokenStore(run.data.folder))
     drawn = Counter(at for step in range(1, 3) for at in order.positions(step))
     assert (len(store), order.steps_per_epoch, drawn.total(), {0, 60, 61, 62} - drawn.keys()) == (63, 2, 12, set())
-    assert (run.plan.steps, run.plan.lr) == (40 * 2 / 8, 0.002)
+    assert (run.plan.steps, run.plan.lr) == (40 * 2 / 8, 0.0005)
 
     second = night(grown, HELD_OUT)
     assert (second["train"]["kind"], Path(second["run_dir"]).name, scored[2:]) == ("incremental", run.name, [42, 6, 6])
