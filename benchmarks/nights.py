@@ -2,6 +2,7 @@
 
 Usage: python benchmarks/nights.py recipe DATA [--plot FILE]
        python benchmarks/nights.py incremental DATA [--nights N] [OVERRIDE...]
+       python benchmarks/nights.py full DATA [OVERRIDE...]
 
 DATA has banking77/. Each night is a whole `regraft run`, in a temporary REGRAFT_HOME unless that is set.
 """
@@ -87,7 +88,10 @@ def draw(nights: dict[str, dict[str, float]], path: Path) -> None:
 
 
 def incremental(data: Path, nights: int, overrides: list[str]) -> None:
-    """The export grows to 10,000 rows. The gate sees a tenth of it, and never the test rows that give the accuracy."""
+    """A full night, and then so many with which the export grows to 10,000 rows.
+
+    The gate sees a tenth of the export, and never the test rows that give the accuracy.
+    """
     with (data / "banking77/train.csv").open(encoding="utf-8", newline="") as file:
         header, *rows = csv.reader(file)
     random.Random(0).shuffle(rows)
@@ -100,29 +104,21 @@ def incremental(data: Path, nights: int, overrides: list[str]) -> None:
     }
     Path("config.yaml").write_text(json.dumps(config))
 
-    def night(count: int, *more: str) -> Night:
+    print("| Rows | Kind | Steps | Training, s | Whole night, s | Held-out exact match | Gate |")
+    for count in range(ROWS - nights * NEW_ROWS, ROWS + 1, NEW_ROWS):
         with Path("export.csv").open("w", encoding="utf-8", newline="") as export:
             csv.writer(export).writerows([header, *rows[:count]])
-        done = command("run", "config.yaml", *overrides, *more)
+        done = command("run", "config.yaml", *overrides)
         kind, steps = done.result["train"].get("kind", "full"), done.result["train"]["steps"]
         scores = f"{done.result['metrics']['candidate']['exact_match']:.3f} | {done.result['gate']['outcome']}"
         print(f"| {count:,} | {kind} | {steps} | {done.training:.0f} | {done.seconds:.0f} | {scores} |", flush=True)
-        return done
-
-    def test(name: str, model: str) -> None:
-        found = command("evaluate", model, "config.yaml", f"--data.eval={data / 'banking77/test.csv'}").result
-        print(f"{name}, on the test rows: {json.dumps(found['metrics'])}", flush=True)
-
-    print("| Rows | Kind | Steps | Training, s | Whole night, s | Held-out exact match | Gate |")
-    for left in reversed(range(nights + 1)):
-        night(ROWS - left * NEW_ROWS)
-    test("The champion after the incremental nights", "models:/growing@champion")
-    test("A full retraining", night(ROWS, "--retrain.incremental=false", "--retrain.force=true").result["run_dir"])
+    tested = command("evaluate", "models:/growing@champion", "config.yaml", f"--data.eval={data}/banking77/test.csv")
+    print(f"The champion, on the test rows: {json.dumps(tested.result['metrics'])}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["recipe", "incremental"])
+    parser.add_argument("what", choices=["recipe", "incremental", "full"])
     parser.add_argument("data", type=lambda text: Path(text).absolute())
     parser.add_argument("--plot", type=lambda text: Path(text).absolute())
     parser.add_argument("--nights", type=int, default=20)
@@ -133,7 +129,7 @@ def main() -> None:
         if arguments.what == "recipe":
             recipe(arguments.data, arguments.plot)
         else:
-            incremental(arguments.data, arguments.nights, overrides)
+            incremental(arguments.data, 0 if arguments.what == "full" else arguments.nights, overrides)
 
 
 if __name__ == "__main__":
