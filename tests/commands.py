@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from regraft.registry.client import Registry
 from regraft.system import folders
 from regraft.tracking.store import is_blank
 
-from servers import has_ended, kill_all, wait_until
+from servers import has_ended, kill_all, paused, wait_until
 
 REGRAFT = [sys.executable, "-m", "regraft"]
 START_UP, SHUT_DOWN = "start-up", "shut-down"
@@ -63,16 +62,8 @@ class Command:
         """Returns as that stage ends."""
         assert stage in self.ended_stages(), "".join(self.log)
 
-    @contextmanager
     def paused(self):
-        members = [self.process, *self.process.children(recursive=True)]
-        for member in members:
-            member.suspend()
-        try:
-            yield
-        finally:
-            for member in members:
-                member.resume()
+        return paused(self.process)
 
     def kill_in(self, stage, share, seconds):
         """Only the flow's process is killed. Returns the stage that was hit, or None if the command ended first."""

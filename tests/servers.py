@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import random
 import select
 import shutil
 import socket
@@ -181,6 +182,19 @@ def kill_all(process):
                 member.kill()
 
 
+@contextmanager
+def paused(process):
+    """With all its descendants, which it yields."""
+    members = [process, *process.children(recursive=True)]
+    for member in members:
+        member.suspend()
+    try:
+        yield members[1:]
+    finally:
+        for member in members:
+            member.resume()
+
+
 def is_training(process):
     """Only a rank has the training tokens mapped."""
     with suppress(psutil.Error):
@@ -266,8 +280,11 @@ def is_healthy(url):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the kernel hands out. A client might take one of them before the server has started."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_768)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def wait_until(condition, seconds=300, pause=0.02):

@@ -25,7 +25,7 @@ from regraft.training.checkpoints import read_history
 from commands import REGRAFT
 from forks import fresh_interpreters
 from reference import assert_same_weights, completion_sequences, mean_loss, weights_of, with_adapter
-from servers import free_port, has_ended, is_healthy, is_training, serve_folder, wait_until
+from servers import free_port, has_ended, is_healthy, is_training, paused, serve_folder, wait_until
 from tiny import parity_rows, write_jsonl
 
 TASKS = [
@@ -233,17 +233,18 @@ def test_a_cancelled_and_then_killed_run_leaves_no_process_and_ends_with_the_unb
         """Whatever the flow has started ends with it. Returns the ranks, and the servers, that were among that."""
         with started(*words) as flow:
             wait_until(lambda: len(read_history(folder.history)) >= after_step or flow.poll() is not None)
-            children = flow.children(recursive=True)
-            assert listening_addresses([flow, *children]) == {"127.0.0.1"}
-            ranks = sum(map(is_training, children))
-            servers = [child for child in children if listening_addresses([child]) and not is_training(child)]
+            assert flow.poll() is None, Path("stderr.txt").read_text()
+            with paused(flow) as children:  # Looking at them takes as long as dozens of steps.
+                assert listening_addresses([flow, *children]) == {"127.0.0.1"}
+                ranks = sum(map(is_training, children))
+                servers = [child for child in children if listening_addresses([child]) and not is_training(child)]
             flow.send_signal(how)
             wait_until(lambda: all(map(has_ended, [flow, *children])))
         return ranks, len(servers)
 
     assert interrupt(signal.SIGKILL, after_step=15) == (2, 1)
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
-    assert interrupt(signal.SIGTERM, after_step=45) == (2, 0)
+    assert interrupt(signal.SIGTERM, after_step=len(read_history(folder.history)) + 30) == (2, 0)
     assert "Traceback" not in Path("stderr.txt").read_text()
     stopped_at = len(read_history(folder.history))
     result = json.loads(subprocess.run([*REGRAFT, *words, "--json"], stdout=subprocess.PIPE, check=True).stdout)
