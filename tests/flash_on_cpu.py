@@ -37,8 +37,9 @@ def _check(query, key, value, starts, longest):
     assert query.shape[2] == key.shape[2] == value.shape[2], "one width for queries, keys and values"
     assert query.stride(2) == key.stride(2) == value.stride(2) == 1, "a contiguous last dimension"
     for part, bounds, most in zip((query, key), starts, longest, strict=True):
-        assert (bounds.dtype, bounds[0], bounds[-1]) == (torch.int32, 0, len(part))
-        assert bounds.diff().max() <= most
+        assert (bounds.dtype, bounds[0]) == (torch.int32, 0)
+        assert bounds[-1] == len(part) if part is query else bounds[-1] <= len(part)
+        assert 0 <= bounds.diff().min() <= bounds.diff().max() <= most
 
 
 def _rows(query, key, starts, is_causal, scale, window_size_left, window_size_right, **_):
@@ -68,7 +69,8 @@ def _backward(upstream, query, key, value, output, logsumexp, *layout, **options
         upstream.float(),
         *(one.float().repeat_interleave(group, 1) for one in (key, value)),
     )
-    of_query, of_key, of_value = torch.empty_like(query), torch.empty_like(wide_key), torch.empty_like(wide_value)
+    # The GPU's kernel does not write the gradient of keys after the last row.
+    of_query, of_key, of_value = (torch.full_like(part, torch.nan) for part in (query, wide_key, wide_value))
     for queries, keys, scores in _rows(query, key, starts, is_causal, **options):
         weights = (scores - logsumexp[:, queries, None]).exp()
         of_weights = torch.einsum("qhd,khd->hqk", upstream[queries], wide_value[keys])

@@ -4,6 +4,9 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
+
+import torch
 
 from benchmarks.speed.trials import ALPHA, LR, RANK, Tick, Trial
 from regraft.config import Config
@@ -15,12 +18,15 @@ from regraft.models.metadata import ModelMetadata, PromptFormat, Vocabulary
 from regraft.training.checkpoints import Step
 from regraft.training.engine_setup import make_setup
 from regraft.training.launch import RENDEZVOUS, TrainJob, local_rank
-from regraft.training.schedule import make_plan
+from regraft.training.schedule import BatchOrder, make_plan
 from regraft.training.worker import train_worker
 
 
 def train(trial: Trial, on_step: Callable[[Tick], None]) -> None:
-    take_steps(_job(_config(trial), trial.folder, Path(tempfile.mkdtemp(dir=trial.folder))), trial, on_step)
+    job, own = _job(_config(trial), trial.folder, Path(tempfile.mkdtemp(dir=trial.folder))), BatchOrder.positions
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as in a run's own processes
+    with mock.patch.object(BatchOrder, "positions", lambda order, step: own(order, trial.batch_of(step))):
+        take_steps(job, trial, on_step)
 
 
 def take_steps(job: TrainJob, trial: Trial, on_step: Callable[[Tick], None]) -> None:

@@ -4,6 +4,7 @@ Libraries are imported late, because Unsloth must come before the others.
 """
 
 import importlib
+import os
 import random
 import resource
 from collections.abc import Callable
@@ -67,8 +68,11 @@ def train(job: Trial, on_step: Callable[[Tick], None]) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
     batches = _batches(job, is_grouped=not peer.settings["padding_free"])
     rows = datasets.Dataset.from_list([asdict(row) for batch in batches for row in batch])
+    rows._unsloth_truncated_to = _longest(job)  # Without this promise, Unsloth pads rows that come tokenised.
     settings = trl.SFTConfig(**_common_settings(job), **peer.settings)
     trainer = trl.SFTTrainer(model, args=settings, train_dataset=rows, processing_class=tokenizer)
+    if getattr(trainer.data_collator, "padding_free", False) != peer.settings["padding_free"]:
+        raise RuntimeError("the trainer changed its padding mode")
     trainer.add_callback(reporter(on_step, [sum(map(len, batch)) for batch in batches], job.on_gpu))
     trainer.train()
 
@@ -76,17 +80,22 @@ def train(job: Trial, on_step: Callable[[Tick], None]) -> None:
 def _batches(job: Trial, is_grouped: bool) -> list[list[Example]]:
     """Those of regraft, or grouped by a full sort: on so few rows the trainer's own sampler would pad too much."""
     store = TokenStore(job.folder)
-    order = BatchOrder(store, 0, job.batch_size)
-    batches = [[store[position] for position in order.positions(step)] for step in range(1, job.steps + 1)]
+    order, steps = BatchOrder(store, 0, job.batch_size), map(job.batch_of, range(1, job.steps + 1))
+    batches = [[store[position] for position in order.positions(step)] for step in steps]
     if not is_grouped or _are_long(job):
         return batches
     timed = sorted((row for batch in batches[job.warm_up :] for row in batch), key=len)
     grouped = [timed[start : start + job.batch_size] for start in range(0, len(timed), job.batch_size)]
-    return batches[: job.warm_up] + random.Random(0).sample(grouped, len(grouped))
+    shuffled = random.Random(0).sample(grouped, len(grouped))
+    return (shuffled if job.repeats else batches[: job.warm_up]) + shuffled
 
 
 def _are_long(job: Trial) -> bool:
-    return bool(TokenStore(job.folder).index["length"].max() > 4096)
+    return _longest(job) > 4096
+
+
+def _longest(job: Trial) -> int:
+    return int(TokenStore(job.folder).index["length"].max())
 
 
 def _common_settings(job: Trial) -> dict[str, Any]:
@@ -129,9 +138,10 @@ def _load_with_peft(job: Trial) -> tuple[Any, Any]:
 
 
 def _load_with_unsloth(job: Trial) -> tuple[Any, Any]:
+    os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_COMPILE_LOCATION=str(job.folder / "unsloth_compiled"))
     fast = importlib.import_module("unsloth").FastLanguageModel
     unchecked = {"use_gradient_checkpointing": False}
-    model, tokenizer = fast.from_pretrained(str(job.folder / "base"), 16_384, load_in_4bit=False, **unchecked)
+    model, tokenizer = fast.from_pretrained(str(job.folder / "base"), _longest(job), load_in_4bit=False, **unchecked)
     return fast.get_peft_model(model, r=RANK, lora_alpha=ALPHA, target_modules=_TARGETS, **unchecked), tokenizer
 
 

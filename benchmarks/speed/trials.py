@@ -27,6 +27,14 @@ class Trial(Record):
     bf16: bool = False
     """On a CPU. A GPU always has it."""
 
+    @property
+    def repeats(self) -> bool:
+        """Whether the timed steps take the warm-up's batches again, so that each trainer has met their shapes."""
+        return self.steps == 2 * self.warm_up
+
+    def batch_of(self, step: int) -> int:
+        return step - self.warm_up if self.repeats and step > self.warm_up else step
+
 
 class Tick(Record):
     """The end of an optimizer step."""

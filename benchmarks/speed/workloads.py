@@ -14,6 +14,7 @@ import transformers
 
 from regraft.data.store import StoreWriter
 from regraft.data.tokenize import EMPTY, Example
+from regraft.models.loading import best_device
 
 Encode = Callable[[str], list[int]]
 
@@ -93,7 +94,9 @@ class Workload:
         sizes = dict(zip(_SIZES, SHAPES[self.shape], strict=True))
         config = transformers.LlamaConfig(**sizes, max_position_embeddings=LONGEST)
         torch.manual_seed(0)
-        transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder / "base")
+        with best_device():  # A CPU takes minutes to draw 8 billion numbers.
+            transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder / "base")
+        torch.cuda.empty_cache()
         tokenizer.save_pretrained(folder / "base")
         rows = self.rows(data, lambda text: tokenizer.encode(text, add_special_tokens=False))
         with StoreWriter(folder) as store:
@@ -108,9 +111,9 @@ WORKLOADS = {
         "long": Workload("135M, 2 layers", long_chats, batch_size=1, steps=5, warm_up=1),
     },
     "cuda": {
-        "gsm8k": Workload("1B", gsm8k, batch_size=32, steps=60, warm_up=10),
-        "gsm8k-8b": Workload("8B", gsm8k, batch_size=32, steps=25, warm_up=5),
-        "shared": Workload("1B", shared_prompt, batch_size=128, steps=60, warm_up=10),
-        "long": Workload("1B", long_chats, batch_size=4, steps=12, warm_up=2),
+        "gsm8k": Workload("1B", gsm8k, batch_size=32, steps=60, warm_up=30),
+        "gsm8k-8b": Workload("8B", gsm8k, batch_size=32, steps=30, warm_up=15),
+        "shared": Workload("1B", shared_prompt, batch_size=128, steps=60, warm_up=30),
+        "long": Workload("1B", long_chats, batch_size=4, steps=8, warm_up=4),
     },
 }

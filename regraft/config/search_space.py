@@ -23,7 +23,7 @@ Choices = dict[str, Any]
 DEEPSPEED = "train.deepspeed"
 ENGINE_KEYS = ("train.zero", "train.micro_batch_tokens", "train.activation_checkpointing", "train.compile")
 _ENGINE_SECTIONS = (f"{DEEPSPEED}.zero_optimization", f"{DEEPSPEED}.aio")
-_OF_SPEED = (*ENGINE_KEYS, "train.fast_path", *_ENGINE_SECTIONS)
+_OF_SPEED = (*ENGINE_KEYS, "train.fast_path", "train.cuda_graphs", *_ENGINE_SECTIONS)
 _LOSSY = ("zero_quantized", "zeropp_loco", "zenflow")
 _OF_ROWS = (
     *(

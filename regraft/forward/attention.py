@@ -19,7 +19,8 @@ from regraft.forward.packing import PrefixTree
 from regraft.forward.scores import Scoring, attend_densely
 
 _WIDEST_HEAD, _WIDTH_STEP = 256, 8
-_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+# torch 2.11 groups heads without being asked.
+_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 _TILE = 32
 _LANES = 16  # of a vector register: the kernel is slow on a remainder
 # A tile holds a copy of all the keys that it sees, which costs the square of a row's length.
@@ -47,12 +48,8 @@ def attend(
     """`starts` are those of each row's queries and keys. `window` is how far a query sees back and ahead, or -1."""
     value_width = value.shape[-1]
     options: dict[str, Any] = {"scale": query.shape[-1] ** -0.5 if scale is None else scale, "window_size": window}
-    if _GROUPS_HEADS:
-        options["enable_gqa"] = True
-    else:
-        key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
     query, key, value = _equally_wide(query, key, value)
-    output: Any = varlen.varlen_attn(query, key, value, *starts, longest, longest, **options)
+    output: Any = varlen.varlen_attn(query, key, value, *starts, longest, longest, **options, **_GROUPED_HEADS)
     return output if output.shape[-1] == value_width else output[..., :value_width]  # type: ignore[no-any-return]
 
 
@@ -130,24 +127,27 @@ class Tiles(AttentionLayout):
 class Varlen(AttentionLayout):
     """For the flash kernel: each branch's own queries against its whole row's keys, with the ends aligned."""
 
-    branches: "Branches"
-    """Its keys are gathered even when nothing is shared, so that the compiled graph that was checked serves every pack.
-    It also takes the layers that the kernel does not."""
+    keys: Tensor
+    """They are gathered even when nothing is shared, so that the compiled graph that was checked serves every pack."""
     query_starts: Tensor
     key_starts: Tensor
     longest: int
+    counts: tuple[list[int], list[int]] | None = None
+    """Each branch's queries and keys, for the layers that the kernel does not take. A CUDA graph cannot read them."""
 
     @classmethod
     def of(cls, tree: PrefixTree) -> Self:
         branches = Branches.of(tree)
         counts = branches.query_counts, branches.key_counts
         starts = (torch.tensor(np.cumsum([0, *own]), dtype=torch.int32) for own in counts)
-        return cls(branches, next(starts), next(starts), max(branches.key_counts))
+        return cls(branches.keys, next(starts), next(starts), max(branches.key_counts), counts)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if scoring.changes_scores or (scoring.chunk and scoring.chunk < self.longest) or not takes_heads(query, value):
-            return self.branches.attend(query, key, value, scoring)  # type: ignore[no-any-return]
-        key, value = _Gather.of(key, self.branches.keys), _Gather.of(value, self.branches.keys)
+            if self.counts is None:
+                raise UnpackableError("has layers that the flash kernel does not take")
+            return Branches(self.keys, *self.counts).attend(query, key, value, scoring)  # type: ignore[no-any-return]
+        key, value = _Gather.of(key, self.keys), _Gather.of(value, self.keys)
         starts, back = (self.query_starts, self.key_starts), scoring.window - 1 if scoring.window else -1
         return attend(query, key, value, starts, self.longest, scoring.scale, window=(back, 0))
 
@@ -186,7 +186,10 @@ def _attend_to_row(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) 
 
 
 class _Gather(torch.autograd.Function):
-    """Sums a shared key's gradients in fp32: in bf16, the sum over a hundred rows is off by a percent."""
+    """Sums a shared key's gradients in fp32: in bf16, the sum over a hundred rows is off by a percent.
+
+    An index just past the last token marks a key that no row has. The kernel leaves its gradient unwritten.
+    """
 
     @classmethod
     def of(cls, source: Tensor, index: Tensor) -> Tensor:
@@ -196,12 +199,12 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, source: Tensor, index: Tensor) -> Tensor:
         ctx.save_for_backward(index)
         ctx.tokens = source.shape[0]
-        return source.index_select(0, index)
+        return source.index_select(0, index.clamp(max=ctx.tokens - 1))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        summed = gradient.new_zeros((ctx.tokens, *gradient.shape[1:]), dtype=torch.float32)
-        return summed.index_add_(0, ctx.saved_tensors[0], gradient.float()).to(gradient.dtype), None
+        summed = gradient.new_zeros((ctx.tokens + 1, *gradient.shape[1:]), dtype=torch.float32)
+        return summed.index_add_(0, ctx.saved_tensors[0], gradient.float())[:-1].to(gradient.dtype), None
 
 
 @dataclass(frozen=True)

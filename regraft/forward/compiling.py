@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch._dynamo.exc import FailOnRecompileLimitHit
+from torch._inductor import config as inductor_settings
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch.fx.experimental import _config as shape_settings
 
+from regraft.forward.losses import LossWithGradient
 from regraft.models.loading import Model, replace_classes, replaced_forwards, text_blocks
 from regraft.system.environment import overridden
 
@@ -47,6 +49,16 @@ def compiled_blocks(model: Model, cache: Path) -> Iterator[None]:
         replaced_forwards(text_blocks(model), lambda block: torch.compile(block.forward, dynamic=True)),
     ):
         yield
+
+
+def compiled_loss(kernel: LossWithGradient) -> LossWithGradient:
+    def for_one_vocabulary(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        torch._dynamo.mark_static(logits, 1)  # Only rows of a known width are read in whole vectors.
+        return kernel(logits, targets)
+
+    # The start-up check's few rows would have the compiler split each row's sum, and read the logits once more.
+    unsplit = inductor_settings.patch(split_reductions=False)
+    return unsplit(torch.compile(for_one_vocabulary, dynamic=True))  # type: ignore[no-any-return]
 
 
 def compiled_fallback_reason(test: Callable[[], str | None]) -> str | None:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from regraft.forward.matmul import matmul
+from regraft.forward.matmul import matmul, updated_matmul
 from regraft.models.loading import Forward, Model, replace_classes, replaced_forwards, text_blocks
 
 
@@ -51,19 +52,19 @@ class _Lora(torch.autograd.Function):
         bias: Tensor | None,
         is_transposed: bool,
     ) -> Tensor:
-        narrow = matmul(inputs, down.T).mul_(scale)
+        narrow = matmul(inputs, down.T)
         ctx.save_for_backward(inputs, narrow, down, up, weight)
         ctx.scale, ctx.is_transposed = scale, is_transposed
-        output = matmul(inputs, weight if is_transposed else weight.T, bias)
-        return output.addmm_(narrow, up.T.contiguous())  # The copy costs less than a thin transposed product.
+        return updated_matmul(inputs, weight if is_transposed else weight.T, narrow, up.T, scale, bias)
 
     @staticmethod
     def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
         inputs, narrow, down, up, weight = ctx.saved_tensors
-        of_narrow, of_inputs = matmul(of_output, up).mul_(ctx.scale), None
+        of_narrow, of_inputs = matmul(of_output, up), None
         if ctx.needs_input_grad[0]:
-            of_inputs = matmul(of_output, weight.T if ctx.is_transposed else weight).addmm_(of_narrow, down)
-        return of_inputs, matmul(of_narrow.T, inputs), matmul(narrow.T, of_output).T, None, None, None, None
+            of_inputs = updated_matmul(of_output, weight.T if ctx.is_transposed else weight, of_narrow, down, ctx.scale)
+        of_down, of_up = matmul(of_narrow.T, inputs), matmul(narrow.T, of_output).T
+        return of_inputs, of_down.mul_(ctx.scale), of_up.mul_(ctx.scale), None, None, None, None
 
 
 def fused_norms(model: Model) -> AbstractContextManager[None]:
@@ -75,10 +76,12 @@ def _can_fuse_norm(layer: Any) -> bool:
     if not type(layer).__name__.endswith("RMSNorm") or not hasattr(layer, "variance_epsilon"):
         return False
     weight = getattr(layer, "weight", None)
-    return weight is not None and weight.is_cpu and weight.dtype != torch.float16 and not weight.requires_grad
+    return weight is not None and weight.dtype != torch.float16 and not weight.requires_grad
 
 
 def _fused(layer: Any) -> Forward:
+    if layer.weight.is_cuda:  # Only there does torch have one kernel for it.
+        return lambda inputs: functional.rms_norm(inputs, inputs.shape[-1:], layer.weight, layer.variance_epsilon)
     return lambda inputs: _Norm.apply(inputs, layer.weight, layer.variance_epsilon)  # type: ignore[no-untyped-call]
 
 

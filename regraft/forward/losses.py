@@ -35,7 +35,9 @@ def loss_with_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]
     """The summed loss and its gradient in the logits, in fewer passes over them than autograd would make."""
     log_probabilities, places = logits.log_softmax(-1, dtype=torch.float32), targets[:, None]
     wanted = log_probabilities.gather(1, places)
-    return -wanted.sum(), log_probabilities.exp_().scatter_(1, places, wanted.expm1()).to(logits.dtype)
+    # Rounded before the scatter, so that the compiler never stores the probabilities in fp32.
+    probabilities = log_probabilities.exp_().to(logits.dtype)
+    return -wanted.sum(), probabilities.scatter_(1, places, wanted.expm1().to(logits.dtype))
 
 
 def chunked_loss(head: nn.Module, hidden: Tensor, targets: Tensor, kernel: LossWithGradient) -> Tensor:

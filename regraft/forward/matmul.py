@@ -39,6 +39,28 @@ _opaque = torch.library.custom_op("regraft::matmul", _by_onednn, mutates_args=()
 _opaque.register_fake(lambda left, right, _: left.new_empty((left.shape[0], right.shape[1])))
 
 
+def updated_matmul(
+    left: Tensor, right: Tensor, narrow: Tensor, wide: Tensor, scale: float, bias: Tensor | None = None
+) -> Tensor:
+    """`left @ right + scale * narrow @ wide + bias`, without a gradient. The second product has a low rank."""
+    product = _opaque_update if torch.compiler.is_compiling() else _updated
+    return product(left, right, narrow, wide, scale, bias)
+
+
+def _updated(left: Tensor, right: Tensor, narrow: Tensor, wide: Tensor, scale: float, bias: Tensor | None) -> Tensor:
+    if left.is_cpu:  # The copy costs less than a thin transposed product.
+        return matmul(left, right, bias).addmm_(narrow, wide.contiguous(), alpha=scale)
+    # A GPU's large product waits for arithmetic and not for memory, so it reads the update at little cost.
+    if bias is None:
+        return (narrow @ wide).addmm_(left, right, beta=scale)
+    return torch.addmm(bias, narrow, wide, alpha=scale).addmm_(left, right)
+
+
+# The compiler would copy the first product and add to the copy, and torch 2.11's would lose the gradient.
+_opaque_update = torch.library.custom_op("regraft::updated_matmul", _updated, mutates_args=())
+_opaque_update.register_fake(lambda left, right, *_: left.new_empty((left.shape[0], right.shape[1])))
+
+
 def use_fast_matmul(model: nn.Module) -> ExitStack:
     """Has the model's frozen linear layers use `matmul`, until the result is closed."""
     return replace_classes(filter(_suits_fast_matmul, model.modules()), _FAST_CLASSES.__getitem__)

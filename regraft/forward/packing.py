@@ -28,6 +28,13 @@ class PrefixTree:
     def __len__(self) -> int:
         return len(self.input_ids)
 
+    def padded(self, multiple: int) -> "PrefixTree":
+        """With one more branch, which is no row's, where the length is not yet such a multiple."""
+        if not (missing := -len(self) % multiple):
+            return self
+        input_ids, positions = (np.pad(own, (0, missing)) for own in (self.input_ids, self.positions))
+        return PrefixTree(input_ids, positions, self.paths, [*self.branches, (len(self) + np.arange(missing), missing)])
+
 
 def build_prefix_tree(rows: Sequence[Row], share: bool = True) -> PrefixTree:
     paths: dict[int, Ids] = {}

@@ -36,14 +36,14 @@ class Pack(OnDevice):
         tensors = torch.from_numpy(tree.input_ids)[None], torch.from_numpy(positions)[None]
         if bidirectional:
             return cls(*tensors, Bidirectional.of(tree, model.device, model.dtype))
-        return cls(*tensors, lay_out(tree, model.device, model.dtype, suits_kernel=not _changes_scores(model)))
+        return cls(*tensors, lay_out(tree, model.device, model.dtype, suits_kernel=not changes_scores(model)))
 
     @property
     def inputs(self) -> dict[str, Any]:
         return {"input_ids": self.input_ids, "position_ids": self.positions, "pack": self, "use_cache": False}
 
 
-def _changes_scores(model: Model) -> bool:
+def changes_scores(model: Model) -> bool:
     config = model.config.get_text_config()
     return bool(getattr(config, "attn_logit_softcapping", None)) or config.model_type == "gpt_oss"
 
@@ -56,14 +56,14 @@ class LabelledPack(OnDevice):
     targets: Tensor
 
     @classmethod
-    def of(cls, examples: Sequence[Example], model: Model, share: bool = True) -> "LabelledPack":
+    def of(cls, examples: Sequence[Example], model: Model, share: bool = True, multiple: int = 1) -> "LabelledPack":
         tree = build_prefix_tree(list(map(context_of, examples)), share)
         targets = np.concatenate(
             [example.labels[1 : len(path) + 1] for example, path in zip(examples, tree.paths, strict=True)]
         )
         labelled = targets != UNTRAINED
         places = torch.from_numpy(np.concatenate(tree.paths)[labelled])
-        pack = replace(Pack.of(tree, model), predicting=places.unique())
+        pack = replace(Pack.of(tree.padded(multiple), model), predicting=places.unique())
         return cls(pack, places, torch.from_numpy(targets[labelled])).to(model.device)
 
 

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from regraft.data.tokenize import UNTRAINED, Example
 from regraft.forward import losses, packing
+from regraft.forward.cuda_graphs import LENGTH_STEP, GraphedBlocks
 from regraft.forward.losses import Head, LossWithGradient, chunked_loss, loss_with_gradient
 from regraft.forward.packs import LabelledPack, context_of, hidden_states, taking_packs
 from regraft.models.loading import Model, without_peft
@@ -150,8 +151,11 @@ class LabelsOnlyPath(ABC):
         return chunked_loss(Head(self.model), self._label_states(staged), staged.targets, self.loss_kernel)
 
     def _label_states(self, staged: _Staged) -> Tensor:
-        hidden = hidden_states(self.model, staged.inputs)
+        hidden = self._hidden_states(staged.inputs)
         return hidden.index_select(0, staged.places.to(hidden.device))
+
+    def _hidden_states(self, inputs: dict[str, Any]) -> Tensor:
+        return hidden_states(self.model, inputs)
 
 
 @dataclass(frozen=True)
@@ -159,6 +163,7 @@ class FastPath(LabelsOnlyPath):
     """Packs without padding, in which shared prefixes are computed once."""
 
     shares_prefixes: bool = True
+    graphs: GraphedBlocks | None = None
 
     def in_use(self) -> AbstractContextManager[None]:
         return taking_packs(self.model)
@@ -173,8 +178,11 @@ class FastPath(LabelsOnlyPath):
         return packing.split_into_packs(list(map(context_of, examples)), budget, self.shares_prefixes, labels)
 
     def _staged(self, examples: Sequence[Example]) -> _Staged:
-        labelled = LabelledPack.of(examples, self.model, self.shares_prefixes)
+        labelled = LabelledPack.of(examples, self.model, self.shares_prefixes, LENGTH_STEP if self.graphs else 1)
         return _Staged(labelled.pack.inputs, labelled.places, labelled.targets)
+
+    def _hidden_states(self, inputs: dict[str, Any]) -> Tensor:
+        return self.graphs(inputs["pack"]) if self.graphs else hidden_states(self.model, inputs)
 
     def _own_logits(self, staged: _Staged) -> Tensor:
         # In evaluation the last layer may be on another GPU, and only a list indexes a tensor on any.

@@ -14,9 +14,9 @@ _NAME = "apply_rotary_pos_emb"
 
 
 def fused_rotary(model: Model) -> ExitStack:
-    """Until the result is closed, for the usual kind on a CPU. Each architecture's module has its own copy of it."""
+    """Until the result is closed, for the usual kind. Each architecture's module has its own copy of it."""
     undo = ExitStack()
-    for module in {sys.modules[type(block).__module__] for block in text_blocks(model) if model.device.type == "cpu"}:
+    for module in {sys.modules[type(block).__module__] for block in text_blocks(model)}:
         if _is_the_usual_kind(own := getattr(module, _NAME, None)):
             undo.callback(setattr, module, _NAME, own)
             setattr(module, _NAME, _replacement(own))

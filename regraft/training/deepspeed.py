@@ -84,8 +84,7 @@ class FlatAdapter:
     def accumulate(self, loss: torch.Tensor) -> None:
         # Experts that no token chose have no gradient; they get zeros.
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-        sums = [own.view_as(one) for own, one in zip(self._gradient.split(self._sizes), gradients, strict=True)]
-        torch._foreach_add_(sums, gradients)
+        self._gradient += torch.cat([gradient.reshape(-1) for gradient in gradients])
 
     def take_gradient(self) -> torch.Tensor:
         gradient, self._gradient = self._gradient, torch.zeros_like(self._gradient)

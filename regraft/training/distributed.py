@@ -43,11 +43,6 @@ class World:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def use_device(self) -> None:
-        """Each thread has a current GPU of its own."""
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-
     def total(self, value: torch.Tensor | float) -> float:
         """The sum over all processes."""
         return self._reduced(value, distributed.ReduceOp.SUM)

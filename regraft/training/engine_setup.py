@@ -45,6 +45,7 @@ class EngineSetup(Record):
     activation_checkpointing: bool | Auto
     compile: bool | Auto
     compile_cache: Path
+    cuda_graphs: bool
     fast_path: bool
     deepspeed: dict[str, Any]
     may_shard: bool
@@ -75,6 +76,7 @@ class EngineSettings(Record):
     padded_because: Annotated[str | None, ABSENT_IF_NONE] = None
     """Why the fast path takes no packs."""
     compiled: bool = False
+    cuda_graphs: bool = False
     micro_batch_tokens: int | None = None
     activation_checkpointing: bool = False
 
@@ -86,6 +88,7 @@ class EngineSettings(Record):
         extras = {
             "padded rows": self.padded_because,
             "compiled": self.compiled,
+            "CUDA graphs": self.cuda_graphs,
             "activation checkpointing": self.activation_checkpointing,
         }
         sizes = [f"ZeRO stage {self.zero}", f"micro-batches of {self.micro_batch_tokens:,} tokens"]

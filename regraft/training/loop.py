@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence, Sized
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -19,14 +18,13 @@ from regraft.training.whole_model import WholeModelEngine
 AnyEngine = Engine | WholeModelEngine
 Term = Callable[[], torch.Tensor]
 Row_contra = TypeVar("Row_contra", contravariant=True)
-Prepared = TypeVar("Prepared")
 
 
 class StepLoss(Protocol[Row_contra]):
     def terms(self, batch: Sequence[Row_contra]) -> list[Term]:
         """This process's micro-batches. Over all processes, what they return adds up to the step's loss.
 
-        It is called ahead of the step and in another thread, so it must not run the model.
+        It is called before the previous step's update, so it must not run the model.
         """
         ...
 
@@ -41,17 +39,20 @@ def train_steps(
 ) -> Iterator[Step]:
     """Yields after each update. A step depends only on its number and the engine's state, so resuming is exact."""
 
-    def prepare(step: int) -> tuple[int, int, list[Term]]:
+    def prepare(step: int) -> tuple[int, list[Term]]:
         batch = batch_of(step)
-        return step, sum(map(len, batch)), loss.terms(batch)
+        return sum(map(len, batch)), loss.terms(batch)
 
-    started = time.perf_counter()
-    for step, tokens, terms in _one_ahead(prepare, range(steps_done + 1, plan.steps + 1), world):
+    started, coming = time.perf_counter(), None
+    for step in range(steps_done + 1, plan.steps + 1):
+        tokens, terms = coming or prepare(step)
         _seed_dropout([plan.seed, step, world.rank], world.device)
         own_loss = torch.zeros((), device=world.device)
         for term in terms:
             own_loss += engine.backward(term())
-        # Up to here the host has only queued work for the device.
+        # The host has only queued that work, and has time until a GPU is done. In a thread, this would hold up the
+        # queueing, since both need the interpreter.
+        coming = prepare(step + 1) if step < plan.steps else None
         grad_norm = engine.step(plan.lr_at(step))
         yield Step(
             step=step,
@@ -71,16 +72,6 @@ def _seed_dropout(entropy: list[int], device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
-
-
-def _one_ahead(prepare: Callable[[int], Prepared], steps: range, world: World) -> Iterator[Prepared]:
-    """Each step's input is packed and sent to the device while the step before it runs."""
-    with ThreadPoolExecutor(1, initializer=world.use_device) as thread:
-        coming = thread.submit(prepare, steps.start)
-        for step in steps:
-            ready = coming.result()
-            coming = thread.submit(prepare, step + 1)
-            yield ready
 
 
 def _finite(value: float, name: str, step: int) -> float:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from regraft.forward import cuda_graphs
 from regraft.forward.compiling import compiled_blocks, compiled_fallback_reason, is_worth_compiling
 from regraft.forward.fused_layers import fused_lora, fused_norms, fuses_every_matrix
 from regraft.forward.matmul import use_fast_matmul
@@ -33,6 +34,7 @@ from regraft.training.trainable_model import TrainableModel
 log = logging.getLogger(__name__)
 
 AnyPath = ForwardPath[Any]
+_MOST_TRAINED_IN_GRAPHS = 2**28
 
 
 class Reference:
@@ -125,9 +127,25 @@ class TrainingTask(ExitStack, ABC):
         if self._wants_compiling(fast):
             compiled = self._with_compiled_loss(fast)
             if (problem := self._try(compiled, reference, compiling=True)) is None:
-                return self._use_path(compiled, compiled=True)
+                return self._use_packed(compiled, reference, compiled=True)
             log.warning("Training goes on without compiling. With it, %s.", problem)
-        return self._try(fast, reference, compiling=False) or self._use_path(fast)
+        return self._try(fast, reference, compiling=False) or self._use_packed(fast, reference, compiled=False)
+
+    def _use_packed(self, path: AnyPath, reference: Reference, compiled: bool) -> tuple[Any, EngineSettings]:
+        graphed = self._with_cuda_graphs(path, self._sizes(path)[0]) if self._wants_cuda_graphs(path) else None
+        if graphed is not None:
+            if (problem := self._agreed(partial(reference.fallback_reason_for, graphed))) is None:
+                return self._use_path(graphed, compiled, graphed=True)
+            log.warning("Training goes on without CUDA graphs. With them, %s.", problem)
+        return self._use_path(path, compiled)
+
+    def _wants_cuda_graphs(self, path: AnyPath) -> bool:
+        """Their memory is never free for the optimizer, which needs much of it if much of the model is trained."""
+        trainable = self._trainable
+        is_small = trainable.adapter.size <= _MOST_TRAINED_IN_GRAPHS
+        is_fixed = not (trainable.in_lockstep or self._has_dropout or self._sizes(path)[1])
+        is_possible = cuda_graphs.are_possible(self._world.device, trainable.model.dtype)
+        return trainable.setup.cuda_graphs and is_small and is_fixed and is_possible
 
     def _choose_padded(self, reference: Reference, because: str) -> tuple[Any, EngineSettings] | str:
         padded = self._padded_path()
@@ -156,6 +174,9 @@ class TrainingTask(ExitStack, ABC):
 
     def _with_compiled_loss(self, path: Any) -> Any:
         return path
+
+    def _with_cuda_graphs(self, path: Any, most_tokens: int) -> Any:
+        """None where the path cannot have them."""
 
     def _as_loss(self, output: Tensor) -> Tensor:
         """Makes a number of what a path gives, by which the paths are compared."""
@@ -231,7 +252,12 @@ class TrainingTask(ExitStack, ABC):
         return replaced_forwards(blocks, lambda block: partial(checkpoint, block.forward, use_reentrant=False))
 
     def _use_path(
-        self, path: AnyPath, compiled: bool = False, plain_because: str | None = None, padded_because: str | None = None
+        self,
+        path: AnyPath,
+        compiled: bool = False,
+        graphed: bool = False,
+        plain_because: str | None = None,
+        padded_because: str | None = None,
     ) -> tuple[AnyPath, EngineSettings]:
         self.enter_context(path.in_use())
         tokens, checkpointing = self._sizes(path)
@@ -241,6 +267,7 @@ class TrainingTask(ExitStack, ABC):
             plain_because=plain_because,
             padded_because=padded_because,
             compiled=compiled,
+            cuda_graphs=graphed,
             micro_batch_tokens=tokens,
             activation_checkpointing=checkpointing,
         )

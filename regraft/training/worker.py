@@ -211,16 +211,17 @@ def survey_worker(job: TrainJob) -> Iterator[MemorySurvey]:
 def time_worker(job: TimingJob) -> Iterator[Timing]:
     """Real steps with real updates, of which nothing is saved."""
     offer_to_the_oom_killer()
-    order = [*job.warm_up, *job.timed]
     with started_worker(job.training) as worker:
         path, engine_settings = worker.task.choose_path()
         keep_freed_memory()
         enable_lora_dropout(worker.trainable.model)
+        # A run captures the graph of each length only once, so that time is left out.
+        order = [*job.warm_up, *job.timed * (2 if engine_settings.cuda_graphs else 1)]
         plan, loss = job.training.plan.model_copy(update={"steps": len(order)}), worker.task.loss(path, engine_settings)
         steps = train_steps(
             worker.engine, loss, lambda step: worker.task.batch(order[(step - 1) % len(order)]), plan, worker.world, 0
         )
-        timed = list(steps)[len(job.warm_up) :]
+        timed = list(steps)[-len(job.timed) :]
         timing = Timing(
             engine_settings=engine_settings,
             tokens_per_second=sum(step.tokens for step in timed) / sum(step.seconds for step in timed),

@@ -243,6 +243,8 @@ class TrainConfig(Section):
     compile: bool | Auto = "auto"
     """Compile the transformer blocks. `auto` does so on a GPU if the run takes over 2e16 FLOPs in each process, but
     never under ZeRO stage 3."""
+    cuda_graphs: bool = True
+    """Replay a language model's passes as [CUDA graphs](scaling.md#cuda-graphs) where that is possible."""
     fast_path: bool = True
     """Pack rows without padding and compute shared prefixes once, if the model passes the
     [start-up check](architecture.md#the-start-up-check)."""

@@ -67,7 +67,7 @@ class Supervised(Objective):
     def loss(self, path: ModelPath, examples: Sequence[Example], batch: Sequence[Example]) -> Callable[[], Tensor]:
         """One micro-batch's part of the step's loss, which is the mean over all label tokens of `batch`.
 
-        It is called ahead of the step, in another thread. Only the function that it returns may run the model.
+        It is called ahead of the step. Only the function that it returns may run the model.
         """
         summed, weight = path.stage(examples), 1 / sum(example.label_count for example in batch)
         return lambda: summed() * weight

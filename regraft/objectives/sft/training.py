@@ -1,16 +1,19 @@
 """What a process does for a language model: its paths through the model, its batches and its loss."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from regraft.data.store import TokenStore
 from regraft.data.tokenize import EMPTY, Example
+from regraft.forward.compiling import compiled_loss
+from regraft.forward.cuda_graphs import GraphedBlocks
 from regraft.forward.packing import build_prefix_tree
+from regraft.forward.packs import changes_scores
 from regraft.forward.paths import FastPath, ForwardPath, LabelsOnlyPath, ModelPath, PaddedPath, PlainPath
 from regraft.forward.startup_check import changes_logits, packing_fallback_reason, rows_to_compare
 from regraft.training.distributed import World
@@ -77,7 +80,12 @@ class LanguageModelTask(TrainingTask):
         return isinstance(path, LabelsOnlyPath) and path.in_chunks
 
     def _with_compiled_loss(self, path: FastPath) -> FastPath:
-        return replace(path, loss_kernel=torch.compile(path.loss_kernel, dynamic=True))
+        return replace(path, loss_kernel=compiled_loss(path.loss_kernel))
+
+    def _with_cuda_graphs(self, path: FastPath, most_tokens: int) -> FastPath | None:
+        if not path.in_chunks or changes_scores(path.model):
+            return None
+        return replace(path, graphs=self.enter_context(closing(GraphedBlocks(path.model, most_tokens))))
 
     def _row(self, input_ids: list[int]) -> Example:
         return EMPTY.followed_by(input_ids[:-1], input_ids[-1:])
