@@ -50,8 +50,13 @@ PEERS = {
 
 
 def is_worth_running(job: Trial) -> bool:
-    """Long rows go one at a time, so a trainer's padding-free mode would only repeat its other one."""
-    return not (_peer_of(job).settings["padding_free"] and _are_long(job))
+    """Long rows go one at a time, so a trainer's padding-free mode would only repeat its other one.
+
+    On a GPU without flash-attn, TRL's would score every pair of tokens in the batch.
+    """
+    peer = _peer_of(job)
+    lacks_kernel = "liger_kernel" in peer.needs and not find_spec("flash_attn")
+    return not (peer.settings["padding_free"] and (_are_long(job) or lacks_kernel))
 
 
 def _peer_of(job: Trial) -> Peer:

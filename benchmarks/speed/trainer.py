@@ -1,7 +1,9 @@
 """A trial's process. It prints a line after each step, and reads one before the next."""
 
+import gc
 import os
 import sys
+from itertools import count
 
 from benchmarks.speed.trials import OURS, Tick, Trial
 
@@ -9,8 +11,11 @@ from benchmarks.speed.trials import OURS, Tick, Trial
 def main(trial: Trial) -> None:
     ticks = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    steps = count(1)
 
     def on_step(tick: Tick) -> None:
+        if next(steps) == trial.warm_up:
+            gc.collect()  # What compiling leaves would otherwise stop one of the timed steps for half a second.
         print(tick.model_dump_json(), file=ticks, flush=True)
         input()
 

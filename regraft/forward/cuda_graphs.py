@@ -86,12 +86,14 @@ class Capacity(NamedTuple):
         return all(own >= needed for own, needed in zip(self, other, strict=True))
 
     def grown_for(self, needed: Self, most_tokens: int) -> "Capacity":
-        tokens, keys, rows, longest = (
+        """The longest row gets no headroom, since the start-up check has it."""
+        tokens, keys, rows, _ = (
             own if own >= size else math.ceil(size * _HEADROOM) for own, size in zip(self, needed, strict=True)
         )
         tokens = max(self.tokens, needed.tokens, _padded(min(tokens, most_tokens)))
-        # A blank pack of that many tokens must fit too.
-        return Capacity(tokens, _padded(keys + 1), max(rows, math.ceil(tokens / longest)), _padded(longest))
+        longest = _padded(max(self.longest, needed.longest))
+        rows = max(rows, math.ceil(tokens / longest))  # for the blank pack
+        return Capacity(tokens, _padded(keys + 1), rows, longest)
 
     def blank_pack(self, tokens: int, device: torch.device) -> Pack:
         ids, positions = (torch.zeros((1, tokens), dtype=torch.int64, device=device) for _ in range(2))

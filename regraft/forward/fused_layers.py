@@ -1,6 +1,8 @@
 """LoRA layers and RMS normalisation that pass over memory less often than PEFT's and autograd's do."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,9 +14,24 @@ from transformers.pytorch_utils import Conv1D
 from regraft.forward.matmul import matmul, updated_matmul
 from regraft.models.loading import Forward, Model, replace_classes, replaced_forwards, text_blocks
 
+_SHARE_AN_INPUT = [
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("gate_proj", "up_proj"),
+]
+
 
 def fused_lora(model: Model) -> ExitStack:
-    return replace_classes(filter(_can_fuse, model.modules()), lambda own: _FusedLinear)
+    layers = list(filter(_can_fuse, model.modules()))
+    groups = {layer: [layer] for layer in layers}
+    for parent, names in product(model.modules(), _SHARE_AN_INPUT):
+        group = [layer for name, layer in parent.named_children() if name in names and layer in groups]
+        groups |= dict.fromkeys(group, group)
+    for group in {group[0]: group for group in groups.values()}.values():
+        siblings = _Siblings(group)
+        for place, layer in enumerate(group):
+            vars(layer).update(siblings=siblings, place=place)
+    return replace_classes(layers, lambda own: _FusedLinear)
 
 
 def fuses_every_matrix(model: Model) -> bool:
@@ -32,39 +49,67 @@ def _can_fuse(layer: Any) -> bool:
 
 class _FusedLinear(lora.Linear):
     def forward(self: Any, x: Tensor, *_: Any, **__: Any) -> Tensor:
-        base, down, up = self.base_layer, self.lora_A["default"].weight, self.lora_B["default"].weight
-        flat, frozen = x.reshape(-1, x.shape[-1]), (base.weight, base.bias, isinstance(base, Conv1D))
-        output: Tensor = _Lora.apply(flat, down, up, self.scaling["default"], *frozen)  # type: ignore[no-untyped-call]
+        output: Tensor = self.siblings.output_of(self.place, x)
         return output.view(*x.shape[:-1], output.shape[-1])
 
 
+class _Siblings:
+    """Layers that read one input. The first to be called computes all their outputs, with one product for the As."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._layers = list(layers)
+        self._inputs: Tensor | None = None
+        self._outputs: dict[int, Tensor] = {}
+
+    def output_of(self, place: int, inputs: Tensor) -> Tensor:
+        if place not in self._outputs or inputs is not self._inputs:
+            self._inputs, self._outputs = inputs, dict(enumerate(self._compute(inputs.reshape(-1, inputs.shape[-1]))))
+        if len(self._outputs) == 1:
+            self._inputs = None
+        return self._outputs.pop(place)
+
+    def _compute(self, inputs: Tensor) -> Any:
+        bases = [layer.base_layer for layer in self._layers]
+        down = torch.cat([layer.lora_A["default"].weight * layer.scaling["default"] for layer in self._layers])
+        ups = [layer.lora_B["default"].weight for layer in self._layers]
+        frozen = [base.weight for base in bases] + [base.bias for base in bases]
+        return _Lora.apply(inputs, isinstance(bases[0], Conv1D), down, *ups, *frozen)  # type: ignore[no-untyped-call]
+
+
 class _Lora(torch.autograd.Function):
-    """It saves the base's parameter and no view of it, so that ZeRO-3 can release the weights between the passes."""
+    """It saves the base's parameters and no views of them, so that ZeRO-3 can release them between the passes."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        inputs: Tensor,
-        down: Tensor,
-        up: Tensor,
-        scale: float,
-        weight: Tensor,
-        bias: Tensor | None,
-        is_transposed: bool,
-    ) -> Tensor:
-        narrow = matmul(inputs, down.T)
-        ctx.save_for_backward(inputs, narrow, down, up, weight)
-        ctx.scale, ctx.is_transposed = scale, is_transposed
-        return updated_matmul(inputs, weight if is_transposed else weight.T, narrow, up.T, scale, bias)
+    def forward(ctx: Any, inputs: Tensor, is_transposed: bool, down: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        """`down` is the scaled As, stacked. The others are the Bs, then the weights, then the biases."""
+        count, narrow = len(others) // 3, matmul(inputs, down.T)
+        ups, weights, biases = others[:count], others[count:-count], others[-count:]
+        ctx.save_for_backward(inputs, narrow, down, *ups, *weights)
+        ctx.is_transposed = is_transposed
+        return tuple(
+            updated_matmul([inputs], [weight if is_transposed else weight.T], own, up.T, bias)
+            for own, up, weight, bias in zip(_by_layer(narrow, ups), ups, weights, biases, strict=True)
+        )
 
     @staticmethod
-    def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, narrow, down, up, weight = ctx.saved_tensors
-        of_narrow, of_inputs = matmul(of_output, up), None
+    def backward(ctx: Any, *of_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, narrow, down, *others = ctx.saved_tensors
+        ups, weights = others[: len(of_outputs)], others[len(of_outputs) :]
+        of_narrow, of_inputs = torch.cat([matmul(*pair) for pair in zip(of_outputs, ups, strict=True)], dim=1), None
         if ctx.needs_input_grad[0]:
-            of_inputs = updated_matmul(of_output, weight.T if ctx.is_transposed else weight, of_narrow, down, ctx.scale)
-        of_down, of_up = matmul(of_narrow.T, inputs), matmul(narrow.T, of_output).T
-        return of_inputs, of_down.mul_(ctx.scale), of_up.mul_(ctx.scale), None, None, None, None
+            rights = [weight.T if ctx.is_transposed else weight for weight in weights]
+            of_inputs = updated_matmul(list(of_outputs), rights, of_narrow, down)
+        of_ups = [_of_up(*pair) for pair in zip(_by_layer(narrow, ups), of_outputs, strict=True)]
+        return of_inputs, None, matmul(of_narrow.T, inputs), *of_ups, *[None] * (2 * len(ups))
+
+
+def _by_layer(narrow: Tensor, ups: Sequence[Tensor]) -> Sequence[Tensor]:
+    return narrow.split([up.shape[1] for up in ups], dim=1)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _of_up(narrow: Tensor, of_output: Tensor) -> Tensor:
+    """A CPU is faster at the transposed product, even with the copy that then follows."""
+    return matmul(narrow.T, of_output).T if narrow.is_cpu else matmul(of_output.T, narrow)
 
 
 def fused_norms(model: Model) -> AbstractContextManager[None]:

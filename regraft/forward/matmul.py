@@ -1,6 +1,7 @@
 """Matrix products by the faster of torch's two CPU libraries. Its default, MKL, can run at half speed on AMD's."""
 
 from contextlib import ExitStack
+from functools import reduce
 from typing import Any
 
 import torch
@@ -40,25 +41,26 @@ _opaque.register_fake(lambda left, right, _: left.new_empty((left.shape[0], righ
 
 
 def updated_matmul(
-    left: Tensor, right: Tensor, narrow: Tensor, wide: Tensor, scale: float, bias: Tensor | None = None
+    lefts: list[Tensor], rights: list[Tensor], narrow: Tensor, wide: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    """`left @ right + scale * narrow @ wide + bias`, without a gradient. The second product has a low rank."""
-    product = _opaque_update if torch.compiler.is_compiling() else _updated
-    return product(left, right, narrow, wide, scale, bias)
+    """The sum of each `left @ right`, the low-rank `narrow @ wide` and the bias, without a gradient."""
+    return (_opaque_update if torch.compiler.is_compiling() else _updated)(lefts, rights, narrow, wide, bias)
 
 
-def _updated(left: Tensor, right: Tensor, narrow: Tensor, wide: Tensor, scale: float, bias: Tensor | None) -> Tensor:
-    if left.is_cpu:  # The copy costs less than a thin transposed product.
-        return matmul(left, right, bias).addmm_(narrow, wide.contiguous(), alpha=scale)
-    # A GPU's large product waits for arithmetic and not for memory, so it reads the update at little cost.
-    if bias is None:
-        return (narrow @ wide).addmm_(left, right, beta=scale)
-    return torch.addmm(bias, narrow, wide, alpha=scale).addmm_(left, right)
+def _updated(lefts: list[Tensor], rights: list[Tensor], narrow: Tensor, wide: Tensor, bias: Tensor | None) -> Tensor:
+    if narrow.is_cpu:
+        total = reduce(Tensor.add_, map(matmul, lefts[1:], rights[1:]), matmul(lefts[0], rights[0], bias))
+        return total.addmm_(narrow, wide.contiguous())  # The copy costs less than a thin transposed product.
+    # A GPU's large product waits for arithmetic and not for memory, so it reads the sum so far at little cost.
+    total = matmul(narrow, wide, bias)
+    for left, right in zip(lefts, rights, strict=True):
+        total.addmm_(left, right)
+    return total
 
 
 # The compiler would copy the first product and add to the copy, and torch 2.11's would lose the gradient.
 _opaque_update = torch.library.custom_op("regraft::updated_matmul", _updated, mutates_args=())
-_opaque_update.register_fake(lambda left, right, *_: left.new_empty((left.shape[0], right.shape[1])))
+_opaque_update.register_fake(lambda _, __, narrow, wide, ___: narrow.new_empty((narrow.shape[0], wide.shape[1])))
 
 
 def use_fast_matmul(model: nn.Module) -> ExitStack:

@@ -113,7 +113,8 @@ def initialize(module: torch.nn.Module, optimizer: torch.optim.Optimizer | None,
     # ZeRO imports Muon, whose decorators load torch's whole compiler: seconds, for an optimizer that is never used.
     with overridden(vars(compiler), {"compile": lambda: lambda function: function}), suppress(ImportError):
         import_module("deepspeed.runtime.zero.muon.muon_optimizer")
-    return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+    untimed = {"timers": {"throughput": {"enabled": False}}}  # The timer waits for the GPU, twice a step.
+    return deepspeed.initialize(model=module, optimizer=optimizer, config=untimed | config)[0]
 
 
 def set_sharded(parameter: Any, whole: torch.Tensor, world: World, moment: str | None = None) -> None:

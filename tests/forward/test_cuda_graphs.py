@@ -14,8 +14,8 @@ from regraft.forward.cuda_graphs import GraphedBlocks
 from regraft.forward.paths import FastPath
 from regraft.training.checkpoints import read_history
 
+from models.test_families import two_prompts
 from reference import mean_loss, plain_training, state_of
-from test_architectures import rows_with_two_prompts
 from tiny import save_base
 
 # The rows of each pack: how many, the tokens that they share, and the most that each adds.
@@ -84,7 +84,8 @@ def test_a_length_is_captured_once_after_the_longest_that_is_expected(base, capt
     path = FastPath(model, in_chunks=True, graphs=GraphedBlocks(model, most_tokens=768))
     with path.in_use():
         for length in (500, 385, 130, 512, 256, 630, 641):
-            path.stage([EMPTY.followed_by([3] * length, [4])])()
+            starts = range(0, length, 128)
+            path.stage([EMPTY.followed_by([3 + at // 128] * min(128, length - at), [4]) for at in starts])()
     assert captured == [640, 512, 256, 768]
 
 
@@ -99,7 +100,7 @@ def test_a_pass_whose_activations_were_overwritten_is_refused(base, captured):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_run_with_them_follows_a_plain_loop(plan, train, captured, fresh_compiler, tracing_compiler, compiled):
-    run = train(plan(rows_with_two_prompts(), train__precision="bf16", train__compile=compiled))
+    run = train(plan(two_prompts(), train__precision="bf16", train__compile=compiled))
     assert (state_of(run).cuda_graphs, state_of(run).compiled) == (True, compiled)
     losses = [step.loss for step in read_history(run.folder.history)]
     assert losses == pytest.approx(plain_training(run)[1], rel=0.01)

@@ -96,9 +96,7 @@ def test_attention_and_its_gradients_are_those_of_each_row_alone(layout, share, 
 
 @pytest.mark.parametrize("window", [None, 1, 45])
 @pytest.mark.parametrize("share", [True, False])
-@pytest.mark.parametrize("groups_heads", [True, False], ids=["torch groups heads", "an older torch"])
-def test_so_are_those_of_the_flash_kernel(flash_kernel, monkeypatch, groups_heads, share, window):
-    monkeypatch.setattr(attention, "_GROUPS_HEADS", groups_heads)
+def test_so_are_those_of_the_flash_kernel(flash_kernel, share, window):
     tree = build_prefix_tree(rows_with_prefixes(), share)
     assert_each_row_attends_alone(Varlen.of(tree), tree, window=window, dtype=torch.float16, scale=0.3)
     assert len(flash_kernel) == 1
