@@ -233,7 +233,8 @@ def one_rank_world(tmp_path_factory):
     from torch import distributed
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    distributed.init_process_group("gloo", f"file://{tmp_path_factory.mktemp('world') / 'store'}", rank=0, world_size=1)
+    store = f"file://{tmp_path_factory.mktemp('world') / 'store'}"
+    distributed.init_process_group("nccl" if ON_GPU else "gloo", store, rank=0, world_size=1)
 
 
 @pytest.fixture

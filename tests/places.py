@@ -9,4 +9,5 @@ ROOT = TESTS.parent
 
 def importing(test_file):
     """The environment in which a child can import that test module, and the tests' helpers."""
-    return {"PYTHONPATH": os.pathsep.join([str(Path(test_file).parent), str(TESTS)])}
+    folders = [str(Path(test_file).parent), str(TESTS), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}

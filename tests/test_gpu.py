@@ -30,7 +30,7 @@ from places import importing
 from reference import assert_matches_plain_training, dequantized, forget_after, plain_training, state_of, textbook_loop
 from tiny import EXPERTS, save_base
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_rank_world")]
 
 GPU = torch.device("cuda")
 

@@ -5,15 +5,16 @@ A graph has fixed shapes and addresses. So a pack is padded to one of a few leng
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from regraft.forward.attention import UnpackableError, Varlen, has_kernel
 from regraft.forward.packs import Pack, hidden_states
 from regraft.models.loading import Model
+from regraft.system.environment import overridden
 
 LENGTH_STEP = 128
 """Packs are padded to a multiple of it. The tiles of a matrix product are as long, so much of that is free."""
@@ -118,7 +119,9 @@ class _Passes:
     """The forward and the backward pass of one length. They run kernel by kernel until they are captured."""
 
     def __init__(self, model: Model, trained: Sequence[Tensor], pack: Pack, buffers: _Buffers) -> None:
-        self._model, self._trained, self._pack = model, trained, pack
+        self._model, self._pack = model, pack
+        # Autograd ties a parameter to a stream while any loss of it is alive, and another stream spoils a capture.
+        self._twins = {parameter: nn.Parameter(parameter.data) for parameter in trained}
         tokens = pack.input_ids.shape[1]
         self.buffers = _Buffers(buffers.states[:tokens], buffers.of_states[:tokens], buffers.of_trained)
         self._output: list[Tensor] = []
@@ -137,16 +140,26 @@ class _Passes:
 
     @torch.enable_grad()
     def forward(self) -> None:
-        self._output[:] = [hidden_states(self._model, self._pack.inputs)]
+        with _replaced_parameters(self._model, self._twins):
+            self._output[:] = [hidden_states(self._model, self._pack.inputs)]
         self.buffers.states.copy_(self._output[0].detach())
 
     def backward(self) -> None:
-        found = torch.autograd.grad(self._output.pop(), self._trained, self.buffers.of_states, materialize_grads=True)
+        trained = list(self._twins.values())
+        found = torch.autograd.grad(self._output.pop(), trained, self.buffers.of_states, materialize_grads=True)
         torch.cat([gradient.reshape(-1) for gradient in found], out=self.buffers.of_trained)
 
     def both(self) -> None:
         self.forward()
         self.backward()
+
+
+@contextmanager
+def _replaced_parameters(model: Model, twins: dict[Tensor, nn.Parameter]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for own in (module._parameters for module in model.modules()):
+            undo.enter_context(overridden(own, {name: twins[one] for name, one in own.items() if one in twins}))
+        yield
 
 
 def _fill(buffer: Tensor, values: Tensor, rest: int) -> None:
