@@ -22,7 +22,7 @@ _SHARE_AN_INPUT = [
 
 
 def fused_lora(model: Model) -> ExitStack:
-    layers = list(filter(_can_fuse, model.modules()))
+    layers = list(filter(can_fuse, model.modules()))
     groups = {layer: [layer] for layer in layers}
     for parent, names in product(model.modules(), _SHARE_AN_INPUT):
         group = [layer for name, layer in parent.named_children() if name in names and layer in groups]
@@ -36,15 +36,20 @@ def fused_lora(model: Model) -> ExitStack:
 
 def fuses_every_matrix(model: Model) -> bool:
     """Of a sharded model's blocks. Autograd keeps views of any other, which ZeRO-3 then cannot release."""
-    fused = {layer.base_layer.weight for layer in filter(_can_fuse, model.modules())}
+    fused = {layer.base_layer.weight for layer in filter(can_fuse, model.modules())}
     weights: list[Any] = [weight for block in text_blocks(model) for weight in block.parameters()]
     return all(weight in fused for weight in weights if len(weight.ds_shape) > 1)
 
 
-def _can_fuse(layer: Any) -> bool:
+def can_fuse(layer: Any) -> bool:
     if type(layer) is not lora.Linear or type(layer.base_layer) not in (nn.Linear, Conv1D):
         return False
     return not layer.lora_variant and isinstance(layer.lora_dropout["default"], nn.Identity)
+
+
+def scaled_a(layer: Any) -> Tensor:
+    scaled: Tensor = layer.lora_A["default"].weight * layer.scaling["default"]
+    return scaled
 
 
 class _FusedLinear(lora.Linear):
@@ -70,7 +75,7 @@ class _Siblings:
 
     def _compute(self, inputs: Tensor) -> Any:
         bases = [layer.base_layer for layer in self._layers]
-        down = torch.cat([layer.lora_A["default"].weight * layer.scaling["default"] for layer in self._layers])
+        down = torch.cat([scaled_a(layer) for layer in self._layers])
         ups = [layer.lora_B["default"].weight for layer in self._layers]
         frozen = [base.weight for base in bases] + [base.bias for base in bases]
         return _Lora.apply(inputs, isinstance(bases[0], Conv1D), down, *ups, *frozen)  # type: ignore[no-untyped-call]

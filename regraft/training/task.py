@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from regraft.forward import cuda_graphs
 from regraft.forward.compiling import compiled_blocks, compiled_fallback_reason, is_worth_compiling
 from regraft.forward.fused_layers import fused_lora, fused_norms, fuses_every_matrix
+from regraft.forward.fused_mlp import fused_mlps
 from regraft.forward.matmul import use_fast_matmul
 from regraft.forward.packs import skipping_unlabelled
 from regraft.forward.paths import ForwardPath
@@ -211,6 +212,8 @@ class TrainingTask(ExitStack, ABC):
         """Prepares the model for the path, and leaves it so unless there is a reason to fall back."""
         model = self._trainable.model
         with ExitStack() as changes:
+            if compiling:
+                changes.enter_context(fused_mlps(model))
             changes.enter_context(fused_lora(model))
             changes.enter_context(use_fast_matmul(model))
             if compiling:
