@@ -5,6 +5,8 @@ from contextlib import suppress
 
 import pytest
 import torch
+from inference.test_batching import ALLOWANCES, PROMPTS, STOP, alone, as_numbers, text_of
+from models.test_families import two_prompts
 from peft import PeftModel
 
 from regraft.evaluation.results import EvalFolder
@@ -25,8 +27,6 @@ from families import FAMILIES, load_own_class, save_family
 from forward.test_cuda_graphs import assert_graphs_give_the_gradients_of_single_rows
 from forward.test_fused_mlp import activate, gradients
 from forward.test_packing import WIDTHS, assert_each_row_attends_alone, rows_with_prefixes
-from inference.test_batching import ALLOWANCES, PROMPTS, STOP, alone, as_numbers, text_of
-from models.test_families import two_prompts
 from places import importing
 from reference import assert_matches_plain_training, dequantized, forget_after, plain_training, state_of, textbook_loop
 from tiny import EXPERTS, save_base

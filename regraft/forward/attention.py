@@ -48,8 +48,9 @@ def attend(
     """`starts` are those of each row's queries and keys. `window` is how far a query sees back and ahead, or -1."""
     value_width = value.shape[-1]
     options: dict[str, Any] = {"scale": query.shape[-1] ** -0.5 if scale is None else scale, "window_size": window}
+    options |= _GROUPED_HEADS
     query, key, value = _equally_wide(query, key, value)
-    output: Any = varlen.varlen_attn(query, key, value, *starts, longest, longest, **options, **_GROUPED_HEADS)
+    output: Any = varlen.varlen_attn(query, key, value, *starts, longest, longest, **options)
     return output if output.shape[-1] == value_width else output[..., :value_width]  # type: ignore[no-any-return]
 
 

@@ -4,6 +4,7 @@ A graph has fixed shapes and addresses. So a pack is padded to one of a few leng
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Self
@@ -24,6 +25,7 @@ Work = Callable[[], None]
 
 
 def are_possible(device: torch.device, dtype: torch.dtype) -> bool:
+    """Only the flash kernel reads the rows' lengths from the GPU's memory."""
     return has_kernel(device, dtype)
 
 
@@ -59,7 +61,8 @@ class Recorder:
 @contextmanager
 def _refusing_to_wait() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
-    torch._C._cuda_set_sync_debug_mode(2)  # The public function warns that it is a prototype.
+    with warnings.catch_warnings(action="ignore"):  # that it is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     except RuntimeError as error:
@@ -67,7 +70,7 @@ def _refusing_to_wait() -> Iterator[None]:
             raise UnpackableError("waits for the GPU within a pass") from None
         raise
     finally:
-        torch._C._cuda_set_sync_debug_mode(before)
+        torch.cuda.set_sync_debug_mode(before)
 
 
 class Capacity(NamedTuple):

@@ -14,11 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from regraft.forward.matmul import matmul, updated_matmul
 from regraft.models.loading import Forward, Model, replace_classes, replaced_forwards, text_blocks
 
-_SHARE_AN_INPUT = [
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("gate_proj", "up_proj"),
-]
+_SHARE_AN_INPUT = ("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj")
 
 
 def fused_lora(model: Model) -> ExitStack:
@@ -109,7 +105,7 @@ class _Lora(torch.autograd.Function):
 
 
 def _by_layer(narrow: Tensor, ups: Sequence[Tensor]) -> Sequence[Tensor]:
-    return narrow.split([up.shape[1] for up in ups], dim=1)  # type: ignore[no-any-return, no-untyped-call]
+    return narrow.split([up.shape[1] for up in ups], dim=1)  # type: ignore[no-any-return]
 
 
 def _of_up(narrow: Tensor, of_output: Tensor) -> Tensor:

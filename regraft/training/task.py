@@ -6,7 +6,7 @@ Each shortcut is taken only if it gives the plain path's numbers.
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence, Sized
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -212,8 +212,7 @@ class TrainingTask(ExitStack, ABC):
         """Prepares the model for the path, and leaves it so unless there is a reason to fall back."""
         model = self._trainable.model
         with ExitStack() as changes:
-            if compiling:
-                changes.enter_context(fused_mlps(model))
+            changes.enter_context(fused_mlps(model) if compiling else nullcontext())  # It looks for PEFT's own layers.
             changes.enter_context(fused_lora(model))
             changes.enter_context(use_fast_matmul(model))
             if compiling:

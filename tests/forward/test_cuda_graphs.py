@@ -1,4 +1,4 @@
-"""The padding and the buffers of CUDA graphs, with a recorder that only keeps the work. test_gpu.py has the real one."""
+"""The padding and the buffers of CUDA graphs, with a recorder that only keeps the work. test_gpu.py has torch's."""
 
 import random
 from functools import partial
@@ -6,6 +6,7 @@ from functools import partial
 import peft
 import pytest
 import torch
+from models.test_families import two_prompts
 from transformers import AutoModelForCausalLM
 
 from regraft.data.tokenize import EMPTY
@@ -14,7 +15,6 @@ from regraft.forward.cuda_graphs import GraphedBlocks
 from regraft.forward.paths import FastPath
 from regraft.training.checkpoints import read_history
 
-from models.test_families import two_prompts
 from reference import mean_loss, plain_training, state_of
 from tiny import save_base
 
