@@ -27,6 +27,7 @@ if not ON_GPU:
     os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and a tiny model gains nothing from threads.
     os.environ["DS_ACCELERATOR"] = "cpu"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["TRITON_INTERPRET"] = "1"
 for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "PREFECT_PROFILE"):
     os.environ.pop(name, None)
 # MLflow searches the whole path for each of these whenever it starts a run.

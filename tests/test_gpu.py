@@ -25,7 +25,7 @@ from regraft.training.launch import TrainJob
 from embedders import save_encoder, topic_rows
 from families import FAMILIES, load_own_class, save_family
 from forward.test_cuda_graphs import assert_graphs_give_the_gradients_of_single_rows
-from forward.test_fused_mlp import activate, gradients
+from forward.test_fused_mlp import assert_the_kernels_agree_with_autograd
 from forward.test_packing import WIDTHS, assert_each_row_attends_alone, rows_with_prefixes
 from places import importing
 from reference import assert_matches_plain_training, dequantized, forget_after, plain_training, state_of, textbook_loop
@@ -83,18 +83,9 @@ def test_heads_of_every_width(widths, is_encoder):
     assert_each_row_attends_alone(layout, tree, widths, None, torch.bfloat16, GPU)
 
 
-@pytest.mark.parametrize(("tokens", "width", "rank"), [(1, 64, 4), (700, 1000, 16), (129, 576, 32)])
-def test_the_swiglu_kernels(tokens, width, rank):
-    from regraft.forward import swiglu_kernels
-
-    torch.manual_seed(0)
-    wide, thin = (tokens, width), (tokens, rank)
-    shapes = wide, wide, (tokens, 2 * rank), (2, width, rank), (rank, width), wide, thin
-    parts = [(torch.randn(shape) / (1 if shape == wide else 2)).bfloat16() for shape in shapes]
-    on_gpu, exact = [part.to(GPU) for part in parts], [part.double() for part in parts]
-    found = *swiglu_kernels.activate(*on_gpu[:5]), *swiglu_kernels.gradients(*on_gpu)
-    for own, wanted in zip(found, (*activate(*exact[:5]), *gradients(*exact)), strict=True):
-        assert (own.cpu() - wanted).norm() < 0.01 * wanted.norm()
+@pytest.mark.parametrize("sizes", [(1, 64, 4), (700, 1000, 16), (129, 576, 32)], ids=str)
+def test_the_swiglu_kernels(sizes):
+    assert_the_kernels_agree_with_autograd(*sizes, GPU, torch.bfloat16)
 
 
 def test_fp32_is_a_plain_loop(plan, inline_jobs):

@@ -193,13 +193,9 @@ class GraphedBlocks:
         self.calls += 1
         return _Replay.apply(self, captured, *self._trained)  # type: ignore[no-any-return, no-untyped-call]
 
-    def close(self) -> None:
-        self._by_length.clear()
-        self._capacity = Capacity(0, 0, 0, 0)
-
     def _begin_anew(self, capacity: Capacity) -> None:
         """The longest is captured first: shorter ones fit into its memory, but it would not fit into theirs."""
-        self.close()
+        self._by_length.clear()
         like = hidden_states(self._model, capacity.blank_pack(LENGTH_STEP, self._model.device).inputs).detach()
         shape, weights = (capacity.tokens, like.shape[1]), sum(map(torch.numel, self._trained))
         self._buffers = _Buffers(like.new_zeros(shape), like.new_zeros(shape), self._trained[0].new_empty(weights))

@@ -1,6 +1,6 @@
-"""The fused MLP against the architecture's own. Here plain torch stands in for the kernels, which test_gpu.py runs."""
+"""The fused MLP against the architecture's own. Without a GPU, Triton's interpreter runs the kernels."""
 
-from types import SimpleNamespace
+from unittest import mock
 
 import peft
 import pytest
@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
-from regraft.forward import fused_mlp
+from regraft.forward import fused_mlp, swiglu_kernels
 from regraft.forward.fused_mlp import fused_mlps
 from regraft.training.checkpoints import read_history
 
@@ -22,23 +22,29 @@ def activate(gate, up, narrow, bs, a):
     return hidden, hidden @ a.T
 
 
-def gradients(gate, up, narrow, bs, a, of_hidden, of_next):
-    """Written out, since autograd is off inside an operator."""
-    narrows = narrow.chunk(2, dim=1)
-    gate, up, of_hidden = gate + narrows[0] @ bs[0].T, up + narrows[1] @ bs[1].T, of_hidden + of_next @ a
-    of_both = torch.ops.aten.silu_backward(of_hidden * up, gate), of_hidden * functional.silu(gate)
-    of_narrow = torch.cat([one @ b for one, b in zip(of_both, bs, strict=True)], dim=1)
-    of_bs = [one.T @ own for one, own in zip(of_both, narrows, strict=True)]
-    return *of_both, of_narrow, torch.stack([*of_bs, (functional.silu(gate) * up).T @ of_next])
+def assert_the_kernels_agree_with_autograd(tokens, width, rank, device, dtype):
+    torch.manual_seed(0)
+    wide, thin = (tokens, width), (tokens, rank)
+    shapes = wide, wide, (tokens, 2 * rank), (2, width, rank), (rank, width), wide, thin
+    parts = [(torch.randn(shape) / (1 if shape == wide else 2)).to(device, dtype) for shape in shapes]
+    exact = [part.cpu().double().requires_grad_() for part in parts]
+    outputs = activate(*exact[:5])
+    *of_inputs, of_bs, of_a = torch.autograd.grad(outputs, exact[:5], exact[5:])
+    found = *swiglu_kernels.activate(*parts[:5]), *swiglu_kernels.gradients(*parts)
+    for own, wanted in zip(found, (*outputs, *of_inputs, torch.cat([of_bs, of_a.T[None]])), strict=True):
+        assert (own.cpu() - wanted).norm() < 0.01 * wanted.norm()
+
+
+@pytest.mark.parametrize("sizes", [(1, 64, 4), (520, 70, 16), (70, 520, 32)], ids=str)
+def test_the_kernels_on_sizes_that_fill_no_tile(sizes):
+    assert_the_kernels_agree_with_autograd(*sizes, "cpu", torch.float16)
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    made = []
-    kernels = SimpleNamespace(activate=lambda *parts: made.append(1) or activate(*parts), gradients=gradients)
-    monkeypatch.setattr(fused_mlp, "_kernels", lambda: kernels)
+    monkeypatch.setattr(swiglu_kernels, "activate", spy := mock.Mock(wraps=swiglu_kernels.activate))
     monkeypatch.setattr(fused_mlp, "has_kernels", lambda model: True)
-    return made
+    return spy.call_args_list
 
 
 @pytest.mark.parametrize(
@@ -69,7 +75,7 @@ def test_logits_and_gradients_are_the_models_own(tmp_path, calls, family, settin
 
 
 def test_a_compiled_run_uses_it_and_follows_a_plain_loop(plan, train, calls, fresh_compiler, tracing_compiler):
-    run = train(plan(train__compile=True))
+    run = train(plan(train__compile=True, train__max_steps=3))
     assert (state_of(run).compiled, bool(calls)) == (True, True)
     losses = [step.loss for step in read_history(run.folder.history)]
     assert losses == pytest.approx(plain_training(run)[1], rel=1e-5)

@@ -1,7 +1,6 @@
 """What a process does for a language model: its paths through the model, its batches and its loss."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -85,7 +84,7 @@ class LanguageModelTask(TrainingTask):
     def _with_cuda_graphs(self, path: FastPath, most_tokens: int) -> FastPath | None:
         if not path.in_chunks or changes_scores(path.model):
             return None
-        return replace(path, graphs=self.enter_context(closing(GraphedBlocks(path.model, most_tokens))))
+        return replace(path, graphs=GraphedBlocks(path.model, most_tokens))
 
     def _row(self, input_ids: list[int]) -> Example:
         return EMPTY.followed_by(input_ids[:-1], input_ids[-1:])
