@@ -36,7 +36,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_rank_world")]
 GPU = torch.device("cuda")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="session", autouse=True)
 def gpus():
     assert torch.cuda.device_count(), "There is no GPU, or these tests were not started by 'make test-gpu'."
     return torch.cuda.device_count()
