@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -125,12 +124,12 @@ def started_worker(job: TrainJob) -> Iterator[TrainingWorker]:
 
 
 def _record(steps: Iterator[Step], job: TrainJob, state: TrainingState, saver: Saver, world: World) -> Iterator[Step]:
-    with _stop_requests() as stop_requested:
+    with _stop_requests() as stop_requests:
         for step in steps:
             state = _advanced(state, step)
             if world.is_first:
                 append_step(job.history, step)
-            stopping = world.any(stop_requested.is_set()) and step.step < job.plan.steps
+            stopping = world.any(bool(stop_requests)) and step.step < job.plan.steps
             if saver.is_due(step.step) or stopping:
                 saver.save(state)
             if world.is_first:
@@ -169,12 +168,14 @@ def _advanced(state: TrainingState, step: Step) -> TrainingState:
 
 
 @contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
+def _stop_requests() -> Iterator[list[int]]:
     """Turns SIGTERM and Ctrl-C into a request, so that the step can finish and be saved."""
-    requested = threading.Event()
-    previous = {number: signal.signal(number, lambda *_: requested.set()) for number in (signal.SIGTERM, signal.SIGINT)}
+    # An Event has a lock, on which a second signal's handler could wait for ever inside the first's.
+    received: list[int] = []
+    stops = signal.SIGTERM, signal.SIGINT
+    previous = {stop: signal.signal(stop, lambda number, _: received.append(number)) for stop in stops}
     try:
-        yield requested
+        yield received
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
