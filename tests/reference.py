@@ -143,6 +143,10 @@ def state_of(run):
     return TrainingState.load(run.folder.adapter / "training.json")
 
 
+def losses_of(run):
+    return [step.loss for step in read_history(run.folder.history)]
+
+
 def forget_after(run, last_step):
     """Leaves the folder as a kill would that came after later steps had run but before they were saved."""
     shutil.rmtree(run.folder.adapter)

@@ -19,7 +19,6 @@ from regraft.registry.lookup import locate
 from regraft.runs.run import ensure_adapter, ensure_merged, ready_for_training
 from regraft.runs.standalone_evaluation import evaluate_model
 from regraft.training import launch, worker
-from regraft.training.checkpoints import read_history
 from regraft.training.launch import TrainJob
 
 from embedders import save_encoder, topic_rows
@@ -28,7 +27,15 @@ from forward.test_cuda_graphs import assert_graphs_give_the_gradients_of_single_
 from forward.test_fused_mlp import assert_the_kernels_agree_with_autograd
 from forward.test_packing import WIDTHS, assert_each_row_attends_alone, rows_with_prefixes
 from places import importing
-from reference import assert_matches_plain_training, dequantized, forget_after, plain_training, state_of, textbook_loop
+from reference import (
+    assert_matches_plain_training,
+    dequantized,
+    forget_after,
+    losses_of,
+    plain_training,
+    state_of,
+    textbook_loop,
+)
 from tiny import EXPERTS, save_base
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_rank_world")]
@@ -47,10 +54,6 @@ def train(run):
     launch.ensure_trained(run.train_job)
     ensure_adapter(run)
     return run
-
-
-def losses_of(run):
-    return [step.loss for step in read_history(run.folder.history)]
 
 
 def scores_of(run, folder, dtype=None):

@@ -19,15 +19,17 @@ _SHARE_AN_INPUT = ("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("g
 
 def fused_lora(model: Model) -> ExitStack:
     layers = list(filter(can_fuse, model.modules()))
-    groups = {layer: [layer] for layer in layers}
+    for layer in layers:
+        _join([layer])
     for parent, names in product(model.modules(), _SHARE_AN_INPUT):
-        group = [layer for name, layer in parent.named_children() if name in names and layer in groups]
-        groups |= dict.fromkeys(group, group)
-    for group in {group[0]: group for group in groups.values()}.values():
-        siblings = _Siblings(group)
-        for place, layer in enumerate(group):
-            vars(layer).update(siblings=siblings, place=place)
+        _join([layer for name, layer in parent.named_children() if name in names and can_fuse(layer)])
     return replace_classes(layers, lambda own: _FusedLinear)
+
+
+def _join(layers: list[nn.Module]) -> None:
+    siblings = _Siblings(layers)
+    for place, layer in enumerate(layers):
+        vars(layer).update(siblings=siblings, place=place)
 
 
 def fuses_every_matrix(model: Model) -> bool:

@@ -14,9 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The fastest of those tried on an H100, at 2.5 and 2.3 TB/s.
-_FORWARD = {"ROWS": 64, "COLUMNS": 64, "STEPS": 8, "STAGES": 3, "num_warps": 4}
-_BACKWARD = {"ROWS": 64, "COLUMNS": 64, "STEPS": 8, "STAGES": 3, "num_warps": 4}
+# On an H100 it gives 2.5 TB/s forward and 2.3 backward. No other that was tried is more than 1% faster.
+_TILING = {"ROWS": 64, "COLUMNS": 64, "STEPS": 8, "STAGES": 3, "num_warps": 4}
 _NARROWEST_DOT = 16
 
 Matrix: TypeAlias = tl.tensor
@@ -26,10 +25,10 @@ Tile: TypeAlias = tl.tensor
 
 def activate(gate: Tensor, up: Tensor, narrow: Tensor, bs: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
     """`silu(gate) * up` with both updates added first, and its product with `a`."""
-    (tokens, width), tile = gate.shape, _FORWARD
+    tokens, width = gate.shape
     hidden, next_narrow = torch.empty_like(gate), gate.new_zeros((tokens, len(a)), dtype=torch.float32)
-    grid = triton.cdiv(width, tile["COLUMNS"] * tile["STEPS"]), triton.cdiv(tokens, tile["ROWS"])
-    _forward[grid](gate, up, narrow, bs, a, hidden, next_narrow, tokens, **_sizes(a), **tile)
+    grid = triton.cdiv(width, _TILING["COLUMNS"] * _TILING["STEPS"]), triton.cdiv(tokens, _TILING["ROWS"])
+    _forward[grid](gate, up, narrow, bs, a, hidden, next_narrow, tokens, **_sizes(a), **_TILING)
     return hidden, next_narrow.to(gate.dtype)
 
 
@@ -37,11 +36,11 @@ def gradients(
     gate: Tensor, up: Tensor, narrow: Tensor, bs: Tensor, a: Tensor, of_hidden: Tensor, of_next: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Of `gate`, `up` and `narrow`, and of the Bs with the transposed `a` after them."""
-    (tokens, width), tile = gate.shape, _BACKWARD
+    tokens, width = gate.shape
     of_gate, of_up = torch.empty_like(gate), torch.empty_like(up)
     sums = [gate.new_zeros(shape, dtype=torch.float32) for shape in (narrow.shape, (3, width, len(a)))]
-    grid = triton.cdiv(width, tile["COLUMNS"]), triton.cdiv(tokens, tile["ROWS"] * tile["STEPS"])
-    _backward[grid](gate, up, narrow, bs, a, of_hidden, of_next, of_gate, of_up, *sums, tokens, **_sizes(a), **tile)
+    grid = triton.cdiv(width, _TILING["COLUMNS"]), triton.cdiv(tokens, _TILING["ROWS"] * _TILING["STEPS"])
+    _backward[grid](gate, up, narrow, bs, a, of_hidden, of_next, of_gate, of_up, *sums, tokens, **_sizes(a), **_TILING)
     return of_gate, of_up, sums[0].to(gate.dtype), sums[1].to(gate.dtype)
 
 

@@ -13,9 +13,8 @@ from regraft.data.tokenize import EMPTY
 from regraft.forward import cuda_graphs
 from regraft.forward.cuda_graphs import GraphedBlocks
 from regraft.forward.paths import FastPath
-from regraft.training.checkpoints import read_history
 
-from reference import mean_loss, plain_training, state_of
+from reference import losses_of, mean_loss, plain_training, state_of
 from tiny import save_base
 
 # The rows of each pack: how many, the tokens that they share, and the most that each adds.
@@ -102,8 +101,7 @@ def test_a_pass_whose_activations_were_overwritten_is_refused(base, captured):
 def test_a_run_with_them_follows_a_plain_loop(plan, train, captured, fresh_compiler, tracing_compiler, compiled):
     run = train(plan(two_prompts(), train__precision="bf16", train__compile=compiled))
     assert (state_of(run).cuda_graphs, state_of(run).compiled) == (True, compiled)
-    losses = [step.loss for step in read_history(run.folder.history)]
-    assert losses == pytest.approx(plain_training(run)[1], rel=0.01)
+    assert losses_of(run) == pytest.approx(plain_training(run)[1], rel=0.01)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2 * compiled
 
 

@@ -10,9 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from regraft.forward import fused_mlp, swiglu_kernels
 from regraft.forward.fused_mlp import fused_mlps
-from regraft.training.checkpoints import read_history
 
-from reference import plain_training, state_of
+from reference import losses_of, plain_training, state_of
 from tiny import save_base
 
 
@@ -77,5 +76,4 @@ def test_logits_and_gradients_are_the_models_own(tmp_path, calls, family, settin
 def test_a_compiled_run_uses_it_and_follows_a_plain_loop(plan, train, calls, fresh_compiler, tracing_compiler):
     run = train(plan(train__compile=True, train__max_steps=3))
     assert (state_of(run).compiled, bool(calls)) == (True, True)
-    losses = [step.loss for step in read_history(run.folder.history)]
-    assert losses == pytest.approx(plain_training(run)[1], rel=1e-5)
+    assert losses_of(run) == pytest.approx(plain_training(run)[1], rel=1e-5)
