@@ -22,8 +22,10 @@ Choices = dict[str, Any]
 """Values by dotted key, as they were written: text from the environment is still its `${NAME}`."""
 DEEPSPEED = "train.deepspeed"
 ENGINE_KEYS = ("train.zero", "train.micro_batch_tokens", "train.activation_checkpointing", "train.compile")
+SWITCHES = ("train.fast_path", "train.cuda_graphs")
+"""They are on unless they are switched off, and have no "auto"."""
 _ENGINE_SECTIONS = (f"{DEEPSPEED}.zero_optimization", f"{DEEPSPEED}.aio")
-_OF_SPEED = (*ENGINE_KEYS, "train.fast_path", "train.cuda_graphs", *_ENGINE_SECTIONS)
+_OF_SPEED = (*ENGINE_KEYS, *SWITCHES, *_ENGINE_SECTIONS)
 _LOSSY = ("zero_quantized", "zeropp_loco", "zenflow")
 _OF_ROWS = (
     *(

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 import regraft
-from regraft.config.search_space import DEEPSPEED, ENGINE_KEYS, Choices, tune_space
+from regraft.config.search_space import DEEPSPEED, ENGINE_KEYS, SWITCHES, Choices, tune_space
 from regraft.errors import InputError, RegraftError
 from regraft.records import StoredRecord, digest, write_atomically
 from regraft.runs.run import Run, ready_for_training
@@ -182,7 +182,9 @@ class TuneResult(StoredRecord):
 
 def tune_of(run: Run) -> Search:
     config, train = run.config, run.config.train
-    engine = {key: getattr(train, key.removeprefix("train.")) for key in (*ENGINE_KEYS, "train.fast_path", DEEPSPEED)}
+    engine = {key: getattr(train, key.removeprefix("train.")) for key in (*ENGINE_KEYS, *SWITCHES, DEEPSPEED)}
+    if train.cuda_graphs:  # Searches from before this setting keep their key.
+        del engine["train.cuda_graphs"]
     adapter = {key: value for key, value in config.lora.identity().items() if key not in ("alpha", "lr_ratio")}
     model = run.base.pin.revision, run.plan.precision, config.model.quantization, adapter, config.model.new_tokens
     software = regraft.__version__, *map(metadata.version, ("torch", "transformers", "deepspeed"))

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from regraft.config import Config
-from regraft.config.search_space import DEEPSPEED, Choices, Space, tune_space, with_choices, without_lists
+from regraft.config.search_space import DEEPSPEED, SWITCHES, Choices, Space, tune_space, with_choices, without_lists
 from regraft.errors import InputError
 from regraft.records import digest
 from regraft.runs.run import Run
@@ -48,7 +48,7 @@ def setup_with(run: Run, choices: Choices) -> EngineSetup:
 def setup_to_survey(run: Run) -> EngineSetup:
     """What the space chooses is left to regraft, which shards a base that would not fit otherwise."""
     space = tune_space(run.config)
-    left_open = {key: None if key.startswith(DEEPSPEED) else "auto" for key in space.axes if key != "train.fast_path"}
+    left_open = {key: None if key.startswith(DEEPSPEED) else "auto" for key in space.axes if key not in SWITCHES}
     return setup_with(run, space.fixed | left_open)
 
 
@@ -114,7 +114,8 @@ def _effect(estimate: Estimate) -> str:
     # Without chunks each label's logits count as a token of their own, and the plain path pads.
     whole_step = survey.step_tokens + survey.step_labels * (setup.zero == 3 or not survey.chunked_logits)
     size = "auto" if setup.micro_batch_tokens == "auto" else min(tokens, whole_step) if setup.fast_path else tokens
-    path = setup.fast_path and ("fast", setup.zero < 3 and setup.compile)
+    has_graphs = setup.cuda_graphs and survey.device_type == "cuda" and not checkpointing
+    path = setup.fast_path and ("fast", setup.zero < 3 and (setup.compile, has_graphs))
     return digest(setup.zero, zero, "nvme" in str(zero) and setup.deepspeed.get("aio"), size, checkpointing, path)
 
 

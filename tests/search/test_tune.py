@@ -117,6 +117,15 @@ def test_micro_batches_that_all_hold_the_whole_step_are_one_trial(planned):
     assert ([one.name for one in kept], list(pruned)) == (["tokens=512", "tokens=256"], ["tokens=1024", "tokens=2048"])
 
 
+@pytest.mark.parametrize(("device", "trials"), [("cpu", 2), ("cuda", 3)])
+def test_switches_are_searched_where_they_have_an_effect(planned, machine, device, trials):
+    run = planned({"train.cuda_graphs": [True, False], "train.fast_path": [True, False]})
+    machine(run, lambda setup: 1 + setup.fast_path + (not setup.cuda_graphs), device_type=device)
+    assert len(expand(run, tune_space(run.config), survey_of(run, device_type=device))[0]) == trials
+    assert tune(run).best["settings"] == {"train.cuda_graphs": device == "cpu", "train.fast_path": True}
+    assert tune_of(planned(SIZES, train__cuda_graphs=False)).key != tune_of(planned(SIZES)).key
+
+
 def test_the_estimate_charges_an_optimizer_only_to_trained_weights_and_knows_what_is_sharded(planned):
     run = planned(train__ranks=2, train__zero=0, train__micro_batch_tokens=512)
 
