@@ -18,6 +18,18 @@ class Job(Record):
     pid: int = 0
 
 
+def save_between_two_signals():
+    """Sends the parent SIGTERM, and then once more when the parent has passed it on."""
+    received = []
+    signal.signal(signal.SIGTERM, lambda *_: received.append(True))
+    os.kill(os.getppid(), signal.SIGTERM)
+    while not received:
+        time.sleep(0.01)
+    os.kill(os.getppid(), signal.SIGTERM)
+    time.sleep(0.3)
+    Path("saved").touch()
+
+
 def act(job: Job):  # noqa: C901
     logging.getLogger("regraft.child").warning("hello")
     print("error: noise from a library")
@@ -42,6 +54,8 @@ def act(job: Job):  # noqa: C901
             for _ in range(2):
                 time.sleep(1.3)
                 time.sleep(1.3)
+        case "save":
+            save_between_two_signals()
         case "hang":
             time.sleep(600)
 

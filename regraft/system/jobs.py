@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -283,12 +283,22 @@ def _supervise(title: str, workers: list[Worker], on_event: OnEvent, stall_minut
             "where each stood. Run the command again; if it was only slow, raise train.stall_minutes."
         ) from None
     except BaseException:
-        stop([worker.process for worker in workers], GRACE_SECONDS)
+        with _deaf_to_sigterm():
+            stop([worker.process for worker in workers], GRACE_SECONDS)
         raise
     if failed:
         failure = _failure(title, failed, workers)
         stop([worker.process for worker in workers], grace_seconds=0)
         raise failure
+
+
+@contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """One request to stop can come twice, as from a launcher that signals a process and then its group."""
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: None))
+        yield
 
 
 def _end_stalled(workers: list[Worker]) -> None:

@@ -81,7 +81,8 @@ def test_a_scheduled_run_promotes_the_next_finds_nothing_new_and_a_cancelled_one
         prefect.set_flow_run_state(long.id, Cancelling())
         assert ending(prefect, long).name == "Cancelled"
         wait_until(lambda: all(map(has_ended, processes)))
-    assert latest_checkpoint(endless.checkpoints).name == f"checkpoint-{len(read_history(endless.history))}"
+    logs = [path.read_text()[-5000:] for path in (endless.root / "debug.log", tmp_path / "worker.log")]
+    assert latest_checkpoint(endless.checkpoints).name == f"checkpoint-{len(read_history(endless.history))}", logs
 
     regraft("promote", endless.checkpoints / latest_checkpoint(endless.checkpoints).name)
     regraft("rollback", on_server)

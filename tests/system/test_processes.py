@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -54,6 +55,16 @@ def test_a_failure_keeps_its_kind_and_ends_the_other_children(action, error, mes
         with pytest.raises(DiskFullError):
             failure_of(raised.value)
     assert [psutil.pid_exists(int(file.name.partition("-")[2])) for file in Path().glob("began-*")] == [False, False]
+
+
+def test_a_second_sigterm_leaves_a_child_its_time_to_save():
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run("save")
+    finally:
+        handler_afterwards = signal.signal(signal.SIGTERM, previous)
+    assert (Path("saved").exists(), handler_afterwards) == (True, signal.default_int_handler)
 
 
 def test_a_child_on_standby_does_job_after_job_until_it_fails_or_grows(monkeypatch):
