@@ -13,12 +13,16 @@ from regraft.forward import attention
 
 
 @contextmanager
-def flash_on_cpu():
-    """Inside, half precision takes the GPU's layout. Yields the window of each forward call."""
+def flash_on_cpu(unused_keys=False):
+    """Inside, half precision takes the GPU's layout. Yields the window of each forward call.
+
+    The real kernel lets keys follow the last row's, but only CUDA graphs have a reason to give it any.
+    """
     windows = []
 
     def forward(*arguments, **options):
         windows.append((options["window_size_left"], options["window_size_right"]))
+        assert unused_keys or arguments[4][-1] == len(arguments[1])
         return _forward(*arguments, **options)
 
     with (

@@ -6,6 +6,7 @@ Queries, keys and values are [tokens, heads, width].
 import inspect
 import math
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from itertools import groupby
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import varlen
 
+from regraft.forward import tree_attention
 from regraft.forward.packing import PrefixTree
 from regraft.forward.scores import Scoring, attend_densely
 
@@ -42,13 +44,12 @@ def attend(
     value: Tensor,
     starts: tuple[Tensor, Tensor],
     longest: int,
-    scale: float | None,
+    scale: float,
     window: tuple[int, int],
 ) -> Tensor:
     """`starts` are those of each row's queries and keys. `window` is how far a query sees back and ahead, or -1."""
     value_width = value.shape[-1]
-    options: dict[str, Any] = {"scale": query.shape[-1] ** -0.5 if scale is None else scale, "window_size": window}
-    options |= _GROUPED_HEADS
+    options: dict[str, Any] = {"scale": scale, "window_size": window, **_GROUPED_HEADS}
     query, key, value = _equally_wide(query, key, value)
     output: Any = varlen.varlen_attn(query, key, value, *starts, longest, longest, **options)
     return output if output.shape[-1] == value_width else output[..., :value_width]  # type: ignore[no-any-return]
@@ -68,10 +69,10 @@ class UnpackableError(Exception):
 class OnDevice:
     def to(self, device: torch.device, non_blocking: bool = True) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: _moved(value, device) for name, value in values.items() if hasattr(value, "to")})
+        return replace(self, **{name: moved(value, device) for name, value in values.items() if hasattr(value, "to")})
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def moved(value: Any, device: torch.device) -> Any:
     """Only a copy from pinned memory leaves the host free to go on."""
     is_upload = isinstance(value, Tensor) and value.is_cpu and torch.device(device).type == "cuda"
     return (value.pin_memory() if is_upload else value).to(device, non_blocking=is_upload)
@@ -100,10 +101,7 @@ class Tiles(AttentionLayout):
 
     @classmethod
     def of(cls, tree: PrefixTree) -> Self:
-        last_descendants, paths = np.empty(len(tree), np.int64), []
-        for path, added in tree.branches:
-            last_descendants[path] = path[-1]
-            paths += [path] * added
+        paths = [path for path, added in tree.branches for _ in range(added)]
         starts = range(0, len(tree), _TILE)
         queries = np.minimum(np.add.outer(starts, np.arange(_TILE)), len(tree) - 1)
         keys = np.full((len(starts), _TILE + math.ceil(tree.positions[starts].max() / _LANES) * _LANES), -1)
@@ -111,7 +109,7 @@ class Tiles(AttentionLayout):
             seen = [*paths[start][: tree.positions[start]], *range(start, min(start + _TILE, len(tree)))]
             keys[tile, : len(seen)] = seen
         query, key = queries[:, None, :, None], keys[:, None, None, :]
-        is_seen = (key >= 0) & (key <= query) & (query <= last_descendants[key])
+        is_seen = (key >= 0) & (key <= query) & (query <= tree.last_descendants()[key])
         distances = np.where(is_seen, tree.positions[query] - tree.positions[key], -1).astype(np.int16)
         return cls(*map(torch.from_numpy, (keys.clip(min=0).ravel(), distances, tree.positions[query])))
 
@@ -133,6 +131,8 @@ class Varlen(AttentionLayout):
     query_starts: Tensor
     key_starts: Tensor
     longest: int
+    lineage: Tensor
+    """[3, tokens], for `tree_attention`: each one's start in `keys`, number of ancestors and last descendant."""
     counts: tuple[list[int], list[int]] | None = None
     """Each branch's queries and keys, for the layers that the kernel does not take. A CUDA graph cannot read them."""
 
@@ -140,17 +140,24 @@ class Varlen(AttentionLayout):
     def of(cls, tree: PrefixTree) -> Self:
         branches = Branches.of(tree)
         counts = branches.query_counts, branches.key_counts
-        starts = (torch.tensor(np.cumsum([0, *own]), dtype=torch.int32) for own in counts)
-        return cls(branches.keys, next(starts), next(starts), max(branches.key_counts), counts)
+        query_starts, key_starts = (np.cumsum([0, *own]) for own in counts)
+        branch = np.repeat(np.arange(len(tree.branches)), branches.query_counts)
+        depths = np.arange(len(tree)) - query_starts[branch + 1] + np.diff(key_starts)[branch]
+        lineage = np.stack([key_starts[branch], depths, tree.last_descendants()])
+        as_int32 = partial(torch.tensor, dtype=torch.int32)
+        starts = as_int32(query_starts), as_int32(key_starts)
+        return cls(branches.keys, *starts, max(branches.key_counts), as_int32(lineage), counts)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if scoring.changes_scores or (scoring.chunk and scoring.chunk < self.longest) or not takes_heads(query, value):
             if self.counts is None:
                 raise UnpackableError("has layers that the flash kernel does not take")
             return Branches(self.keys, *self.counts).attend(query, key, value, scoring)  # type: ignore[no-any-return]
-        key, value = _Gather.of(key, self.keys), _Gather.of(value, self.keys)
+        if not scoring.window and tree_attention.takes(query, value):
+            return tree_attention.attend(query, key, value, self.keys, self.lineage, scoring.scale_for(query))
+        key, value = (_Gather.of(part, self.keys, has_unused=True) for part in (key, value))
         starts, back = (self.query_starts, self.key_starts), scoring.window - 1 if scoring.window else -1
-        return attend(query, key, value, starts, self.longest, scoring.scale, window=(back, 0))
+        return attend(query, key, value, starts, self.longest, scoring.scale_for(query), window=(back, 0))
 
 
 @dataclass(frozen=True)
@@ -187,25 +194,23 @@ def _attend_to_row(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) 
 
 
 class _Gather(torch.autograd.Function):
-    """Sums a shared key's gradients in fp32: in bf16, the sum over a hundred rows is off by a percent.
-
-    An index just past the last token marks a key that no row has. The kernel leaves its gradient unwritten.
-    """
+    """Sums a shared key's gradients in fp32: in bf16, the sum over a hundred rows is off by a percent."""
 
     @classmethod
-    def of(cls, source: Tensor, index: Tensor) -> Tensor:
-        return _Gather.apply(source, index)  # type: ignore[no-any-return, no-untyped-call]
+    def of(cls, source: Tensor, index: Tensor, has_unused: bool = False) -> Tensor:
+        """An unused key has the index just past the last token. The flash kernel leaves its gradient unwritten."""
+        return _Gather.apply(source, index, has_unused)  # type: ignore[no-any-return, no-untyped-call]
 
     @staticmethod
-    def forward(ctx: Any, source: Tensor, index: Tensor) -> Tensor:
+    def forward(ctx: Any, source: Tensor, index: Tensor, has_unused: bool) -> Tensor:
         ctx.save_for_backward(index)
-        ctx.tokens = source.shape[0]
-        return source.index_select(0, index.clamp(max=ctx.tokens - 1))
+        ctx.tokens, ctx.spare = source.shape[0], int(has_unused)
+        return source.index_select(0, index.clamp(max=ctx.tokens - 1) if has_unused else index)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        summed = gradient.new_zeros((ctx.tokens + 1, *gradient.shape[1:]), dtype=torch.float32)
-        return summed.index_add_(0, ctx.saved_tensors[0], gradient.float())[:-1].to(gradient.dtype), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        summed = gradient.new_zeros((ctx.tokens + ctx.spare, *gradient.shape[1:]), dtype=torch.float32)
+        return summed.index_add_(0, ctx.saved_tensors[0], gradient.float())[: ctx.tokens].to(gradient.dtype), None, None
 
 
 @dataclass(frozen=True)
@@ -229,7 +234,8 @@ class Bidirectional(AttentionLayout):
             return self._run_by_run(query, key, value, scoring)  # type: ignore[no-any-return]
         # Without a window, torch 2.14 would hand the call to cuDNN, which plans anew for each pack.
         reach = scoring.window - 1 if scoring.window else self.longest
-        return attend(query, key, value, (self.starts, self.starts), self.longest, scoring.scale, (reach, reach))
+        starts = self.starts, self.starts
+        return attend(query, key, value, starts, self.longest, scoring.scale_for(query), (reach, reach))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each pack has its own runs.
     def _run_by_run(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:

@@ -103,7 +103,9 @@ class Capacity(NamedTuple):
         ids, positions = (torch.zeros((1, tokens), dtype=torch.int64, device=device) for _ in range(2))
         starts = (torch.arange(self.rows + 1, dtype=torch.int32, device=device) * self.longest).clamp(max=tokens)
         keys = torch.arange(tokens + self.copied_keys, device=device).clamp(max=tokens)
-        return Pack(ids, positions, Varlen(keys, starts, starts.clone(), self.longest))
+        lineage = torch.arange(tokens, dtype=torch.int32, device=device).repeat(3, 1)
+        lineage[1] = 0  # Each token stands alone.
+        return Pack(ids, positions, Varlen(keys, starts, starts.clone(), self.longest, lineage))
 
 
 def _padded(tokens: int) -> int:
@@ -135,6 +137,7 @@ class _Passes:
         assert isinstance(given, Varlen)
         self._pack.input_ids.copy_(pack.input_ids)
         self._pack.positions.copy_(pack.positions)
+        own.lineage.copy_(given.lineage)
         # The rows that are left over are empty, and the keys belong to no token.
         tokens = pack.input_ids.shape[1]
         _fill(own.keys, given.keys, tokens)
@@ -196,9 +199,9 @@ class GraphedBlocks:
     def _begin_anew(self, capacity: Capacity) -> None:
         """The longest is captured first: shorter ones fit into its memory, but it would not fit into theirs."""
         self._by_length.clear()
-        like = hidden_states(self._model, capacity.blank_pack(LENGTH_STEP, self._model.device).inputs).detach()
-        shape, weights = (capacity.tokens, like.shape[1]), sum(map(torch.numel, self._trained))
-        self._buffers = _Buffers(like.new_zeros(shape), like.new_zeros(shape), self._trained[0].new_empty(weights))
+        head, weights = self._model.get_output_embeddings().weight, sum(map(torch.numel, self._trained))
+        states = head.new_zeros((capacity.tokens, head.shape[1]))
+        self._buffers = _Buffers(states, torch.zeros_like(states), self._trained[0].new_empty(weights))
         self._capacity, self._recorder = capacity, Recorder(self._stream)
         self._recorder.warm_up(self._passes(capacity.tokens).both)
         self._capture(capacity.tokens)

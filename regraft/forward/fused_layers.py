@@ -73,7 +73,7 @@ class _Siblings:
 
     def _compute(self, inputs: Tensor) -> Any:
         bases = [layer.base_layer for layer in self._layers]
-        down = torch.cat([scaled_a(layer) for layer in self._layers])
+        down = _joined([scaled_a(layer) for layer in self._layers], dim=0)
         ups = [layer.lora_B["default"].weight for layer in self._layers]
         frozen = [base.weight for base in bases] + [base.bias for base in bases]
         return _Lora.apply(inputs, isinstance(bases[0], Conv1D), down, *ups, *frozen)  # type: ignore[no-untyped-call]
@@ -98,12 +98,16 @@ class _Lora(torch.autograd.Function):
     def backward(ctx: Any, *of_outputs: Tensor) -> tuple[Tensor | None, ...]:
         inputs, narrow, down, *others = ctx.saved_tensors
         ups, weights = others[: len(of_outputs)], others[len(of_outputs) :]
-        of_narrow, of_inputs = torch.cat([matmul(*pair) for pair in zip(of_outputs, ups, strict=True)], dim=1), None
+        of_narrow, of_inputs = _joined([matmul(*pair) for pair in zip(of_outputs, ups, strict=True)], dim=1), None
         if ctx.needs_input_grad[0]:
             rights = [weight.T if ctx.is_transposed else weight for weight in weights]
             of_inputs = updated_matmul(list(of_outputs), rights, of_narrow, down)
         of_ups = [_of_up(*pair) for pair in zip(_by_layer(narrow, ups), of_outputs, strict=True)]
         return of_inputs, None, matmul(of_narrow.T, inputs), *of_ups, *[None] * (2 * len(ups))
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 def _by_layer(narrow: Tensor, ups: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -1,4 +1,4 @@
-"""Llama's gated MLP with LoRA on its three layers, as one function around the kernels of swiglu_kernels.py."""
+"""Llama's gated MLP with LoRA on its three layers, as one function around the kernels of kernels/swiglu.py."""
 
 from contextlib import ExitStack
 from functools import cache
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from regraft.forward import kernels
 from regraft.forward.fused_layers import can_fuse, scaled_a
 from regraft.forward.matmul import updated_matmul
 from regraft.models.loading import Model, replace_classes
@@ -16,18 +17,12 @@ from regraft.models.loading import Model, replace_classes
 _LAYERS = ("gate_proj", "up_proj", "down_proj")
 # With more, the kernels' sums no longer fit in the registers.
 _HIGHEST_RANK = 32
-_HOPPER = 9
 
 
 def fused_mlps(model: Model) -> ExitStack:
     """Until the result is closed. The kernels need what compiling needs."""
-    return replace_classes(filter(_is_plain_swiglu, model.modules() if has_kernels(model) else []), _fused_class)
-
-
-def has_kernels(model: Model) -> bool:
-    """They are tuned and tested only on an H100."""
-    is_bf16_on_gpu = model.dtype == torch.bfloat16 and model.device.type == "cuda"
-    return is_bf16_on_gpu and torch.cuda.get_device_capability(model.device)[0] == _HOPPER
+    modules = model.modules() if kernels.are_tuned_for(model.device, model.dtype) else []
+    return replace_classes(filter(_is_plain_swiglu, modules), _fused_class)
 
 
 def _is_plain_swiglu(mlp: Any) -> bool:
@@ -84,7 +79,7 @@ class _Mlp(torch.autograd.Function):
 
 
 def _kernels() -> Any:
-    return import_module("regraft.forward.swiglu_kernels")  # Only torch's GPU builds come with Triton.
+    return import_module("regraft.forward.kernels.swiglu")
 
 
 @torch.library.custom_op("regraft::swiglu", mutates_args=())

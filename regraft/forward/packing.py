@@ -28,6 +28,13 @@ class PrefixTree:
     def __len__(self) -> int:
         return len(self.input_ids)
 
+    def last_descendants(self) -> Ids:
+        """A token is seen by those from itself to this one."""
+        last = np.empty(len(self), np.int64)
+        for path, _ in self.branches:
+            last[path] = path[-1]
+        return last
+
     def padded(self, multiple: int) -> "PrefixTree":
         """With one more branch, which is no row's, where the length is not yet such a multiple."""
         if not (missing := -len(self) % multiple):
@@ -105,10 +112,10 @@ def _in_order(rows: Sequence[Row], share: bool) -> list[tuple[int, int]]:
     """Each row's number, and how many tokens it shares with the one before."""
     order = sorted(range(len(rows)), key=rows.__getitem__)
     previous = [[], *(rows[number] if share else [] for number in order)]
-    return [(number, _common_length(rows[number], other)) for number, other in zip(order, previous, strict=False)]
+    return [(number, common_length(rows[number], other)) for number, other in zip(order, previous, strict=False)]
 
 
-def _common_length(row: Row, other: Row) -> int:
+def common_length(row: Row, other: Row) -> int:
     pairs = enumerate(zip(row, other, strict=False))
     return next((at for at, (own, others) in pairs if own != others), min(len(row), len(other)))
 

@@ -31,6 +31,9 @@ class Scoring:
         """In a way that torch's kernels do not know."""
         return self.softcap is not None or self.sinks is not None
 
+    def scale_for(self, query: Tensor) -> float:
+        return float(query.shape[-1] ** -0.5) if self.scale is None else self.scale
+
     def within(self, length: int) -> Self:
         """Without the limits that rows of this length never reach."""
         window, chunk = (reach if reach and reach < length else None for reach in (self.window, self.chunk))
@@ -66,7 +69,7 @@ def _by_scores(query: Tensor, key: Tensor, value: Tensor, is_seen: Tensor, scori
     """The heads that share their keys are one matrix, so scores are [batch, key heads, queries, group, keys]."""
     grouped = query.unflatten(2, (key.shape[2], -1)).transpose(1, 2)
     scores = (grouped.flatten(2, 3) @ key.permute(0, 2, 3, 1)).unflatten(2, grouped.shape[2:4]).float()
-    scale = query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
+    scale = scoring.scale_for(query)
     if scoring.softcap is not None:
         scores, scale = (scores * (scale / scoring.softcap)).tanh(), scoring.softcap
     scores = torch.where(is_seen, 0.0, -torch.inf).unsqueeze(-2).add(scores, alpha=scale)

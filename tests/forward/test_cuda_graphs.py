@@ -14,6 +14,7 @@ from regraft.forward import cuda_graphs
 from regraft.forward.cuda_graphs import GraphedBlocks
 from regraft.forward.paths import FastPath
 
+from flash_on_cpu import flash_on_cpu
 from reference import losses_of, mean_loss, plain_training, state_of
 from tiny import save_base
 
@@ -22,7 +23,7 @@ PACKS = [(3, 0, 20), (9, 30, 10), (2, 0, 30), (2, 5, 300), (40, 0, 25), (9, 30, 
 
 
 @pytest.fixture
-def captured(monkeypatch, flash_kernel):
+def captured(monkeypatch):
     """Gives the length of each forward pass that is captured."""
     lengths = []
 
@@ -41,7 +42,8 @@ def captured(monkeypatch, flash_kernel):
 
     monkeypatch.setattr(cuda_graphs, "Recorder", Recorder)
     monkeypatch.setattr(cuda_graphs, "are_possible", lambda device, dtype: dtype != torch.float32)
-    return lengths
+    with flash_on_cpu(unused_keys=True):
+        yield lengths
 
 
 def adapted(base):

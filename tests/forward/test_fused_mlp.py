@@ -8,8 +8,9 @@ import torch
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
-from regraft.forward import fused_mlp, swiglu_kernels
+from regraft.forward import kernels
 from regraft.forward.fused_mlp import fused_mlps
+from regraft.forward.kernels import swiglu
 
 from reference import losses_of, plain_training, state_of
 from tiny import save_base
@@ -29,7 +30,7 @@ def assert_the_kernels_agree_with_autograd(tokens, width, rank, device, dtype):
     exact = [part.cpu().double().requires_grad_() for part in parts]
     outputs = activate(*exact[:5])
     *of_inputs, of_bs, of_a = torch.autograd.grad(outputs, exact[:5], exact[5:])
-    found = *swiglu_kernels.activate(*parts[:5]), *swiglu_kernels.gradients(*parts)
+    found = *swiglu.activate(*parts[:5]), *swiglu.gradients(*parts)
     for own, wanted in zip(found, (*outputs, *of_inputs, torch.cat([of_bs, of_a.T[None]])), strict=True):
         assert (own.cpu() - wanted).norm() < 0.01 * wanted.norm()
 
@@ -41,8 +42,8 @@ def test_the_kernels_on_sizes_that_fill_no_tile(sizes):
 
 @pytest.fixture
 def calls(monkeypatch):
-    monkeypatch.setattr(swiglu_kernels, "activate", spy := mock.Mock(wraps=swiglu_kernels.activate))
-    monkeypatch.setattr(fused_mlp, "has_kernels", lambda model: True)
+    monkeypatch.setattr(swiglu, "activate", spy := mock.Mock(wraps=swiglu.activate))
+    monkeypatch.setattr(kernels, "are_tuned_for", lambda device, dtype: True)
     return spy.call_args_list
 
 

@@ -60,11 +60,11 @@ def test_rows_about_one_document_go_to_one_rank_and_a_common_prompt_to_all():
 
 
 def assert_each_row_attends_alone(
-    layout, tree, widths=(8, 8), window=None, dtype=torch.float32, device="cpu", scale=None, **more
+    layout, tree, widths=(8, 8), window=None, dtype=torch.float32, device="cpu", scale=None, heads=(6, 2), **more
 ):
-    """With six query heads on two of keys. `widths` are the queries' and the values'. Gradients are compared too."""
+    """`heads` are the queries' and the keys', and `widths` the queries' and the values'. It checks gradients too."""
     torch.manual_seed(0)
-    shapes = (6, widths[0]), (2, widths[0]), (2, widths[1])
+    shapes = (heads[0], widths[0]), (heads[1], widths[0]), (heads[1], widths[1])
     parts = [torch.randn(len(tree), *shape).to(dtype).float().requires_grad_() for shape in shapes]
     packed = layout.to(device).attend(*(part.to(device, dtype) for part in parts), Scoring(scale, window, **more))
     packed = packed.float().cpu()

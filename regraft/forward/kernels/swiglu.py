@@ -1,4 +1,4 @@
-"""Triton kernels for the middle of a gated MLP with LoRA. Only a process with a GPU imports this.
+"""The middle of a gated MLP with LoRA.
 
 Its activations are the widest of a block. Each thin LoRA product would pass over them once more, so here those
 products are made on the tiles that the activation function loads anyway.
@@ -7,20 +7,17 @@ products are made on the tiles that the activation function loads anyway.
 `a` is the scaled A of the layer that follows.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from regraft.forward.kernels.tiles import Matrix, add, load, store, tile_width
+
 # On an H100 it gives 2.5 TB/s forward and 2.3 backward. No other that was tried is more than 1% faster.
 _TILING = {"ROWS": 64, "COLUMNS": 64, "STEPS": 8, "STAGES": 3, "num_warps": 4}
-_NARROWEST_DOT = 16
-
-Matrix: TypeAlias = tl.tensor
-"""The address of its first element."""
-Tile: TypeAlias = tl.tensor
 
 
 def activate(gate: Tensor, up: Tensor, narrow: Tensor, bs: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,31 +42,7 @@ def gradients(
 
 
 def _sizes(a: Tensor) -> dict[str, Any]:
-    return {"WIDTH": a.shape[1], "RANK": len(a), "RANKS": max(_NARROWEST_DOT, triton.next_power_of_2(len(a)))}
-
-
-@triton.jit
-def _places(rows: Tile, columns: Tile, height: int, width: int, stride: int) -> tuple[Tile, Tile]:
-    """A tile's offsets in a matrix, and which of them lie inside it."""
-    return rows[:, None] * stride + columns[None, :], (rows[:, None] < height) & (columns[None, :] < width)
-
-
-@triton.jit
-def _load(matrix: Matrix, rows: Tile, columns: Tile, height: int, width: int, stride: int) -> Tile:
-    offsets, is_inside = _places(rows, columns, height, width, stride)
-    return tl.load(matrix + offsets, is_inside, other=0.0)
-
-
-@triton.jit
-def _store(matrix: Matrix, tile: Tile, rows: Tile, columns: Tile, height: int, width: int) -> None:
-    offsets, is_inside = _places(rows, columns, height, width, width)
-    tl.store(matrix + offsets, tile, is_inside)
-
-
-@triton.jit
-def _add(matrix: Matrix, tile: Tile, rows: Tile, columns: Tile, height: int, width: int, stride: int) -> None:
-    offsets, is_inside = _places(rows, columns, height, width, stride)
-    tl.atomic_add(matrix + offsets, tile, is_inside, sem="relaxed")
+    return {"WIDTH": a.shape[1], "RANK": len(a), "RANKS": tile_width(len(a))}
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -81,19 +54,19 @@ def _forward(
 ) -> None:  # fmt: skip
     """A program takes some rows, and steps along their columns."""
     rows, ranks = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, RANKS)
-    narrow_gate = _load(narrow, rows, ranks, tokens, RANK, 2 * RANK)
-    narrow_up = _load(narrow + RANK, rows, ranks, tokens, RANK, 2 * RANK)
+    narrow_gate = load(narrow, rows, ranks, tokens, RANK, 2 * RANK)
+    narrow_up = load(narrow + RANK, rows, ranks, tokens, RANK, 2 * RANK)
     product = tl.zeros((ROWS, RANKS), tl.float32)
     for step in tl.range(STEPS, num_stages=STAGES):
         columns = (tl.program_id(0) * STEPS + step) * COLUMNS + tl.arange(0, COLUMNS)
-        b_gate = _load(bs, columns, ranks, WIDTH, RANK, RANK)
-        b_up = _load(bs + WIDTH * RANK, columns, ranks, WIDTH, RANK, RANK)
-        g = tl.dot(narrow_gate, b_gate.T) + _load(gate, rows, columns, tokens, WIDTH, WIDTH)
-        u = tl.dot(narrow_up, b_up.T) + _load(up, rows, columns, tokens, WIDTH, WIDTH)
+        b_gate = load(bs, columns, ranks, WIDTH, RANK, RANK)
+        b_up = load(bs + WIDTH * RANK, columns, ranks, WIDTH, RANK, RANK)
+        g = tl.dot(narrow_gate, b_gate.T) + load(gate, rows, columns, tokens, WIDTH, WIDTH)
+        u = tl.dot(narrow_up, b_up.T) + load(up, rows, columns, tokens, WIDTH, WIDTH)
         h = (g * tl.sigmoid(g) * u).to(b_up.dtype)
-        _store(hidden, h, rows, columns, tokens, WIDTH)
-        product = tl.dot(h, _load(a, ranks, columns, RANK, WIDTH, WIDTH).T, product)
-    _add(next_narrow, product, rows, ranks, tokens, RANK, RANK)
+        store(hidden, h, rows, columns, tokens, WIDTH)
+        product = tl.dot(h, load(a, ranks, columns, RANK, WIDTH, WIDTH).T, product)
+    add(next_narrow, product, rows, ranks, tokens, RANK, RANK)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -105,30 +78,30 @@ def _backward(
 ) -> None:  # fmt: skip
     """A program takes some columns, and steps along their rows."""
     columns, ranks = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, RANKS)
-    b_gate = _load(bs, columns, ranks, WIDTH, RANK, RANK)
-    b_up = _load(bs + WIDTH * RANK, columns, ranks, WIDTH, RANK, RANK)
-    own_a = _load(a, ranks, columns, RANK, WIDTH, WIDTH)
+    b_gate = load(bs, columns, ranks, WIDTH, RANK, RANK)
+    b_up = load(bs + WIDTH * RANK, columns, ranks, WIDTH, RANK, RANK)
+    own_a = load(a, ranks, columns, RANK, WIDTH, WIDTH)
     of_b_gate = tl.zeros((COLUMNS, RANKS), tl.float32)
     of_b_up, of_a = tl.zeros_like(of_b_gate), tl.zeros_like(of_b_gate)
     for step in tl.range(STEPS, num_stages=STAGES):
         rows = (tl.program_id(1).to(tl.int64) * STEPS + step) * ROWS + tl.arange(0, ROWS)
-        narrow_gate = _load(narrow, rows, ranks, tokens, RANK, 2 * RANK)
-        narrow_up = _load(narrow + RANK, rows, ranks, tokens, RANK, 2 * RANK)
-        of_product = _load(of_next, rows, ranks, tokens, RANK, RANK)
-        g = tl.dot(narrow_gate, b_gate.T) + _load(gate, rows, columns, tokens, WIDTH, WIDTH)
-        u = tl.dot(narrow_up, b_up.T) + _load(up, rows, columns, tokens, WIDTH, WIDTH)
-        of_h = tl.dot(of_product, own_a) + _load(of_hidden, rows, columns, tokens, WIDTH, WIDTH)
+        narrow_gate = load(narrow, rows, ranks, tokens, RANK, 2 * RANK)
+        narrow_up = load(narrow + RANK, rows, ranks, tokens, RANK, 2 * RANK)
+        of_product = load(of_next, rows, ranks, tokens, RANK, RANK)
+        g = tl.dot(narrow_gate, b_gate.T) + load(gate, rows, columns, tokens, WIDTH, WIDTH)
+        u = tl.dot(narrow_up, b_up.T) + load(up, rows, columns, tokens, WIDTH, WIDTH)
+        of_h = tl.dot(of_product, own_a) + load(of_hidden, rows, columns, tokens, WIDTH, WIDTH)
         sigmoid = tl.sigmoid(g)
         silu = g * sigmoid
         h, of_u = (silu * u).to(b_up.dtype), (of_h * silu).to(b_up.dtype)
         of_g = (of_h * u * (sigmoid + silu * (1 - sigmoid))).to(b_up.dtype)
-        _store(of_gate, of_g, rows, columns, tokens, WIDTH)
-        _store(of_up, of_u, rows, columns, tokens, WIDTH)
-        _add(of_narrow, tl.dot(of_g, b_gate), rows, ranks, tokens, RANK, 2 * RANK)
-        _add(of_narrow + RANK, tl.dot(of_u, b_up), rows, ranks, tokens, RANK, 2 * RANK)
+        store(of_gate, of_g, rows, columns, tokens, WIDTH)
+        store(of_up, of_u, rows, columns, tokens, WIDTH)
+        add(of_narrow, tl.dot(of_g, b_gate), rows, ranks, tokens, RANK, 2 * RANK)
+        add(of_narrow + RANK, tl.dot(of_u, b_up), rows, ranks, tokens, RANK, 2 * RANK)
         of_b_gate = tl.dot(of_g.T, narrow_gate, of_b_gate)
         of_b_up = tl.dot(of_u.T, narrow_up, of_b_up)
         of_a = tl.dot(h.T, of_product, of_a)
-    _add(of_factors, of_b_gate, columns, ranks, WIDTH, RANK, RANK)
-    _add(of_factors + WIDTH * RANK, of_b_up, columns, ranks, WIDTH, RANK, RANK)
-    _add(of_factors + 2 * WIDTH * RANK, of_a, columns, ranks, WIDTH, RANK, RANK)
+    add(of_factors, of_b_gate, columns, ranks, WIDTH, RANK, RANK)
+    add(of_factors + WIDTH * RANK, of_b_up, columns, ranks, WIDTH, RANK, RANK)
+    add(of_factors + 2 * WIDTH * RANK, of_a, columns, ranks, WIDTH, RANK, RANK)
