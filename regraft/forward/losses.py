@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from regraft.models.loading import Model
 
@@ -32,12 +34,12 @@ class Head(nn.Module):
 
 
 def loss_with_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss and its gradient in the logits, in fewer passes over them than autograd would make."""
+    """Each token's loss and its gradient in the logits, in fewer passes over them than autograd would make."""
     log_probabilities, places = logits.log_softmax(-1, dtype=torch.float32), targets[:, None]
     wanted = log_probabilities.gather(1, places)
     # Rounded before the scatter, so that the compiler never stores the probabilities in fp32.
     probabilities = log_probabilities.exp_().to(logits.dtype)
-    return -wanted.sum(), probabilities.scatter_(1, places, wanted.expm1().to(logits.dtype))
+    return -wanted[:, 0], probabilities.scatter_(1, places, wanted.expm1().to(logits.dtype))
 
 
 def chunked_loss(head: nn.Module, hidden: Tensor, targets: Tensor, kernel: LossWithGradient) -> Tensor:
@@ -59,7 +61,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 logits = head(states.requires_grad_())
             loss, of_logits = kernel(logits.detach(), wanted)
             of_states, *of_head = torch.autograd.grad(logits, [states, *trained], of_logits, materialize_grads=True)
-            total += loss
+            total += loss.sum()
             of_hidden.append(of_states)
             for summed, gradient in zip(of_trained, of_head, strict=True):
                 summed += gradient
@@ -69,3 +71,41 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, of_total: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, *(gradient * of_total for gradient in ctx.saved_tensors)
+
+
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
+
+
+def chunked_token_losses(head: nn.Module, hidden: Tensor, targets: Tensor, kernel: LossWithGradient) -> Tensor:
+    """For a loss whose weight for each token is known only afterwards."""
+
+    def of_chunk(states: Tensor, wanted: Tensor) -> Tensor:
+        return token_losses(head(states), wanted)
+
+    chunks = zip(hidden.split(CHUNK), targets.split(CHUNK), strict=True)
+    if not torch.is_grad_enabled():
+        return torch.cat([of_chunk(*chunk) for chunk in chunks])
+    if any(parameter.requires_grad for parameter in head.parameters()):  # Their gradient needs those weights.
+        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+    return _TokenLosses.apply(head, kernel, targets, hidden)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _TokenLosses(torch.autograd.Function):
+    """A token's state bears on no other's loss. So its gradient can be made at once, and weighted later."""
+
+    @staticmethod
+    def forward(ctx: Any, head: nn.Module, kernel: LossWithGradient, targets: Tensor, hidden: Tensor) -> Tensor:
+        losses, of_hidden = [], list[Tensor]()
+        for states, wanted in zip(hidden.detach().split(CHUNK), targets.split(CHUNK), strict=True):
+            with torch.enable_grad():
+                logits = head(states.requires_grad_())
+            own, of_logits = kernel(logits.detach(), wanted)
+            losses.append(own)
+            of_hidden += torch.autograd.grad(logits, states, of_logits)
+        ctx.save_for_backward(torch.cat(of_hidden))
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, of_losses: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, ctx.saved_tensors[0] * of_losses[:, None]

@@ -10,13 +10,20 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from regraft.data.tokenize import UNTRAINED, Example
 from regraft.forward import losses, packing
+from regraft.forward.attention import moved
 from regraft.forward.cuda_graphs import LENGTH_STEP, GraphedBlocks
-from regraft.forward.losses import Head, LossWithGradient, chunked_loss, loss_with_gradient
+from regraft.forward.losses import (
+    Head,
+    LossWithGradient,
+    chunked_loss,
+    chunked_token_losses,
+    loss_with_gradient,
+    token_losses,
+)
 from regraft.forward.packs import LabelledPack, context_of, hidden_states, taking_packs
 from regraft.models.loading import Model, without_peft
 
@@ -46,17 +53,19 @@ def label_logits(model: Model, examples: Sequence[Example], **more_inputs: Any) 
     return logits[labelled[:, -logits.shape[1] :]]
 
 
-class ForwardPath(Protocol[Item_contra]):
-    """What training and the start-up check need of any objective's forward pass."""
-
-    def in_use(self) -> AbstractContextManager[None]:
-        """The model may be run only inside this."""
-
+class Dividing(Protocol[Item_contra]):
     def shard(self, items: Sequence[Item_contra], shards: int, /) -> list[list[int]]:
         """The items' numbers, in shards of about equal cost."""
 
     def split(self, items: Sequence[Item_contra], budget: int, /) -> list[list[int]]:
         """The items' numbers, in micro-batches of at most `budget` tokens. A longer item goes alone."""
+
+
+class ForwardPath(Dividing[Item_contra], Protocol[Item_contra]):
+    """What training and the start-up check need of any objective's forward pass."""
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """The model may be run only inside this."""
 
     def stage(self, items: Sequence[Item_contra], /) -> Callable[[], Tensor]:
         """Does the host's part of a micro-batch. The function that it returns runs the model."""
@@ -70,6 +79,9 @@ class ModelPath(ForwardPath[Example], Protocol):
 
     def row_losses(self, examples: Sequence[Example]) -> Tensor:
         """Each example's summed loss."""
+
+    def stage_rows(self, examples: Sequence[Example]) -> Callable[[], Tensor]:
+        """The same for training: on the model's device, and keeping no logits for the backward pass if it can."""
 
     def label_logits(self, examples: Sequence[Example]) -> Tensor:
         """The logits that predict each label, example after example."""
@@ -99,6 +111,9 @@ class PlainPath:
     def row_losses(self, examples: Sequence[Example]) -> Tensor:
         return by_row(token_losses(self.label_logits(examples), targets_of(examples)), examples)
 
+    def stage_rows(self, examples: Sequence[Example]) -> Callable[[], Tensor]:
+        return partial(self.row_losses, examples)
+
     def label_logits(self, examples: Sequence[Example]) -> Tensor:
         return label_logits(self.model, examples)
 
@@ -125,6 +140,11 @@ class LabelsOnlyPath(ABC):
     def stage(self, examples: Sequence[Example]) -> Callable[[], Tensor]:
         return partial(self._summed_loss, self._staged(examples))
 
+    def stage_rows(self, examples: Sequence[Example]) -> Callable[[], Tensor]:
+        staged, counts = self._staged(examples), torch.tensor([example.label_count for example in examples])
+        rows = moved(torch.repeat_interleave(counts), self.model.device)
+        return lambda: torch.zeros(len(examples), device=rows.device).index_add(0, rows, self._token_losses(staged))
+
     def row_losses(self, examples: Sequence[Example]) -> Tensor:
         chunks = zip(self.logit_chunks(examples), targets_of(examples).split(losses.CHUNK), strict=True)
         return by_row(torch.cat([token_losses(*chunk) for chunk in chunks]).cpu(), examples)
@@ -149,6 +169,11 @@ class LabelsOnlyPath(ABC):
         if not self.in_chunks:
             return token_losses(self._own_logits(staged), staged.targets).sum()
         return chunked_loss(Head(self.model), self._label_states(staged), staged.targets, self.loss_kernel)
+
+    def _token_losses(self, staged: _Staged) -> Tensor:
+        if not self.in_chunks:
+            return token_losses(self._own_logits(staged), staged.targets)
+        return chunked_token_losses(Head(self.model), self._label_states(staged), staged.targets, self.loss_kernel)
 
     def _label_states(self, staged: _Staged) -> Tensor:
         hidden = self._hidden_states(staged.inputs)
@@ -216,10 +241,6 @@ class PaddedPath(LabelsOnlyPath):
     def _own_logits(self, staged: _Staged) -> Tensor:
         logits: Tensor = self.model(**staged.inputs).logits.flatten(0, 1)[staged.places]
         return logits
-
-
-def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
 
 
 def by_row(of_tokens: Tensor, examples: Sequence[Example]) -> Tensor:

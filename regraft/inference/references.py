@@ -12,9 +12,10 @@ import torch
 from transformers import DynamicCache
 
 from regraft.data.tokenize import Example
+from regraft.forward.losses import token_losses
 from regraft.forward.packing import build_prefix_tree
 from regraft.forward.packs import context_of
-from regraft.forward.paths import FastPath, ModelPath, by_row, targets_of, token_losses
+from regraft.forward.paths import FastPath, ModelPath, by_row, targets_of
 from regraft.inference.batching import Draft
 from regraft.inference.generation import Answer, blank_draft, finish
 from regraft.inference.loading import FORWARD_TOKENS, within_memory
