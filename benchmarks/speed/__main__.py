@@ -29,7 +29,7 @@ def main() -> None:
             dtype = torch.bfloat16 if ON_GPU or arguments.bf16 else torch.float32
             workload.prepare(Path(folder), arguments.data, tokenizer, dtype)
             sizes = {"batch_size": workload.batch_size, "steps": workload.steps, "warm_up": workload.warm_up}
-            modes = {"on_gpu": ON_GPU, "compile": arguments.compile, "bf16": arguments.bf16}
+            modes = {"on_gpu": ON_GPU, "compile": arguments.compile, "bf16": arguments.bf16, "repeats": ON_GPU}
             ours = Trial(trainer=OURS, folder=Path(folder), **modes, **sizes)
             rivals = list(filter(is_worth_running, (ours.model_copy(update={"trainer": peer}) for peer in peers)))
             expected += len(rivals)

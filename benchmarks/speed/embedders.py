@@ -92,8 +92,8 @@ def _prepare(workload: Workload, data: Path, folder: Path) -> list[Trial]:
         "train": steps | {"lr": LR, "schedule": "constant"},
     }
     (folder / "config.json").write_text(json.dumps(config))
-    sizes = {"batch_size": workload.batch_size, "steps": workload.steps, "warm_up": _WARM_UP}
-    ours = Trial(trainer=OURS, folder=folder, on_gpu=torch.cuda.device_count() > 0, compile=False, embeds=True, **sizes)
+    sizes = {"batch_size": workload.batch_size, "steps": workload.steps, "warm_up": _WARM_UP, "module": "embedders"}
+    ours = Trial(trainer=OURS, folder=folder, on_gpu=torch.cuda.device_count() > 0, compile=False, **sizes)
     peers = [_AS_IT_COMES, _TUNED] if workload.base == _MINILM else [_TUNED]  # SmolLM2 has no dropout.
     return [ours, *(ours.model_copy(update={"trainer": peer}) for peer in peers)]
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from importlib import import_module
 from itertools import count
 
 from benchmarks.speed.trials import OURS, Tick, Trial
@@ -20,13 +21,8 @@ def main(trial: Trial) -> None:
         input()
 
     input()
-    if trial.embeds:
-        from benchmarks.speed.embedders import train
-    elif trial.trainer == OURS:
-        from benchmarks.speed.ours import train
-    else:
-        from benchmarks.speed.peers import train
-    train(trial, on_step)
+    module = trial.module or ("ours" if trial.trainer == OURS else "peers")
+    import_module(f"benchmarks.speed.{module}").train(trial, on_step)
 
 
 if __name__ == "__main__":

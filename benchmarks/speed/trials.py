@@ -23,14 +23,12 @@ class Trial(Record):
     warm_up: int
     on_gpu: bool
     compile: bool
-    embeds: bool = False
+    module: str | None = None
+    """Of a benchmark that has its own `train`."""
     bf16: bool = False
     """On a CPU. A GPU always has it."""
-
-    @property
-    def repeats(self) -> bool:
-        """Whether the timed steps take the warm-up's batches again, so that each trainer has met their shapes."""
-        return self.steps == 2 * self.warm_up
+    repeats: bool = False
+    """Whether the timed steps take the warm-up's batches again, so that each trainer has met their shapes."""
 
     def batch_of(self, step: int) -> int:
         return step - self.warm_up if self.repeats and step > self.warm_up else step
