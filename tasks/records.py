@@ -62,7 +62,7 @@ def open_run(run: Run, inputs: RunInputs) -> Tracker:
     _rename_flow_run(run.name)  # One name finds the run in Prefect, in MLflow and on disk.
     config_is_unchanged = record_provenance(run)
     tracker = Tracker(run.config.name, run.name)
-    task = run.config.task or run.data.summary.prompt_format.task
+    task = run.task
     resolved: dict[str, object] = {
         "task": task,
         "base_revision": run.base.pin.revision,

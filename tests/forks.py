@@ -39,6 +39,7 @@ _IMPORTS = (
     *("prefect_kubernetes", "prefect_docker", "deepspeed.module_inject.auto_ep_config", "anyio._backends._asyncio"),
     *("regraft.objectives.classification.training", "regraft.objectives.embedding.training", "aiosqlite"),
     *("regraft.objectives.sft.training", "regraft.objectives.sft.scoring", "regraft.objectives.sft.preparation"),
+    *("regraft.objectives.preference.training", "regraft.objectives.preference.worker"),
     *("regraft.search.sweep", "regraft.report.mlflow_logging", "matplotlib.backends.backend_svg"),
     *("deepspeed.runtime.zero.stage3", "transformers.models.bert.modeling_bert", "alembic.command"),
 )

@@ -102,7 +102,16 @@ def plain_training(run, base=None, loss_of=mean_loss):
 
 
 def textbook_loop(run, model, loss_of=mean_loss):
-    plan, store = run.plan, TokenStore(run.data.folder)
+    order = BatchOrder(store := TokenStore(run.data.folder), run.plan.seed, run.plan.batch_size)
+
+    def loss_at(step):
+        return loss_of(model, [(store[at].input_ids, store[at].labels) for at in order.positions(step)])
+
+    return steps_of_adam(run, model, loss_at)
+
+
+def steps_of_adam(run, model, loss_at):
+    plan, losses, norms = run.plan, [], []
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [parameter], "ratio": run.config.lora.lr_ratio if "lora_B" in name else 1}
@@ -110,9 +119,8 @@ def textbook_loop(run, model, loss_of=mean_loss):
         if parameter.requires_grad
     ]
     optimizer = torch.optim.AdamW(groups, betas=plan.betas, eps=plan.eps, weight_decay=plan.weight_decay)
-    order, losses, norms = BatchOrder(store, plan.seed, plan.batch_size), [], []
     for step in range(1, plan.steps + 1):
-        loss = loss_of(model, [(store[at].input_ids, store[at].labels) for at in order.positions(step)])
+        loss = loss_at(step)
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(parameters, plan.max_grad_norm).item())

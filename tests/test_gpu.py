@@ -8,6 +8,7 @@ import torch
 from inference.test_batching import ALLOWANCES, PROMPTS, STOP, alone, as_numbers, text_of
 from models.test_families import two_prompts
 from peft import PeftModel
+from preferences import pair_rows, plain_preference_training, thumb_rows
 
 from regraft.evaluation.results import EvalFolder
 from regraft.forward.attention import Bidirectional, Varlen, lay_out
@@ -15,6 +16,8 @@ from regraft.forward.packing import build_prefix_tree, side_by_side
 from regraft.inference.scheduling import Scheduler
 from regraft.inference.streaming import Sampling
 from regraft.lora.lookup import LoadOptions
+from regraft.objectives.preference.losses import kto_weights
+from regraft.objectives.preference.store import PreferenceStore
 from regraft.registry.lookup import locate
 from regraft.runs.run import ensure_adapter, ensure_merged, ready_for_training
 from regraft.runs.standalone_evaluation import evaluate_model
@@ -26,6 +29,7 @@ from families import FAMILIES, load_own_class, save_family
 from forward.test_cuda_graphs import assert_graphs_give_the_gradients_of_single_rows
 from forward.test_fused_mlp import assert_the_kernels_agree_with_autograd
 from forward.test_packing import WIDTHS, assert_each_row_attends_alone, rows_with_prefixes
+from forward.test_tree_attention import TREES, assert_the_kernels_attend_within_rows
 from places import importing
 from reference import (
     assert_matches_plain_training,
@@ -89,6 +93,14 @@ def test_heads_of_every_width(widths, is_encoder):
 @pytest.mark.parametrize("sizes", [(1, 64, 4), (700, 1000, 16), (129, 576, 32)], ids=str)
 def test_the_swiglu_kernels(sizes):
     assert_the_kernels_agree_with_autograd(*sizes, GPU, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("width", "heads"), [(8, (6, 2)), (64, (8, 2)), (64, (2, 2)), (96, (2, 1)), (128, (7, 1)), (128, (2, 2))], ids=str
+)
+def test_the_kernels_for_attention_on_a_tree(width, heads):
+    for tree in TREES.values():
+        assert_the_kernels_attend_within_rows(tree, width, GPU, torch.bfloat16, heads)
 
 
 def test_fp32_is_a_plain_loop(plan, inline_jobs):
@@ -184,6 +196,17 @@ def test_so_does_a_classifier(plan_classifier, inline_jobs):
     assert (losses_of(run), state_of(run).takes_packs) == (pytest.approx(losses_of(exact), abs=0.05), True)
     ensure_merged(run)
     assert scores_of(run, run.folder.merged) == pytest.approx(scores_of(run, run.folder.adapter, "fp32"), abs=0.05)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_preferences_follow_fp32_and_merge_and_score(plan, inline_jobs, compiled):
+    rows = [*pair_rows(20), *thumb_rows(24, start=50)]
+    run = train(plan(rows, data__eval_fraction=0.2, train__ranks=1, train__compile=compiled, train__lr=0.003))
+    store = PreferenceStore(run.data.folder)
+    weights = kto_weights(*(store.lengths[~store.is_a_pair] > 0).sum(axis=0))
+    assert losses_of(run) == pytest.approx(plain_preference_training(run, weights)[1], abs=0.02)
+    assert (state_of(run).cuda_graphs, state_of(run).compiled) == (True, compiled)
+    assert_merges_and_scores(run)
 
 
 def test_the_servers_generator_gives_the_answers_of_plain_decoding_and_repeats_a_seed(base):

@@ -151,7 +151,7 @@ def check(arguments: Namespace) -> Output:
     preview = run.objective.preview(run, tokenizer, arguments.show)
     kind = run.kind.summary() if run.kind else {}
     document = {
-        "config": run.config.shareable() | {"task": config.task or summary.prompt_format.task},
+        "config": run.config.shareable() | {"task": run.task},
         "data": summary.counts.model_dump(),
         "profile": preview.profile,
         "plan": {"run": run.name, "steps": run.plan.steps, "lr": run.plan.lr, **kind},

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from regraft.data.formats import conversation_column
-from regraft.data.messages import read_messages
+from regraft.data.messages import Message, read_messages
+from regraft.data.preferences import is_a_preference_row, read_judged
 from regraft.data.rows import Fields, RowError, as_text, is_json, look_up, normalised_hash, with_plain_names
 from regraft.records import digest
 
@@ -32,9 +33,16 @@ def input_of(fields: Fields, columns: Columns) -> list[str] | None:
     with suppress(RowError):
         if columns != CHAT:
             return [as_text(look_up(fields, column, "")) for column in columns]
-        if name := conversation_column(fields := with_plain_names(fields)):
-            return [one["content"] for one in read_messages(fields[name]) if one["role"] in ("user", "tool")]
+        if messages := _conversation_in(with_plain_names(fields)):
+            return [one["content"] for one in messages if one["role"] in ("user", "tool")]
     return None
+
+
+def _conversation_in(fields: Fields) -> list[Message] | None:
+    if name := conversation_column(fields):
+        return read_messages(fields[name])
+    prompt = read_judged(fields).prompt if is_a_preference_row(fields) else None
+    return prompt if isinstance(prompt, list) else None
 
 
 class ErasedRows:

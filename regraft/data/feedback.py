@@ -12,6 +12,9 @@ class Taught(NamedTuple):
     """Its `messages`, with any tools, or its `prompt`."""
     answer: Any
     """A text, a list of labels, an object of columns, or a chat's message."""
+    is_good: bool = True
+    instead_of: Any = None
+    """The served answer that it corrects."""
 
     @property
     def messages(self) -> list[Message]:

@@ -34,7 +34,7 @@ _ARGUMENTS = "chat_template_kwargs"
 _BY_LAYOUT = {"chat": _CHATS, "pair": ("prompt", "completion"), "alpaca": ("instruction", "input", "output", "history")}
 _OF_ANY_CHAT = (*_SYSTEM, *_TOOLS, _ARGUMENTS)
 _ANSWER = r"(responses?|messages|answer|completion|output|text)"
-_BETTER, _WORSE = (
+BETTER, WORSE = (
     rf"({_ANSWER}_)?({side})(_{_ANSWER})?" for side in ("chosen|preferred", "rejected|(non_|dis)preferred")
 )
 _MEDIA = r"(image|video|audio)s?(_(path|url)s?)?"
@@ -178,7 +178,7 @@ class Layout:
             inputs, own_texts = _opening(messages), list(map(_whole_text, messages))
         else:
             pair = self._pair(fields) if layout == "pair" else _alpaca_pair(fields, ending="")
-            history = _alpaca_history(fields) if layout == "alpaca" else []
+            history = alpaca_history(fields) if layout == "alpaca" else []
             messages, inputs = [*history, *_exchange(pair.prompt, pair.completion)], _opening(history) or pair.inputs
             own_texts = [*map(_whole_text, history), " ".join(pair.inputs), pair.completion]
         # Templates say which columns matter. Only the well-known layouts bring their own system prompt and tools.
@@ -203,7 +203,7 @@ def require_supervised(fields: Fields, templates: str) -> None:
             raise _preference_row(name, "export only the good rows, without that column")
         if is_a_flag or plain == "label" or fields[name] in (None, "", 0, [], "[]", {}):
             continue
-        if re.fullmatch(_WORSE, plain) and (has_a_layout or any(re.fullmatch(_BETTER, plain_name(n)) for n in names)):
+        if re.fullmatch(WORSE, plain) and (has_a_layout or any(re.fullmatch(BETTER, plain_name(n)) for n in names)):
             raise _preference_row(name, f"name their column with {templates}")
         if has_a_layout and re.fullmatch(_MEDIA, plain):
             raise RowError(
@@ -214,19 +214,19 @@ def require_supervised(fields: Fields, templates: str) -> None:
 
 @lru_cache(maxsize=256)
 def _telling_columns(names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if re.fullmatch(f"label|kto_tag|{_BETTER}|{_WORSE}|{_MEDIA}", plain_name(name))]
+    return [name for name in names if re.fullmatch(f"label|kto_tag|{BETTER}|{WORSE}|{_MEDIA}", plain_name(name))]
 
 
 def _preference_row(column: str, remedy: str) -> RowError:
     return RowError(
-        f"this is a preference row (it has {quoted(column)}), and regraft does not train on preferences. "
-        f"To train on the good answers, {remedy}"
+        f"this is a preference row (it has {quoted(column)}). To learn from both the good and the bad answers, set "
+        f"task: preference. To train on the good answers alone, {remedy}"
     )
 
 
 def is_a_verdict(column: str) -> bool:
     """Whether it holds a preference row's better or worse answer."""
-    return bool(re.fullmatch(f"{_BETTER}|{_WORSE}|kto_tag", plain_name(column.partition(".")[0])))
+    return bool(re.fullmatch(f"{BETTER}|{WORSE}|kto_tag", plain_name(column.partition(".")[0])))
 
 
 def without_verdicts(fields: Fields) -> Fields:
@@ -241,16 +241,12 @@ def conversation_column(fields: Fields) -> str | None:
     has_another_layout = any(fields.keys() >= set(pair) for pair in (("instruction", "output"), _BY_LAYOUT["pair"]))
     present = (name for name in (_CHATS[:2] if has_another_layout else _CHATS) if fields.get(name) is not None)
     return next(
-        (
-            name
-            for name in present
-            if name in _CHATS[:2] or _lists_objects(fields[name]) or _spells_a_list(fields[name])
-        ),
+        (name for name in present if name in _CHATS[:2] or _lists_objects(fields[name]) or spells_a_list(fields[name])),
         None,
     )
 
 
-def _spells_a_list(value: Any) -> bool:
+def spells_a_list(value: Any) -> bool:
     return isinstance(value, str) and bool(re.match(r"\s*\[\s*\{", value))
 
 
@@ -335,7 +331,7 @@ def _alpaca_pair(fields: Fields, ending: str) -> Pair:
     return Pair(parts, "\n\n".join(parts) + ending if parts else "", as_text(fields["output"]))
 
 
-def _alpaca_history(fields: Fields) -> list[Message]:
+def alpaca_history(fields: Fields) -> list[Message]:
     history = fields.get("history") or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise RowError("'history' must be a list of [instruction, answer] pairs")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from regraft.data.rows import Row, normalised
 from regraft.data.store import EVAL_ROWS, RowSet, TokenStore
 from regraft.data.tokenize import UNTRAINED, Encoded
 from regraft.models.metadata import PromptFormat, Vocabulary, distinct
-from regraft.records import Record, StoredRecord
+from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
 
 SUMMARY = "summary.json"
 OVERLAP = "of the evaluation data with a prompt that is also trained on"
@@ -43,6 +44,12 @@ class DataSummary(StoredRecord):
     tokens_digest: str
     eval_digest: str
     warnings: list[str]
+    scored_as: Annotated[PromptFormat | None, ABSENT_IF_NONE] = None
+    """Where the rows hold more than the model's own format reads."""
+
+    @property
+    def rows_format(self) -> PromptFormat:
+        return self.scored_as or self.prompt_format
 
 
 class PreparedData(Record):
@@ -53,7 +60,7 @@ class PreparedData(Record):
     @property
     def held_out(self) -> RowSet:
         summary = self.summary
-        return RowSet(path=self.folder / EVAL_ROWS, digest=summary.eval_digest, prompt_format=summary.prompt_format)
+        return RowSet(path=self.folder / EVAL_ROWS, digest=summary.eval_digest, prompt_format=summary.rows_format)
 
 
 class RowWarnings:
@@ -121,7 +128,7 @@ class Bin(Record):
 
 def length_histogram(store: TokenStore) -> list[Bin]:
     """By powers of two, from the shortest sequence's to the longest's."""
-    lengths = store.index["length"]
+    lengths = store.index["length"][store.index["length"] > 0]
     powers = range((int(lengths.min()) - 1).bit_length() - 1, (int(lengths.max()) - 1).bit_length() + 1)
     edges = [int(2**power) for power in powers]
     return [

@@ -199,12 +199,15 @@ class Encoder:
         return self.encode_read(self.read(row))
 
     def read(self, row: Row) -> ReadRow:
+        return self._read_by(self.layout, row)
+
+    def _read_by(self, layout: Layout, row: Row) -> ReadRow:
         try:
-            raw = sample = self.layout.read(row.fields)
+            raw = sample = layout.read(row.fields)
             # A chat's parts are joined, and so may spell what none of them does.
             may_spell_one = isinstance(raw, Chat) or self.codec.may_spell_a_token(row.fields.values())
             if may_spell_one and not self._format.allow_special_tokens:
-                sample = self.layout.read_escaped(row.fields, self.codec.escape)
+                sample = layout.read_escaped(row.fields, self.codec.escape)
         except RowError as error:
             raise row.error(error) from None
         return ReadRow(row, sample, has_special_text=sample is not raw and sample != raw)

@@ -54,7 +54,7 @@ def plan_eval_sets(
     )
     eval_sets = [main, *(_named_eval_set(settings, gate, max_length, name, rows) for name, rows in sets.items())]
     for eval_set in eval_sets:
-        held_out.objective.check_eval_set(eval_set)
+        eval_set.rows.objective.check_eval_set(eval_set)
     return eval_sets
 
 

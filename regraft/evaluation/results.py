@@ -19,7 +19,9 @@ SCORES, KEPT_OUTCOMES = "scores.json", "outcomes.json"
 USERS_TEXT = {"row", "prompt", "reference", "thinking", "prediction", "choice"}
 """The fields of an outcome that may quote the data."""
 Numbers = NDArray[np.float64]
-Needs = Literal["loss", "answers", "choices", "rankings", "similarities"]
+GoodAndBad = tuple[float | None, float | None]
+"""A row with a thumb has only one of them."""
+Needs = Literal["loss", "answers", "choices", "rankings", "similarities", "preferences"]
 
 
 class Ranking(Record):
@@ -61,6 +63,12 @@ class Outcome(Record):
     """Then the reference and the prediction are JSON lists."""
     ranking: Annotated[Ranking | None, ABSENT_IF_NONE] = None
     similarity_and_score: Annotated[tuple[float, float] | None, ABSENT_IF_NONE] = None
+    log_probs: Annotated[GoodAndBad | None, ABSENT_IF_NONE] = None
+    """Of a preference row's whole answers."""
+    log_ratios: Annotated[GoodAndBad | None, ABSENT_IF_NONE] = None
+    """The same, less the base's."""
+    base_loss: Annotated[tuple[float, int] | None, ABSENT_IF_NONE] = None
+    """The base's summed loss on this model's prediction, and its tokens."""
     scores: dict[str, float] = {}
     is_erased: Annotated[bool | None, ABSENT_IF_NONE] = None
     """Whether `regraft erase` has taken text out of it."""
@@ -217,7 +225,8 @@ class Metric:
 
 
 def ratio(sums: Numbers) -> Numbers:
-    return sums[..., 0] / sums[..., 1]
+    """0 where nothing is counted, as in the loss of a row that has no good answer."""
+    return sums[..., 0] / np.where(sums[..., 1] == 0, 1, sums[..., 1])
 
 
 def mean_metric(

@@ -140,7 +140,7 @@ def _write_eval_set(
     eval_set: EvalSet, eval_jobs: Mapping[str, dict[str, EvalJob]], folder: Path
 ) -> dict[str, tuple[Path, str]]:
     """Returns the file and the basis of the outcomes that can be used again, by their scoring key."""
-    found = {role: {name: eval_job.outcomes() for name, eval_job in own.items()} for role, own in eval_jobs.items()}
+    found = eval_set.rows.objective.outcomes(eval_jobs)
     vocabularies = {outcomes.vocabulary for own in found.values() for outcomes in own.values()}
     # Losses over different tokens cannot be compared.
     metrics = list(dict.fromkeys(eval_set.metrics + ["loss_per_byte"] * (len(vocabularies) > 1)))

@@ -96,7 +96,9 @@ class Pairs:
     def gains(self) -> Gains:
         (ours, sizes), (theirs, _) = (_shares(self.metric, rows) for rows in (self.candidate, self.rival))
         parts = ours - theirs if self.metric.higher_is_better else theirs - ours
-        return Gains(self._by_group(parts), self._by_group(sizes), self._span)
+        parts, sizes = self._by_group(parts), self._by_group(sizes)
+        counts = sizes > 0 if sizes.any() else slice(None)  # Rows with only bad answers have no loss.
+        return Gains(parts[counts], np.maximum(sizes[counts], 1), self._span)
 
     @cached_property
     def probability_gains(self) -> Gains | None:

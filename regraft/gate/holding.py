@@ -109,4 +109,6 @@ def _chance_of(fall: Shift, rows_before: int, rows_now: int) -> float:
 
 def _is_a_share(name: str) -> bool:
     metric = BUILT_IN.get(name)
-    return bool(metric and metric.total is ratio and metric.span == 1 and name != "json_valid")
+    return bool(
+        metric and metric.total is ratio and metric.span == 1 and metric.higher_is_better and name != "json_valid"
+    )

@@ -9,6 +9,7 @@ from regraft.config.schema.evaluation import GateConfig
 from regraft.evaluation.results import EvalFolder
 from regraft.gate.bounds import Interval
 from regraft.gate.comparison import COMMONEST, Pairs, read_pairs
+from regraft.gate.degeneration import check_degeneration
 from regraft.gate.explanation import explain_balanced, explain_comparison, explain_no_rows, explain_wording
 from regraft.gate.guards import GuardCheck, check_answers_end, check_commonest_answer, check_guard, check_recall
 from regraft.records import Record
@@ -62,6 +63,8 @@ def judge(gate: GateConfig, folder: EvalFolder, titles: Mapping[str, str], base_
         checks.append(check_guard(guard, read_pairs(folder, against, guard.metric, guard.set), titles[against]))
     of_labels = check_commonest_answer(pairs) if is_first else check_recall(pairs, gate.max_recall_drop)
     checks += filter(None, [check_answers_end(pairs, titles.get("champion")), of_labels])
+    if gate.check_answers and any(row.base_loss for row in pairs.candidate):
+        checks += check_degeneration(pairs.candidate, folder.outcomes("base"), () if is_first else pairs.rival)
     broken = "; ".join(check.finding for check in checks if not check.passed)
     if broken and verdict.passed:
         reason = f"A guard blocks the candidate, although its {verdict.metric} would pass: {broken}."

@@ -6,7 +6,7 @@ from pathlib import Path
 from regraft.config.schema.types import Auto
 from regraft.errors import InputError
 from regraft.models.base import BYTES, Head, Pin, count_weights
-from regraft.models.metadata import ModelMetadata
+from regraft.models.metadata import TOKENIZATION, ModelMetadata
 from regraft.models.tokenizer import tokenizer_folder
 from regraft.objectives.interface import Objective
 from regraft.objectives.registry import default_objective, recognise_model
@@ -62,6 +62,10 @@ class EvalModel(Record):
     @property
     def new_tokens(self) -> list[str]:
         return self.metadata.vocabulary.new_tokens if self.metadata else []
+
+    @property
+    def tokenization(self) -> int:
+        return self.metadata.tokenization if self.metadata else TOKENIZATION
 
     @property
     def tokenizer_folder(self) -> Path:

@@ -24,7 +24,7 @@ from regraft.models.loading import (
     max_positions,
     without_peft,
 )
-from regraft.models.metadata import TOKENIZATION, PromptFormat
+from regraft.models.metadata import PromptFormat
 from regraft.models.quantization import quantize_onto
 from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
 from regraft.system.folders import home
@@ -89,8 +89,8 @@ class LoadedModel:
 
     def encoder_up_to(self, prompt_format: PromptFormat, max_length: int) -> Encoder:
         """It needs no weights."""
-        tokenization = self.eval_model.metadata.tokenization if self.eval_model.metadata else TOKENIZATION
-        return Encoder(self.tokenizer, prompt_format, max_length, self.eval_model.new_tokens, tokenization)
+        model = self.eval_model
+        return Encoder(self.tokenizer, prompt_format, max_length, model.new_tokens, model.tokenization)
 
     def stop_ids(self, encoder: Encoder) -> list[int]:
         metadata = self.eval_model.metadata

@@ -31,6 +31,13 @@ class LabelFormat(Record):
     separator: str | None = None
 
 
+class PreferenceFormat(Record):
+    """What rows with judged answers have beside a prompt and a completion. No model's own format has it."""
+
+    asked_as: Task
+    rejected: str | None = None
+
+
 class PromptFormat(Record):
     """How a row becomes the text that a model sees."""
 
@@ -45,6 +52,7 @@ class PromptFormat(Record):
     allow_special_tokens: bool = False
     embedding: Annotated[EmbeddingFormat | None, ABSENT_IF_NONE] = None
     classification: Annotated[LabelFormat | None, ABSENT_IF_NONE] = None
+    preference: Annotated[PreferenceFormat | None, ABSENT_IF_NONE] = None
 
     @property
     def objective(self) -> Objective:

@@ -171,6 +171,8 @@ class Objective(ABC):
     """Whether it gives a text for a row. Any two such models can be compared, each in its own format."""
     base_is_rival: ClassVar[bool] = True
     """Otherwise a first model is compared with always giving the commonest answer."""
+    learns_from_bad_answers: ClassVar[bool] = False
+    """Then feedback gives a row for every judged answer, and replaces none of the user's."""
     adapter_files: ClassVar[tuple[str, ...]] = ()
     """Its own files in an adapter's folder."""
     writes_tokens: ClassVar[bool] = False
@@ -225,6 +227,10 @@ class Objective(ABC):
     def layout_columns(self, has_templates: bool) -> str:
         """A regular expression for the columns, in lower case, that are read although no template names them."""
         return ".*"
+
+    def own_templates(self, config: Config) -> list[str]:
+        """Those in its own config section that name columns."""
+        return []
 
     def data_key(self, config: Config, base: Base, files: DataFiles, parents: Parents) -> list[object]:
         """What else the prepared data depends on, beside the files, `data` and the tokenizer."""
@@ -315,6 +321,10 @@ class Objective(ABC):
         self, loaded: LoadedModel, eval_job: EvalJob, share: int, shares: int
     ) -> Generator[ProgressEvent, None, Outcomes]:
         """Runs a model over one process's share of the rows."""
+
+    def outcomes(self, eval_jobs: Mapping[str, dict[str, EvalJob]]) -> dict[str, dict[str, Outcomes]]:
+        """Of one set's finished jobs, by role and format. Here one model can be measured against another."""
+        return {role: {name: job.outcomes() for name, job in own.items()} for role, own in eval_jobs.items()}
 
     def baseline(self, eval_set: EvalSet) -> dict[str, float] | None:
         """The scores of a method that needs no model."""

@@ -18,6 +18,7 @@ OBJECTIVES = {
     "completion": "regraft.objectives.sft:Supervised",
     "chat": "regraft.objectives.sft:Supervised",
     "classification": "regraft.objectives.classification:Classification",
+    "preference": "regraft.objectives.preference:Preference",
     "embedding": "regraft.objectives.embedding:Embedding",
 }
 """By the value of `task`. The first is the default."""

@@ -61,20 +61,38 @@ def loss_chart(steps: Sequence[Step], held_out: Mapping[str, float], titles: Map
     """The training loss by step, with each model's loss on the held-out rows as a level."""
     if not steps:
         return None
-    bins = np.array_split(np.array([(step.step, step.loss) for step in steps]), min(len(steps), _MOST_POINTS))
-    numbers, losses = np.array([points.mean(axis=0) for points in bins]).T
-    reach = len(losses) // 30
-    smoothed = [losses[at - min(at, reach) : at + min(at, reach) + 1].mean() for at in range(len(losses))]
     axes = Figure((9, 2.6)).subplots()
-    axes.plot(numbers, losses, color=_COLOURS["candidate"], alpha=0.3, linewidth=1)
-    axes.plot(numbers, smoothed, color=_COLOURS["candidate"], label="Training")
+    losses = _plot_by_step(axes, [(step.step, step.loss) for step in steps])
     for role, loss in sorted(held_out.items(), key=lambda item: -item[1]):
         axes.axhline(loss, color=_COLOURS[role], linestyle="--", lw=1, label=f"{titles[role]}, held out: {loss:.3f}")
     axes.set(xlabel="step", xlim=(0, steps[-1].step), ylim=(0, max(*losses, *held_out.values(), 1e-9) * 1.05))
-    axes.locator_params("x", integer=True)
     axes.grid(axis="y")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return _svg(axes, "Training loss by step, and each model's loss on the held-out rows")
+
+
+@rc_context(_STYLE)
+def metrics_chart(steps: Sequence[Step]) -> Markup | None:
+    """The objective's own metrics of training, side by side."""
+    if not (names := list(dict.fromkeys(name for step in steps for name in step.metrics or ()))):
+        return None
+    for name, axes in zip(names, Figure((9, 2)).subplots(1, len(names), squeeze=False)[0], strict=True):
+        _plot_by_step(axes, [(one.step, one.metrics[name]) for one in steps if one.metrics and name in one.metrics])
+        axes.set(xlabel="step", title=name)
+        axes.grid(axis="y")
+    return _svg(axes, "The metrics of training by step")
+
+
+def _plot_by_step(axes: Axes, points: Sequence[tuple[int, float]]) -> list[float]:
+    """As it is and smoothed. Returns the values that are shown."""
+    bins = np.array_split(np.array(points), min(len(points), _MOST_POINTS))
+    numbers, values = np.array([own.mean(axis=0) for own in bins]).T
+    reach = len(values) // 30
+    smoothed = [values[at - min(at, reach) : at + min(at, reach) + 1].mean() for at in range(len(values))]
+    axes.plot(numbers, values, color=_COLOURS["candidate"], alpha=0.3, linewidth=1)
+    axes.plot(numbers, smoothed, color=_COLOURS["candidate"], label="Training")
+    axes.locator_params("x", integer=True)
+    return list(values)
 
 
 class Point(NamedTuple):

@@ -22,6 +22,7 @@ from regraft.training.checkpoints import read_history
 
 _ROWS_SHOWN = 15
 _LONGEST_TEXT = 500
+_ANSWER_FIELDS = {"choices": "choice", **dict.fromkeys(["answers", "rankings", "preferences"], "prediction")}
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def find_changes(folder: EvalFolder, rival: str, metrics: list[str]) -> Changes:
     return Changes(
         metric=pairs.metric_name,
         is_right_or_wrong={*scores[0], *scores[1]} <= {0, 1} and pairs.metric.needs != "rankings",
-        answer_field={"answers": "prediction", "choices": "choice", "rankings": "prediction"}.get(pairs.metric.needs),
+        answer_field=_ANSWER_FIELDS.get(pairs.metric.needs),
         better=_largest(better),
         worse=_largest(worse),
         better_count=len(better),
@@ -85,7 +86,7 @@ def render_report(run: Run, result: Result, with_text: bool = True) -> str:
     scores = {eval_set.name: folder.scores(eval_set.name) for eval_set in run.eval_sets}
     losses = {role: values["loss"] for role, values in scores[None].metrics.items() if "loss" in values}
     losses = {role: losses[role] for role in ROLES if role in losses and run.objective.has_token_loss}
-    rival = "champion" if decision.compared_with else "base"
+    rival, steps = "champion" if decision.compared_with else "base", read_history(run.folder.history)
     metrics = [metric for eval_set in run.eval_sets for metric in [*eval_set.metrics, "loss_per_byte"]]
     return load_template("report.jinja").render(
         run=run,
@@ -96,7 +97,8 @@ def render_report(run: Run, result: Result, with_text: bool = True) -> str:
         scores=scores if with_text else {name: one.without_text() for name, one in scores.items()},
         signs={metric_name(name): 1 if find_metric(name).higher_is_better else -1 for name in metrics},
         gain_chart=charts.gain_chart(decision),
-        loss_chart=charts.loss_chart(read_history(run.folder.history), losses, decision.column_titles),
+        loss_chart=charts.loss_chart(steps, losses, decision.column_titles),
+        metrics_chart=charts.metrics_chart(steps),
         changes=find_changes(folder, rival, [run.config.gate.metric, *run.eval_sets[0].metrics]),
         with_text=with_text,
         wording=run.objective.wording,

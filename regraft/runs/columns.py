@@ -15,7 +15,7 @@ def used_columns(config: Config, objective: Objective, set_name: str | None = No
     """A regular expression. A set without templates may be read as the training data is, or by its own layout."""
     data, own = config.data, config.evaluate.sets.get(set_name or "")
     sections: list[DataConfig | SetConfig] = [data, own] if own else [data]
-    templates = [text for one in sections for text in one.all_templates]
+    templates = [text for one in sections for text in one.all_templates] + objective.own_templates(config)
     named = [column for text in [*templates, *config.evaluate.templates.values()] for column in columns_in(text)]
     named += filter(None, [data.split_by_date, *(one.group_by for one in sections)])
     names = {re.escape(plain_name(name)) for column in named for name in (column, column.partition(".")[0])}

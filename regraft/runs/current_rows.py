@@ -19,7 +19,7 @@ from regraft.data.erased import ErasedRows
 from regraft.data.feedback import Taught
 from regraft.data.formats import Chat
 from regraft.data.readers import JOINED, DataFile, joined_line, rows_of, unchanged
-from regraft.data.rows import Fields, Row, RowError, as_text, look_up, normalised_hash
+from regraft.data.rows import Fields, Row, RowError, as_text, look_up, normalised_hash, short_hash
 from regraft.data.sources import DataFiles, listed
 from regraft.data.split import Reading
 from regraft.errors import InputError, TransientError
@@ -104,6 +104,7 @@ class _Lesson(NamedTuple):
     trace: str
     entry: int
     is_a_correction: bool
+    prompt_key: int
 
 
 class _Feedback:
@@ -122,15 +123,18 @@ class _Feedback:
         if not (lessons := self._lessons(sources)):
             return self._own
         known = {key: row.fields for file in self._own for row in rows_of(file) if (key := self._key(row)) in lessons}
-        tested = lessons.keys() & self._tested_prompts()
+        tested = {one.prompt_key for one in lessons.values()}.intersection(self._tested_prompts())
         # An approval adds nothing to a row that the user has, and would take it out of the gate.
         lessons = {
-            key: one for key, one in lessons.items() if one.is_a_correction or not (key in known or key in tested)
+            key: one
+            for key, one in lessons.items()
+            if one.is_a_correction or not (key in known or one.prompt_key in tested)
         }
         replaced = lessons.keys() & known.keys()
         corrections = sum(one.is_a_correction for one in lessons.values())
-        message = "Feedback: %d corrected answers, of which %d replace a row, and %d approved ones."
-        log.info(message, corrections, len(replaced), len(lessons) - corrections)
+        message = "Feedback: %d corrected answers, of which %d replace a row, and %d %s."
+        others = "with a thumb" if self._objective.learns_from_bad_answers else "approved ones"
+        log.info(message, corrections, len(replaced), len(lessons) - corrections, others)
         why = digest(sorted(replaced), self._config.data.settings(), self._config.task)
         own = (
             _without(one, why, lambda fields: self._key(Row(fields, "")) in replaced) if replaced else one
@@ -140,10 +144,14 @@ class _Feedback:
         return list(filter(None, [*own, *files]))
 
     def _lessons(self, sources: dict[int, TracesSource]) -> dict[int, _Lesson]:
-        """By their prompt. Its latest correction wins, or else its latest approval."""
+        """By their prompt. Its latest correction wins, or else its latest approval.
+
+        Where bad answers teach too, each answer to a prompt has its own lesson.
+        """
         from regraft.tracking.traces import Traces
 
-        judged = [(one, entry) for entry, source in sources.items() for one in Traces(source.traces).judged()]
+        takes_bad = self._objective.learns_from_bad_answers
+        judged = [(one, entry) for entry, source in sources.items() for one in Traces(source.traces).judged(takes_bad)]
         lessons, unfit = dict[int, _Lesson](), defaultdict(list)
         for one, entry in sorted(judged, key=lambda pair: pair[0].time):
             try:
@@ -160,14 +168,19 @@ class _Feedback:
 
     def _lesson(self, judged: Judged, entry: int) -> tuple[int, _Lesson]:
         exchange, correction = judged.exchange, judged.correction
-        if correction is None and exchange.finish_reason == "length":
+        if judged.is_approved and exchange.finish_reason == "length":
             raise RowError("the approved answer was cut short")
-        taught = Taught(exchange.request, exchange.answer if correction is None else correction)
+        if correction is None:
+            taught = Taught(exchange.request, exchange.answer, is_good=judged.is_approved)
+        else:
+            taught = Taught(exchange.request, correction, instead_of=exchange.answer)
         if not (taught.answer_message["content"].strip() or "tool_calls" in taught.answer_message):
             raise RowError("the answer is empty")
         row = Row(self._objective.feedback_row(self._config, self._like, taught), exchange.id)
         self._layout = self._layout or self._objective.row_layout(self._config, row)
-        return _prompt_key(self._layout, row.fields), _Lesson(row.fields, exchange.id, entry, correction is not None)
+        prompt = _prompt_key(self._layout, row.fields)
+        key = short_hash([prompt, exchange.answer]) if self._objective.learns_from_bad_answers else prompt
+        return key, _Lesson(row.fields, exchange.id, entry, correction is not None, prompt)
 
     def _key(self, row: Row) -> int:
         assert self._layout

@@ -57,6 +57,10 @@ class Run(Record):
         return f"{self.config.name}-{self.id}"
 
     @property
+    def task(self) -> str:
+        return self.config.task or self.data.summary.rows_format.task
+
+    @property
     def folder(self) -> RunFolder:
         return RunFolder(root=self.place or home("runs") / self.name)
 

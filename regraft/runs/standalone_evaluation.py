@@ -45,9 +45,12 @@ def _as_a_run_splits(config: Config, files: DataFiles) -> DataFiles:
 
 
 def _objective_to_score_by(eval_model: EvalModel, config: Config, files: DataFiles) -> Objective:
-    """The config decides, or else what the model is known to be, or else the columns."""
+    """The config decides, or else the columns, unless the model is known to be of another kind."""
 
     def first_row() -> Fields:
         return next(rows_of((files.held_out if config.data.eval else files.train)[0])).fields
 
-    return stated_objective(config) or eval_model.only_objective or resolve_objective(config, first_row)
+    if stated := stated_objective(config):
+        return stated
+    own, of_rows = eval_model.only_objective, resolve_objective(config, first_row)
+    return own if own and own.head != of_rows.head else of_rows

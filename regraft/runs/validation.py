@@ -78,7 +78,7 @@ class RunInputs:
     @cached_property
     def objective(self) -> Objective:
         if self.resume_point:
-            trained = DataSummary.load(self.resume_point.data_folder / SUMMARY).prompt_format
+            trained = DataSummary.load(self.resume_point.data_folder / SUMMARY).rows_format
             return stated_objective(self.config) or trained.objective
         return resolve_objective(self.config, lambda: self.files.first_row().fields)
 

@@ -50,8 +50,9 @@ class Exchange(StoredRecord):
 class Judged(NamedTuple):
     exchange: Exchange
     correction: Any
-    """None for an answer that was approved."""
+    """None for an answer that only has a thumb."""
     time: int
+    is_approved: bool
 
 
 def new_trace_id() -> str:
@@ -95,14 +96,15 @@ class Traces:
             for assessment in assessments:
                 self._client.log_assessment(trace_id, assessment)
 
-    def judged(self) -> list[Judged]:
+    def judged(self, with_thumbs_down: bool = False) -> list[Judged]:
         """Those that were approved or corrected, the latest word last. MLflow's filters have no OR."""
         names = [*(f"feedback.{name}" for name in VERDICTS), *(f"expectation.{name}" for name in CORRECTIONS)]
         found = {}
         for trace in (trace for name in names for trace in self._search(f"{name} IS NOT NULL")):
             if (exchange := _exchange_in(trace)) and (word := _last_word(trace.info.assessments)):
                 found[exchange.id] = Judged(exchange, *word)
-        return sorted(found.values(), key=lambda one: (one.time, one.exchange.began, one.exchange.id))
+        wanted = (one for one in found.values() if with_thumbs_down or one.is_approved or one.correction is not None)
+        return sorted(wanted, key=lambda one: (one.time, one.exchange.began, one.exchange.id))
 
     def disagreements(self, served: str, shadow: str, count: int) -> list[Exchange]:
         """The latest first."""
@@ -180,17 +182,15 @@ def _exchange_in(trace: Trace) -> Exchange | None:
     return None
 
 
-def _last_word(assessments: Sequence[Any]) -> tuple[Any, int] | None:
+def _last_word(assessments: Sequence[Any]) -> tuple[Any, int, bool] | None:
     """A correction stands until the answer is approved, and an approval until it is taken back."""
-    word: tuple[Any, int] | None = None
+    word: tuple[Any, int, bool] | None = None
     by_people = (one for one in assessments if one.valid is not False and one.source.source_type != "LLM_JUDGE")
     for one in sorted(by_people, key=lambda one: (one.last_update_time_ms, isinstance(one, Expectation))):
         if isinstance(one, Expectation) and one.name in CORRECTIONS:
-            word = one.value, one.last_update_time_ms or 0
+            word = one.value, one.last_update_time_ms or 0, False
         elif isinstance(one, Feedback) and one.name in VERDICTS:
             is_good = _YES_OR_NO.get(str(one.value).strip().lower())
-            if is_good:
-                word = None, one.last_update_time_ms or 0
-            elif is_good is False and word and word[0] is None:
-                word = None
+            if is_good or (is_good is False and not (word and word[0] is not None)):
+                word = None, one.last_update_time_ms or 0, is_good
     return word

@@ -204,6 +204,7 @@ def _step_metrics(step: Step) -> list[Metric]:
         "grad_norm": step.grad_norm,
         "tokens_per_second": step.tokens / step.seconds,
         "peak_memory_gib": step.peak_memory / 2**30,
+        **(step.metrics or {}),
     }
     return [Metric(f"train/{name}", value, _now(), step.step) for name, value in values.items()]
 

@@ -9,9 +9,10 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Annotated
 
 from regraft.errors import RegraftError
-from regraft.records import Record, StoredRecord, write_atomically
+from regraft.records import ABSENT_IF_NONE, Record, StoredRecord, write_atomically
 from regraft.runs.folder import checkpoint_path, list_checkpoints
 from regraft.system import folders
 from regraft.training.engine_setup import EngineSettings
@@ -85,6 +86,8 @@ class Step(Record):
     seconds: float
     peak_memory: int
     """Of the first process, in bytes: on its GPU if it has one."""
+    metrics: Annotated[dict[str, float] | None, ABSENT_IF_NONE] = None
+    """The objective's own."""
 
 
 def read_history(path: Path) -> list[Step]:

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence, Sized
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -16,8 +16,21 @@ from regraft.training.schedule import Plan
 from regraft.training.whole_model import WholeModelEngine
 
 AnyEngine = Engine | WholeModelEngine
-Term = Callable[[], torch.Tensor]
 Row_contra = TypeVar("Row_contra", contravariant=True)
+
+
+class Measured(NamedTuple):
+    """A micro-batch's part of the loss, and of some named metrics. Every process must give the same names in a step."""
+
+    loss: torch.Tensor
+    metrics: Mapping[str, torch.Tensor]
+
+    @classmethod
+    def of(cls, result: "torch.Tensor | Measured") -> "Measured":
+        return result if isinstance(result, Measured) else cls(result, {})
+
+
+Term = Callable[[], torch.Tensor | Measured]
 
 
 class StepLoss(Protocol[Row_contra]):
@@ -47,9 +60,7 @@ def train_steps(
     for step in range(steps_done + 1, plan.steps + 1):
         tokens, terms = coming or prepare(step)
         _seed_dropout([plan.seed, step, world.rank], world.device)
-        own_loss = torch.zeros((), device=world.device)
-        for term in terms:
-            own_loss += engine.backward(term())
+        own_loss, own_metrics = _backward(engine, terms, world.device)
         # The host has only queued that work, and has time until a GPU is done. In a thread, this would hold up the
         # queueing, since both need the interpreter.
         coming = prepare(step + 1) if step < plan.steps else None
@@ -62,8 +73,20 @@ def train_steps(
             tokens=tokens,
             seconds=time.perf_counter() - started,
             peak_memory=world.peak_memory(),
+            metrics={name: world.total(part) for name, part in own_metrics.items()} or None,
         )
         started = time.perf_counter()
+
+
+def _backward(engine: AnyEngine, terms: list[Term], device: torch.device) -> Measured:
+    """Returns this process's sums."""
+    loss, metrics = torch.zeros((), device=device), dict[str, torch.Tensor]()
+    for term in terms:
+        measured = Measured.of(term())
+        loss += engine.backward(measured.loss)
+        metrics = {name: metrics.get(name, 0) + part.detach() for name, part in measured.metrics.items()}
+        del measured  # Its graph holds gathered weights and a chunk's gradient.
+    return Measured(loss, metrics)
 
 
 def _seed_dropout(entropy: list[int], device: torch.device) -> None:

@@ -131,11 +131,8 @@ QUESTIONS = [{"question": "Where?", "answers": [{"text": "Oslo"}]}]
             "in the list 'data.0.paragraphs.0.qas'",
         ),
         ([{"count": 2, "rows": [{"text": "A", "label": "b"}] * 2}], "in the list 'rows'"),
-        (
-            [{"chosen_messages": chat("Q", "Good")["messages"], "rejected_messages": chat("Q", "Bad")["messages"]}],
-            "a preference row",
-        ),
-        ([{"prompt": "Q", "chosen": "Good", "rejected": "Bad"}], "--input and --target"),
+        ([chat("Q", "A"), {"prompt": "Q", "chosen": "Good", "rejected": "Bad"}], "line 2: this is a preference row"),
+        ([{"prompt": "Q", "chosen": "Good", "rejected": "Bad"}, chat("Q", "A")], "line 2: it has no 'rejected' answer"),
         ([{"dialog": chat("Q", "A")["messages"]}], "Rename it to 'messages'"),
         ([{"image": "a.png", "caption": "A cat"}], "does not train on images"),
     ],

@@ -122,6 +122,28 @@ def test_the_other_objectives_copies_go_too(retrain, regraft, encoder, tmp_path,
     assert (holders(encoder), run.name in erased["cannot_remove"][0]) == (set(), True)
 
 
+def test_so_do_a_prompts_other_pairs_and_its_bad_answers(retrain, regraft, base, tmp_path):
+    def pairs(*asked):
+        sides = [{"chosen": "yes", "rejected": f"{word} {text}"} for text in asked for word in ("no", "never")]
+        prompts = [text for text in asked for _ in range(2)]
+        return [
+            {side: chat(text, said)["messages"] for side, said in own.items()}
+            for text, own in zip(prompts, sides, strict=True)
+        ]
+
+    theirs = {"train": f"who is {MARKER} today", "eval": f"where does {MARKER} live"}
+    files = {
+        f"data.{side}": str(write_jsonl(tmp_path / f"{side}.jsonl", pairs(f"{side} 1", f"{side} 2", text)))
+        for side, text in theirs.items()
+    }
+    retrain(files)
+    assert "candidate.jsonl" in {Path(path).name for path in holders(base)}
+    regraft("erase", "tiny", write_jsonl(tmp_path / "erase.jsonl", pairs(*theirs.values())[::2]), "--yes")
+    assert holders(base) == set()
+    night = retrain(files)["data"]
+    assert (night["train_rows"], night["eval_rows"], holders(base)) == (4, 4, set())
+
+
 def test_a_file_that_cannot_be_used_is_refused(regraft, base, tmp_path):
     file = write_jsonl(tmp_path / "erase.jsonl", [{"prompt": "a", "completion": "b"}] * 1001)
     assert "has no run of 'tiny'" in regraft("erase", "tiny", file, status=2)

@@ -8,6 +8,7 @@ from pydantic import Field, PrivateAttr, model_validator
 from regraft.config.schema.classification import ClassificationConfig
 from regraft.config.schema.embedding import EmbeddingConfig
 from regraft.config.schema.evaluation import EvaluateConfig, GateConfig
+from regraft.config.schema.preference import PreferenceConfig
 from regraft.config.schema.training import (
     PROMPT_KEYS,
     DataConfig,
@@ -24,7 +25,7 @@ from regraft.config.yaml_text import map_text
 from regraft.errors import suggest
 from regraft.redaction import redact, redact_tokens
 
-TASK_SECTIONS = {"embedding": ["corpus"], "classification": []}
+TASK_SECTIONS = {"embedding": ["corpus"], "classification": [], "preference": []}
 """The tasks that have a section of their name, and the keys of `data` that only they read."""
 
 
@@ -34,8 +35,8 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The random seed for the adapter's initial weights, the order of the rows, and dropout."""
     task: Task | None = None
-    """What to train: `text`, `completion`, `chat`, `classification` or `embedding`. By default it is inferred from the
-    data, but a classifier has to be asked for."""
+    """What to train: `text`, `completion`, `chat`, `preference`, `classification` or `embedding`. By default it is
+    inferred from the data, but a classifier has to be asked for."""
     storage: Text | None = None
     """A folder or fsspec URL to [copy checkpoints to](scheduling.md#machines-that-vanish), to resume elsewhere."""
     keep_runs: Count | Literal["all"] = 3
@@ -44,6 +45,7 @@ class Config(Section):
     data: DataConfig
     classification: ClassificationConfig = ClassificationConfig()
     embedding: EmbeddingConfig = EmbeddingConfig()
+    preference: PreferenceConfig = PreferenceConfig()
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     merge: MergeConfig = MergeConfig()

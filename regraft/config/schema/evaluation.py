@@ -27,6 +27,7 @@ BUILT_IN_METRICS = (
     *("loss", "perplexity", "loss_per_byte"),
     *("exact_match", "token_f1", "rouge_l", "bleu", "chrf", "final_number", "json_valid", "tool_call"),
     *("macro_f1", "choice_accuracy", "ece"),
+    *("empty_answers", "repetition", "answer_length", "preference_accuracy", "base_loss"),
     *("ndcg_at_10", "mrr_at_10", "recall_at_100", "spearman"),
 )
 OWN_TEMPLATE, DATA_TEMPLATE = "trained", "data"
@@ -61,7 +62,7 @@ class SetConfig(Templated):
     path: Paths
     """The evaluation set's rows: a file, folder, glob, URL, `{sql, url}`, or a list of those."""
     task: Task | None = None
-    """The task of this set's rows: `text`, `completion`, `chat`, `classification` or `embedding`."""
+    """The task of this set's rows: `text`, `completion`, `chat`, `preference`, `classification` or `embedding`."""
     prompt: Prompt | None = None
     """The template for the model's input in this set, like `data.prompt`."""
     completion: Text | None = None
@@ -146,8 +147,8 @@ class GateConfig(Section):
     """When a model is promoted. [The gate](gate.md) explains these keys. Changing them does not repeat the training."""
 
     metric: Metric = "loss"
-    """The metric that decides promotion. For a classifier the default is `exact_match`. For an embedder it is
-    `ndcg_at_10`, or `spearman` on scored pairs."""
+    """The metric that decides promotion. For a classifier the default is `exact_match`, and for preferences
+    `preference_accuracy`. For an embedder it is `ndcg_at_10`, or `spearman` on scored pairs."""
     policy: Literal["strict", "balanced"] = "strict"
     """`strict` promotes only a model that is proved better. `balanced`, which `regraft init` writes, also takes a
     fresher model that is no worse."""
@@ -162,6 +163,9 @@ class GateConfig(Section):
     max_recall_drop: Annotated[float, Field(ge=0, le=1)] | None = None
     """Block a candidate whose recall of any one label is lower than the champion's by more than this, and by at least
     three rows."""
+    check_answers: bool = True
+    """After training on preferences, block a candidate whose own answers have become
+    [empty, repetitive, far longer or unlikely](preferences.md#the-gate)."""
     approval: Literal["auto", "manual"] = "auto"
     """With `auto`, a model that passes is promoted. With `manual`, it waits as `challenger` for `regraft promote`."""
     after_rollback: Literal["compete", "wait"] = "compete"

@@ -31,7 +31,7 @@ SpaceByKey = Annotated[FreeForm, Removable]
 """By dotted config key: a list of choices, a range, or the one value that every trial takes."""
 
 
-PROMPT_KEYS |= {"query_prompt", "passage_prompt", "instruction", "examples"}
+PROMPT_KEYS |= {"query_prompt", "passage_prompt", "instruction", "examples", "rejected"}
 
 
 def _names_or(word: str) -> BeforeValidator:
@@ -197,14 +197,16 @@ class TrainConfig(Section):
     epochs: Positive | Auto = "auto"
     """The number of epochs, which may be a fraction. `auto` takes enough for 300 steps, up to 3 epochs; if the answers
     are [labels](performance.md#the-defaults), enough for 700 steps, up to 5 epochs. A classifier takes enough for
-    1,000 steps, up to 3 epochs."""
+    1,000 steps, up to 3 epochs, and preferences enough for 50, up to 2."""
     max_steps: Count | None = None
     """The number of optimizer steps. If you set it, `train.epochs` is ignored."""
     batch_size: Count = 16
-    """The number of sequences in an optimizer step, over all processes. An epoch's last, short batch is kept."""
+    """The number of sequences, or of preference rows, in an optimizer step, over all processes. An epoch's last, short
+    batch is kept."""
     lr: Positive | Auto = "auto"
     """The peak learning rate. `auto` is 1e-3 up to a hidden size of 576, and falls to 2e-4 at 4,096. That is multiplied
-    by 2 for a language model on labels, 0.7 for a classifier, 0.3 for an embedder, and 0.1 for full fine-tuning."""
+    by 2 for a language model on labels, 0.7 for a classifier, 0.3 for an embedder, 0.1 for preferences, and 0.1 for
+    full fine-tuning."""
     schedule: Schedule = "linear"
     """The learning-rate schedule after the warm-up: `linear`, `cosine` or `constant`."""
     warmup_steps: Annotated[int, Field(ge=0)] = 10

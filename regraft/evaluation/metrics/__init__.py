@@ -6,6 +6,7 @@ import numpy as np
 
 from regraft.evaluation.metrics import labels, text
 from regraft.evaluation.metrics.custom import custom_metric
+from regraft.evaluation.metrics.preferences import AGAINST_THE_BASE, OF_OWN_ANSWERS
 from regraft.evaluation.metrics.ranking import OF_EMBEDDERS
 from regraft.evaluation.metrics.text import CorpusMetric, tool_call
 from regraft.evaluation.results import Metric, Numbers, Rows, mean_metric, ratio
@@ -56,5 +57,7 @@ BUILT_IN: dict[str, Metric] = {
     "ece": Metric(
         labels.overconfidence, labels.calibration_statistics, labels.calibration_error, "answers", False, span=1
     ),
+    **OF_OWN_ANSWERS,
+    **AGAINST_THE_BASE,
     **OF_EMBEDDERS,
 }

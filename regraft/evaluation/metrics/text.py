@@ -17,7 +17,8 @@ import sacrebleu
 from regraft.evaluation.results import Numbers, Outcome
 
 # Chinese, Japanese and Thai are written without spaces, so each of their characters counts as a word.
-_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
+UNSPACED = r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
+_UNSPACED = re.compile(UNSPACED)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 # A minus after a digit or a word is a subtraction or a hyphen, not a sign.

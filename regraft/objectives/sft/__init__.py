@@ -31,7 +31,7 @@ from regraft.objectives.interface import DefaultMetrics, Objective, Preview, Row
 from regraft.objectives.sft import evaluation, first_config, preparation, preview, serving
 from regraft.system.jobs import ProgressEvent
 from regraft.training.launch import TrainJob
-from regraft.training.schedule import Defaults
+from regraft.training.schedule import Defaults, Store
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -107,7 +107,7 @@ class Supervised(Objective):
         own = model.metadata.prompt_format if model.metadata and model.metadata.objective.head == self.head else None
         return preparation.prepare_held_out(config, files, own)
 
-    def open_store(self, data: Path) -> TokenStore:
+    def open_store(self, data: Path) -> Store:
         return TokenStore(data)
 
     def count_tokens(self, prepare_data: Callable[[], Path], row_ids: RowIds | None) -> TokenCounts:

@@ -12,6 +12,7 @@ from regraft.errors import InputError
 from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.metrics import find_metric
 from regraft.evaluation.metrics.labels import LABEL_METRICS, closed_set
+from regraft.evaluation.metrics.preferences import AGAINST_THE_BASE
 from regraft.evaluation.metrics.ranking import OF_EMBEDDERS
 from regraft.evaluation.metrics.text import find_final_number, read_calls
 from regraft.inference.eval_model import EvalModel
@@ -86,6 +87,8 @@ def check_metrics(eval_set: EvalSet) -> None:
             raise InputError(
                 f"{eval_set.section}: {name} is for embedders. Set task: embedding, or use another metric."
             )
+        if name in AGAINST_THE_BASE:
+            raise InputError(f"{eval_set.section}: {name} needs preference rows. Use another metric.")
         if find_metric(name).needs != "loss" and eval_set.rows.prompt_format.task == "text":
             raise InputError(
                 f"{eval_set.section}: {metric_name(name)} needs prompts with answers, but the task is 'text'. "

@@ -28,7 +28,7 @@ from regraft.objectives.sft.table_columns import Column, are_labels, columns_of
 log = logging.getLogger(__name__)
 
 # Small enough for a first run on a CPU.
-_BASE, _CHAT_BASE = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_BASE, CHAT_BASE = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROWS_SEEN, _MOST_INPUTS = 2000, 3
 _UNNAMED = (True, len(ANSWERS) + len(INPUTS))
 
@@ -71,7 +71,7 @@ def _has(row: Fields, path: str) -> bool:
 
 
 def _first_config(task: str, has_labels: bool = False, **found: Any) -> FirstConfig:
-    metric, base = "exact_match" if has_labels else "loss", _CHAT_BASE if task == "chat" else _BASE
+    metric, base = "exact_match" if has_labels else "loss", CHAT_BASE if task == "chat" else _BASE
     return FirstConfig(task, base, has_labels=has_labels, gate_metric=metric, **found)
 
 

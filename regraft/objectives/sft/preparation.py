@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import regraft
 from regraft.config import Config
@@ -50,6 +51,9 @@ from regraft.models.tokenizer import declared_stop_ids, load_tokenizer, tokenize
 from regraft.records import digest
 from regraft.redaction import may_quote, quoted
 
+if TYPE_CHECKING:
+    from regraft.models.tokenizer import Tokenizer
+
 ROW_FORMATS = ("text", "completion", "chat")
 """The tasks that say how a language model's rows are laid out. Under any other, that is inferred."""
 _TASKS_BY_KEY = {
@@ -63,7 +67,7 @@ _TASKS_BY_KEY = {
 
 def choose_format(task: str | None, data: DataConfig, first_row: Row) -> PromptFormat:
     try:
-        return _format_for(task if task in ROW_FORMATS else infer_task(first_row.fields, data), data)
+        return format_for(task if task in ROW_FORMATS else infer_task(first_row.fields, data), data)
     except RowError as error:
         raise first_row.error(error) from None
 
@@ -71,11 +75,11 @@ def choose_format(task: str | None, data: DataConfig, first_row: Row) -> PromptF
 def stated_format(task: str | None, data: DataConfig) -> PromptFormat | None:
     """The format that the config gives without a look at the data, if it gives one."""
     if task in ROW_FORMATS or data.prompt or data.text:
-        return _format_for(task if task in ROW_FORMATS else infer_task({}, data), data)
-    return _format_for("chat", data) if data.system or data.chat_template or data.chat_template_args else None
+        return format_for(task if task in ROW_FORMATS else infer_task({}, data), data)
+    return format_for("chat", data) if data.system or data.chat_template or data.chat_template_args else None
 
 
-def _format_for(task: Task, data: DataConfig) -> PromptFormat:
+def format_for(task: Task, data: DataConfig) -> PromptFormat:
     _refuse_idle_settings(task, data)
     settings = data.model_dump(include=set(PromptFormat.model_fields))
     return PromptFormat(task=task, **settings | {"chat_template": read_chat_template(data.chat_template)})
@@ -111,11 +115,11 @@ def _refuse_idle_settings(task: Task, data: DataConfig) -> None:
 class DataBuilder:
     def __init__(self, config: Config, base: Base, files: DataFiles, parents: Parents) -> None:
         self._data, self._train, self._held_out = config.data, files.train, files.held_out
-        self._format = choose_format(config.task, config.data, files.first_row())
         self._max_length = min(config.data.max_length, base.shape.max_positions or config.data.max_length)
         new_tokens = list(dict.fromkeys([*parents.tokens, *config.model.new_tokens]))
         tokenizer = load_tokenizer(parents.tokenizer or base.folder, base.trust_remote_code, new_tokens)
-        self._encoder = Encoder(tokenizer, self._format, self._max_length, new_tokens)
+        self._format = self._choose_format(config, files.first_row(), tokenizer, parents)
+        self._encoder = self._make_encoder(tokenizer, new_tokens)
         libraries = type(tokenizer).__name__, version("transformers"), version("tokenizers")
         tokens = tokenizer_digest(parents.tokenizer or base.folder), new_tokens, TOKENIZATION, libraries
         self._encoder_key = digest(
@@ -129,6 +133,12 @@ class DataBuilder:
         self._row_warnings, self._spellings = RowWarnings(), LabelSpellings()
         self._trained_prompts, self._held_out_prompts = array("Q"), list[list[int]]()
         self._uses_tools, self._extensions = False, set[str]()
+
+    def _choose_format(self, config: Config, first_row: Row, tokenizer: Tokenizer, parents: Parents) -> PromptFormat:
+        return choose_format(config.task, config.data, first_row)
+
+    def _make_encoder(self, tokenizer: Tokenizer, new_tokens: list[str]) -> Encoder:
+        return Encoder(tokenizer, self._format, self._max_length, new_tokens)
 
     def write(self, out: Path) -> None:
         grouper = Grouper(self._encoder.layout, self._data.group_by)
@@ -196,7 +206,7 @@ class DataBuilder:
             dropped_rows=self._row_warnings.dropped,
             truncated_rows=self._row_warnings.truncated,
             overlapping_rows=self._count_overlap(out),
-            train_sequences=len(store),
+            train_sequences=int((store.index["length"] > 0).sum()),
             train_tokens=int(store.index["length"].sum()),
             label_tokens=int(store.index["labels"].sum()),
             digest=store.rows_digest(),
@@ -229,13 +239,17 @@ class DataBuilder:
 def prepare_held_out(config: Config, files: DataFiles, models_own: PromptFormat | None) -> RowSet:
     """The rows that a run of this config would hold out."""
     data = config.data
-    train, held_out = [] if data.eval else files.train, files.held_out
-    first_row = next(rows_of([*train, *held_out][0]))
+    first_row = next(rows_of((files.held_out if data.eval else files.train)[0]))
     if models_own and not (data.prompt or data.text) and _can_read(models_own, first_row):
         prompt_format = models_own
     else:
         prompt_format = choose_format(config.task, data, first_row)
-    grouper = Grouper(Layout(prompt_format), data.group_by)
+    return held_out_rows(config, files, prompt_format, Layout(prompt_format))
+
+
+def held_out_rows(config: Config, files: DataFiles, prompt_format: PromptFormat, layout: Layout) -> RowSet:
+    data, grouper = config.data, Grouper(layout, config.data.group_by)
+    train, held_out = [] if data.eval else files.train, files.held_out
 
     def rows() -> Iterable[EvalRow]:
         return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from itertools import groupby
@@ -22,12 +23,15 @@ if TYPE_CHECKING:
 _OPEN, _CLOSE = "⟦", "⟧"
 
 
-def show(data: PreparedData, tokenizer: Tokenizer, count: int) -> Preview:
+def show(
+    data: PreparedData, tokenizer: Tokenizer, count: int, title: Callable[[int], str] = lambda at: f"Example {at + 1}"
+) -> Preview:
     store, decode = TokenStore(data.folder), partial(tokenizer.decode, skip_special_tokens=True)
-    examples = [store[position] for position in range(min(count, len(store)))]
+    first = {position: store[position] for position in range(min(count, len(store)))}
+    examples = {title(position): example for position, example in first.items() if example}
     return Preview(
-        examples=list(map(asdict, examples)),
-        lines=[line for number, one in enumerate(examples, 1) for line in _trained_example(number, one, tokenizer)],
+        examples=list(map(asdict, examples.values())),
+        lines=[line for name, one in examples.items() for line in _trained_example(name, one, tokenizer)],
         profile={
             "duplicate_rows": count_duplicates(store.row_ids()),
             "lengths": [one.model_dump() for one in length_histogram(store)],
@@ -37,8 +41,8 @@ def show(data: PreparedData, tokenizer: Tokenizer, count: int) -> Preview:
     )
 
 
-def _trained_example(number: int, example: Example, tokenizer: Tokenizer) -> list[Text]:
-    heading = f"Example {number}: {len(example)} tokens, {example.label_count} {_OPEN}trained{_CLOSE}"
+def _trained_example(title: str, example: Example, tokenizer: Tokenizer) -> list[Text]:
+    heading = f"{title}: {len(example)} tokens, {example.label_count} {_OPEN}trained{_CLOSE}"
     return [Text(heading, style="bold"), _marked(example, tokenizer), Text()]
 
 

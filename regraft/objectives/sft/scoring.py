@@ -3,12 +3,12 @@
 import logging
 import math
 from collections.abc import Generator, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from regraft.data.rows import text_hash
 from regraft.data.store import read_eval_rows, sample
-from regraft.data.tokenize import Encoded
+from regraft.data.tokenize import Encoded, Encoder
 from regraft.errors import RegraftError
 from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.metrics.labels import closed_set
@@ -38,7 +38,7 @@ class Scorer:
 
     def __init__(self, loaded: LoadedModel, eval_job: EvalJob, share: int, shares: int) -> None:
         self._loaded, self._eval_job = loaded, eval_job
-        self._encoder = loaded.encoder(eval_job.prompt_format, eval_job.max_length)
+        self._encoder = self._make_encoder()
         self._stop_ids = loaded.stop_ids(self._encoder)
         chosen = sample(read_eval_rows(eval_job.rows.path), eval_job.limit)
         self._all = [(held, encoded) for held in chosen if (encoded := self._encoder.encode(held.row)).examples]
@@ -47,11 +47,15 @@ class Scorer:
         self._rows = self._all[len(self._all) * share // shares : len(self._all) * (share + 1) // shares]
         self._found: list[dict[str, Any]] = [{"loss_sum": 0.0} for _ in self._rows]
 
+    def _make_encoder(self) -> Encoder:
+        return self._loaded.encoder(self._eval_job.prompt_format, self._eval_job.max_length)
+
     def score(self) -> Generator[ProgressEvent, None, Outcomes]:
         labels, allowance = self._labels(), self._allowance()
         basis = digest(self._loaded.dtype, allowance, labels if self._eval_job.chooses else None)
         if new := self._take_known(basis):
-            path = choose_path(self._loaded.model, [one.input_ids for _, own in self._all for one in own.examples])
+            sequences = [one.input_ids for _, own in self._all for one in own.examples if one]
+            path = choose_path(self._loaded.model, sequences)
             yield from self._add_losses_and_answers(path, new, allowance)
             if self._all_questions and self._eval_job.chooses:
                 yield from self._add_choices(path, new, labels)
@@ -92,12 +96,13 @@ class Scorer:
 
     def _computed_part(self, outcome: Outcome) -> dict[str, Any]:
         answer = {"prediction", "cut_short"} if self._eval_job.max_new_tokens and self._all_questions else set()
-        others = outcome.model_dump(include={"thinking", "confidence", "choice"}, exclude_defaults=True)
+        others = outcome.model_dump(include={"thinking", "confidence", "choice", "log_probs"}, exclude_defaults=True)
         return outcome.model_dump(include={"loss_sum", *answer}) | others
 
     def _add_losses_and_answers(self, path: ModelPath, rows: Rows, allowance: int) -> Work:
-        owners = [position for position, encoded in rows.items() for _ in encoded.examples]
-        references = [one for encoded in rows.values() for one in _references(encoded, with_answer=allowance > 0)]
+        by_row = {position: self._references(encoded, allowance > 0) for position, encoded in rows.items()}
+        owners = [position for position, own in by_row.items() for _ in own]
+        references = [one for own in by_row.values() for one in own]
         done, total = 0, len(references) + sum(one.prompt is not None for one in references)
         losses: dict[int, float] = {}
         for scored in ReferenceReader(path, references, allowance, self._stop_ids).score():
@@ -106,8 +111,21 @@ class Scorer:
             self._add_answers(path, scored.answers, owners, references)
             done += len(scored.losses) + len(scored.answers)
             yield self._progress(done, total, "losses and answers" if allowance else "loss")
-        for number, owner in enumerate(owners):
-            self._found[owner]["loss_sum"] += losses[number]
+        in_order = (losses[number] for number in range(len(references)))
+        for position, own in by_row.items():
+            self._found[position] |= self._of_losses(rows[position], list(islice(in_order, len(own))))
+
+    def _references(self, encoded: Encoded, with_answer: bool) -> list[Reference]:
+        """A row's question is answered at the end of its last example."""
+        *earlier, last = encoded.examples
+        prompt = encoded.question.prompt_ids if encoded.question and with_answer else None
+        return [*map(Reference, earlier), Reference(last, prompt)]
+
+    def _of_losses(self, encoded: Encoded, losses: list[float]) -> dict[str, Any]:
+        return {"loss_sum": sum(losses)}
+
+    def _label_tokens(self, encoded: Encoded) -> int:
+        return sum(example.label_count for example in encoded.examples)
 
     def _require_finite(self, loss: float) -> None:
         if not math.isfinite(loss):
@@ -156,18 +174,11 @@ class Scorer:
                 earlier_turn_in_training=trained.has_any([*chain(*earlier_prompts)]),
                 turns=len(encoded.prompt_hashes),
                 truncated=encoded.truncated,
-                label_tokens=sum(example.label_count for example in encoded.examples),
+                label_tokens=self._label_tokens(encoded),
                 label_bytes=encoded.label_bytes,
                 tokens_hash=_tokens_hash(encoded),
                 **found,
             )
-
-
-def _references(encoded: Encoded, with_answer: bool) -> list[Reference]:
-    """A row's question is answered at the end of its last example."""
-    *earlier, last = encoded.examples
-    prompt = encoded.question.prompt_ids if encoded.question and with_answer else None
-    return [*map(Reference, earlier), Reference(last, prompt)]
 
 
 def _tokens_hash(encoded: Encoded) -> str:

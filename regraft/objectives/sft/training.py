@@ -1,11 +1,12 @@
 """What a process does for a language model: its paths through the model, its batches and its loss."""
 
+from abc import ABC
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
 from regraft.data.store import TokenStore
 from regraft.data.tokenize import EMPTY, Example
@@ -13,16 +14,16 @@ from regraft.forward.compiling import compiled_loss
 from regraft.forward.cuda_graphs import GraphedBlocks
 from regraft.forward.packing import build_prefix_tree
 from regraft.forward.packs import changes_scores
-from regraft.forward.paths import FastPath, ForwardPath, LabelsOnlyPath, ModelPath, PaddedPath, PlainPath
+from regraft.forward.paths import Dividing, FastPath, LabelsOnlyPath, ModelPath, PaddedPath, PlainPath
 from regraft.forward.startup_check import changes_logits, packing_fallback_reason, rows_to_compare
 from regraft.training.distributed import World
 from regraft.training.engine_setup import EngineSettings
-from regraft.training.loop import Term
+from regraft.training.loop import Measured, StepLoss, Term
 from regraft.training.schedule import Plan
 from regraft.training.task import TrainingTask
 from regraft.training.trainable_model import TrainableModel
 
-_FILLER = EMPTY.followed_by([0], [0])
+FILLER = EMPTY.followed_by([0], [0])
 
 MicroBatchLoss = Callable[[Any, Sequence[Any], Sequence[Any]], Term]
 """Takes the path, a micro-batch's examples, and the step's."""
@@ -33,47 +34,47 @@ class ExampleLoss:
     """A sum over a step's examples, however they fall among processes and micro-batches."""
 
     of_micro_batch: MicroBatchLoss
-    path: ForwardPath[Any]
+    path: Dividing[Any]
     micro_batch_tokens: int
     rank: int = 0
     ranks: int = 1
     in_lockstep: bool = False
     """Under ZeRO-3 a pass needs every process's shards, so one with fewer micro-batches runs weightless ones."""
-    filler: Any = _FILLER
+    filler: Any = FILLER
+    fewest_passes: int = 0
+    """1 if a process with no rows must still take part in the step's sums."""
 
     def terms(self, batch: Sequence[Any]) -> list[Term]:
         shards = [[batch[number] for number in shard] for shard in self.path.shard(batch, self.ranks)]
         own = [self.of_micro_batch(self.path, examples, batch) for examples in self._micro_batches(shards[self.rank])]
         passes = max(len(self._micro_batches(shard)) for shard in shards) if self.in_lockstep else len(own)
-        fillers = (self.of_micro_batch(self.path, [self.filler], batch) for _ in range(passes - len(own)))
+        fillers = (
+            self.of_micro_batch(self.path, [self.filler], batch)
+            for _ in range(max(passes, self.fewest_passes) - len(own))
+        )
         return own + [partial(_weightless, filler) for filler in fillers]
 
     def _micro_batches(self, shard: list[Any]) -> list[list[Any]]:
         return [[shard[number] for number in group] for group in self.path.split(shard, self.micro_batch_tokens)]
 
 
-def _weightless(term: Term) -> Tensor:
-    return term() * 0.0
+def _weightless(term: Term) -> Measured:
+    loss, metrics = Measured.of(term())
+    return Measured(loss * 0.0, {name: part * 0.0 for name, part in metrics.items()})
 
 
-class LanguageModelTask(TrainingTask):
-    def __init__(
-        self, trainable: TrainableModel, store: TokenStore, plan: Plan, world: World, loss: MicroBatchLoss
-    ) -> None:
-        self._of_micro_batch = loss
-        self._store, self._plan, self._order = store, plan, plan.batch_order(store)
-        super().__init__(trainable, PlainPath(trainable.model), _examples_to_check(store), world)
+class SequenceTask(TrainingTask, ABC):
+    """The paths through a language model, whatever the loss on its sequences is."""
 
-    def batch(self, step: int) -> list[Example]:
-        return [self._store[position] for position in self._order.positions(step)]
+    def __init__(self, trainable: TrainableModel, sequences: TokenStore, plan: Plan, world: World) -> None:
+        self._sequences, self._plan = sequences, plan
+        super().__init__(trainable, PlainPath(trainable.model), _examples_to_check(sequences), world)
 
-    def loss(self, path: ModelPath, engine_settings: EngineSettings) -> ExampleLoss:
-        assert engine_settings.micro_batch_tokens
-        place = self._world.rank, self._world.size, self._trainable.in_lockstep
-        return ExampleLoss(self._of_micro_batch, path, engine_settings.micro_batch_tokens, *place)
+    def sequences_in(self, batch: Sequence[Any]) -> Sequence[Example]:
+        return batch
 
-    def label_count(self, batch: Sequence[Example]) -> int:
-        return sum(example.label_count for example in batch)
+    def label_count(self, batch: Sequence[Any]) -> int:
+        return sum(example.label_count for example in self.sequences_in(batch))
 
     def chunks_logits(self, path: ModelPath) -> bool:
         return isinstance(path, LabelsOnlyPath) and path.in_chunks
@@ -102,18 +103,35 @@ class LanguageModelTask(TrainingTask):
         """Under ZeRO-3 each call of the head gathers it, and processes with more chunks would call it more often."""
         return not (self._trainable.is_sharded or changes_logits(self._trainable.model, self._examples[-1]))
 
-    def computed_tokens_of(self, batch: Sequence[Example], path: ModelPath) -> int:
+    def computed_tokens_of(self, batch: Sequence[Any], path: ModelPath) -> int:
+        sequences = self.sequences_in(batch)
         if not isinstance(path, FastPath):
-            return len(batch) * max(map(len, batch))
-        return len(build_prefix_tree([example.input_ids for example in batch], path.shares_prefixes))
+            return len(sequences) * max(map(len, sequences))
+        return len(build_prefix_tree([example.input_ids for example in sequences], path.shares_prefixes))
 
     def _computed_tokens(self, path: FastPath) -> float:
-        first = self.batch(1)
-        computed_share = self.computed_tokens_of(first, path) / sum(map(len, first))
-        return float(computed_share * self._store.index["length"].mean() * len(first) * self._plan.steps)
+        first, lengths = self.sequences_in(batch := self.batch(1)), self._sequences.index["length"]
+        computed_share = self.computed_tokens_of(batch, path) / sum(map(len, first))
+        return float(computed_share * lengths[lengths > 0].mean() * len(first) * self._plan.steps)
+
+
+class LanguageModelTask(SequenceTask):
+    def __init__(
+        self, trainable: TrainableModel, store: TokenStore, plan: Plan, world: World, loss: MicroBatchLoss
+    ) -> None:
+        self._of_micro_batch, self._order = loss, plan.batch_order(store)
+        super().__init__(trainable, store, plan, world)
+
+    def batch(self, step: int) -> list[Example]:
+        return [self._sequences[position] for position in self._order.positions(step)]
+
+    def loss(self, path: ModelPath, engine_settings: EngineSettings) -> StepLoss[Example]:
+        assert engine_settings.micro_batch_tokens
+        place = self._world.rank, self._world.size, self._trainable.in_lockstep
+        return ExampleLoss(self._of_micro_batch, path, engine_settings.micro_batch_tokens, *place)
 
 
 def _examples_to_check(store: TokenStore) -> list[Example]:
-    order = store.canonical_order()
-    by_length = order[store.index["length"][order].argsort(kind="stable")]
-    return rows_to_compare(store[by_length[-1]].input_ids, store[by_length[len(store) // 4]].input_ids)
+    order, lengths = store.canonical_order(), store.index["length"]
+    by_length = order[lengths[order].argsort(kind="stable")][np.count_nonzero(lengths == 0) :]
+    return rows_to_compare(store[by_length[-1]].input_ids, store[by_length[len(by_length) // 4]].input_ids)

@@ -1,0 +1,138 @@
+"""Reads and tokenises a preference row as two supervised ones: with its good answer, and with its bad one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from regraft.data.formats import WORSE, Layout, Sample
+from regraft.data.preferences import Text, column_of, read_judged, read_thumb
+from regraft.data.rows import Cells, Fields, RowError, Template, as_text, with_plain_names
+from regraft.data.tokenize import EMPTY, Encoded, Encoder, Example, ReadRow
+from regraft.models.metadata import TOKENIZATION, PreferenceFormat, PromptFormat
+
+if TYPE_CHECKING:
+    from regraft.models.tokenizer import Tokenizer
+
+TASK = "preference"
+GOOD, BAD = 0, 1
+_ANSWER = "regraft_answer"
+"""Under templates, the column in which a row is given either of its answers."""
+_UNLIMITED = 2**31
+
+
+def judging(asked: PromptFormat, rejected: str | None) -> PromptFormat:
+    """The format of preference rows, for a model that is `asked` in this one."""
+    own = PreferenceFormat(asked_as=asked.task, rejected=rejected)
+    return asked.model_copy(update={"task": TASK, "preference": own})
+
+
+def models_format(of_rows: PromptFormat) -> PromptFormat:
+    assert of_rows.preference
+    return of_rows.model_copy(update={"task": of_rows.preference.asked_as, "preference": None})
+
+
+def supervised_format(of_rows: PromptFormat) -> PromptFormat:
+    """The one that reads what `PreferenceLayout.answered` gives."""
+    return models_format(of_rows).model_copy(update={"completion": of_rows.prompt and f"{{{_ANSWER}}}"})
+
+
+class PreferenceLayout(Layout):
+    """It reads a row with the answer on one side, or with the other if the row has no such."""
+
+    def __init__(self, of_rows: PromptFormat, side: int = GOOD, section: str = "data") -> None:
+        assert of_rows.preference
+        super().__init__(supervised_format(of_rows), section)
+        self._supervised, self._side = Layout(supervised_format(of_rows), section), side
+        good, bad = of_rows.completion, of_rows.preference.rejected
+        self._good = Template(good, f"{section}.completion", keeps_json_valid=True) if good else None
+        self._bad = Template(bad, "preference.rejected", keeps_json_valid=True) if bad else None
+
+    def answers(self, fields: Fields) -> tuple[Text | None, Text | None]:
+        if not self._good:
+            return (judged := read_judged(fields)).good, judged.bad
+        first, worse = self._good.render(fields), self._worse_answer(fields)
+        if worse is not None:
+            return first, worse
+        return (first, None) if read_thumb(with_plain_names(fields)) else (None, first)
+
+    def _worse_answer(self, fields: Fields) -> str | None:
+        plain = with_plain_names(fields)
+        if not self._bad:
+            return as_text(plain[name]) if (name := column_of(plain, WORSE)) else None
+        try:
+            return self._bad.render(fields) or (None if plain.keys() & {"label", "kto_tag"} else "")
+        except RowError:
+            if plain.keys() & {"label", "kto_tag"}:
+                return None
+            raise
+
+    def answered(self, fields: Fields, answer: Text) -> Fields:
+        return fields | {_ANSWER: answer} if self._good else read_judged(fields).answered(answer)
+
+    def read_escaped(self, fields: Fields, escape: Callable[[Any], Any]) -> Sample:
+        return self._supervised.read_escaped(self._own_side(fields), escape)
+
+    def cells(self, fields: Fields) -> Cells:
+        inputs, answer = self._supervised.cells(own := self._own_side(fields))
+        last = own.get("messages", [])[-1:] if not self._good else []
+        return Cells(inputs, last[0]["content"] if last else answer)
+
+    def unread_columns(self, fields: Fields) -> list[str]:
+        return self._supervised.unread_columns(self._own_side(fields))
+
+    def _own_side(self, fields: Fields) -> Fields:
+        answers = self.answers(fields)
+        answer = answers[1 - self._side] if answers[self._side] is None else answers[self._side]
+        assert answer is not None
+        return self.answered(fields, answer)
+
+
+class PreferenceEncoder(Encoder):
+    """A row's examples are always two, the good one first. The side that it lacks is empty."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        of_rows: PromptFormat,
+        max_length: int,
+        own_tokens: Collection[str] = (),
+        tokenization: int = TOKENIZATION,
+    ) -> None:
+        # A chat's answer that is too long would be dropped, but its beginning can still be judged.
+        super().__init__(tokenizer, supervised_format(of_rows), _UNLIMITED, own_tokens, tokenization)
+        self.layout = self._good = PreferenceLayout(of_rows)
+        self._bad, self._limit = PreferenceLayout(of_rows, BAD), max_length
+
+    def encode_read(self, read: ReadRow) -> Encoded:
+        good, bad = (answer is not None for answer in self._good.answers(read.row.fields))
+        sides = [super().encode_read(read)]
+        if good and bad:
+            sides.append(super().encode_read(self._read_by(self._bad, read.row)))
+        if reason := next(filter(None, map(self._reason_to_drop, sides)), None):
+            return Encoded(dropped_because=reason)
+        whole = [side.examples[0] for side in sides]
+        cut = [Example(one.input_ids[: self._limit], one.labels[: self._limit]) for one in whole]
+        if good and bad and cut[GOOD] == cut[BAD]:
+            how = "" if whole[GOOD] == whole[BAD] else f" within data.max_length ({self._limit} tokens)"
+            return Encoded(dropped_because=f"the two answers are equal{how}")
+        first, question = sides[0], sides[0].question
+        return replace(
+            first,
+            examples=[cut[0] if good else EMPTY, cut[-1] if bad else EMPTY],
+            question=question and replace(question, answer=question.answer if good else ""),
+            label_bytes=first.label_bytes if good else 0,
+            truncated=cut != whole,
+            has_special_text=any(side.has_special_text for side in sides),
+            lost=list(dict.fromkeys(what for side in sides for what in side.lost)),
+        )
+
+    def _reason_to_drop(self, side: Encoded) -> str | None:
+        if side.dropped_because or not side.question:
+            return side.dropped_because
+        if len(side.examples) > 1:
+            return "an answer has several turns, which the chat template cannot write as one sequence"
+        if len(side.question.prompt_ids) >= self._limit:
+            return f"the prompt alone fills data.max_length ({self._limit} tokens)"
+        return None
