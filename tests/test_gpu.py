@@ -8,7 +8,6 @@ import torch
 from inference.test_batching import ALLOWANCES, PROMPTS, STOP, alone, as_numbers, text_of
 from models.test_families import two_prompts
 from peft import PeftModel
-from preferences import pair_rows, plain_preference_training, thumb_rows
 
 from regraft.evaluation.results import EvalFolder
 from regraft.forward.attention import Bidirectional, Varlen, lay_out
@@ -31,6 +30,7 @@ from forward.test_fused_mlp import assert_the_kernels_agree_with_autograd
 from forward.test_packing import WIDTHS, assert_each_row_attends_alone, rows_with_prefixes
 from forward.test_tree_attention import TREES, assert_the_kernels_attend_within_rows
 from places import importing
+from preferences import pair_rows, plain_preference_training, thumb_rows
 from reference import (
     assert_matches_plain_training,
     dequantized,

@@ -51,17 +51,17 @@ def is_a_preference_row(fields: Fields) -> bool:
 
 def column_of(fields: Fields, pattern: str) -> str | None:
     """Of plain names. An empty text counts, unless the row has a thumb, as in a table of both kinds of row."""
-    absent: tuple[object, ...] = (None, []) if _thumb_column(fields) is None else (None, [], "")
+    absent: tuple[object, ...] = (None, []) if thumb_column(fields) is None else (None, [], "")
     return next((name for name, value in fields.items() if re.fullmatch(pattern, name) and value not in absent), None)
 
 
-def _thumb_column(fields: Fields) -> str | None:
+def thumb_column(fields: Fields) -> str | None:
     return next((name for name in THUMBS if as_text(fields.get(name)).strip()), None)
 
 
 def read_thumb(fields: Fields) -> bool:
     """Of a row with plain names, which has no worse answer."""
-    if (name := _thumb_column(fields)) is None:
+    if (name := thumb_column(fields)) is None:
         raise RowError("it has no 'rejected' answer and no 'label' that is true or false. Add one, or change the task")
     if (text := as_text(fields[name]).strip().lower()) not in _VERDICTS:
         raise RowError(f"its '{name}' is {quoted(text)}. Write true for a good answer and false for a bad one")

@@ -75,10 +75,16 @@ def outcomes(eval_jobs: Mapping[str, dict[str, EvalJob]]) -> dict[str, dict[str,
     found = {}
     for role, job in jobs.items():
         own, losses = job.outcomes(), _base_losses(*readings[role]) if role in readings else None
-        rows = [_against(row, of_base[row.row_id], losses) for row in own.rows if row.row_id in of_base]
+        rows = [_against(row, of_base[row.row_id], losses) for row in own.rows if _fits(row, of_base)]
         measured = own.model_copy(update={"rows": rows, "too_long": own.too_long + len(own.rows) - len(rows)})
         found[role] = dict.fromkeys(eval_jobs[role], measured)
     return found
+
+
+def _fits(row: Outcome, of_base: Mapping[str, Outcome]) -> bool:
+    """Under another prompt or tokenizer, a long answer is cut at another place, and so is another answer."""
+    base = of_base.get(row.row_id)
+    return base is not None and (row.tokens_hash == base.tokens_hash or not (row.truncated or base.truncated))
 
 
 def _job_of_the_base(job: EvalJob) -> EvalJob:

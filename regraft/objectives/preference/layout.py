@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from regraft.data.formats import WORSE, Layout, Sample
-from regraft.data.preferences import Text, column_of, read_judged, read_thumb
-from regraft.data.rows import Cells, Fields, RowError, Template, as_text, with_plain_names
+from regraft.data.preferences import Text, column_of, read_judged, read_thumb, thumb_column
+from regraft.data.rows import Cells, Fields, RowError, Template, as_text, columns_in, plain_name, with_plain_names
 from regraft.data.tokenize import EMPTY, Encoded, Encoder, Example, ReadRow
 from regraft.models.metadata import TOKENIZATION, PreferenceFormat, PromptFormat
 
@@ -48,28 +49,33 @@ class PreferenceLayout(Layout):
         good, bad = of_rows.completion, of_rows.preference.rejected
         self._good = Template(good, f"{section}.completion", keeps_json_valid=True) if good else None
         self._bad = Template(bad, "preference.rejected", keeps_json_valid=True) if bad else None
+        self._in_templates = set(map(plain_name, columns_in(f"{of_rows.prompt} {good}")))
 
     def answers(self, fields: Fields) -> tuple[Text | None, Text | None]:
         if not self._good:
             return (judged := read_judged(fields)).good, judged.bad
-        first, worse = self._good.render(fields), self._worse_answer(fields)
+        # An answer that is itself "yes" or "no" must not be taken for a thumb.
+        others = {name: cell for name, cell in with_plain_names(fields).items() if name not in self._in_templates}
+        first, worse = self._good.render(fields), self._worse_answer(fields, others)
         if worse is not None:
             return first, worse
-        return (first, None) if read_thumb(with_plain_names(fields)) else (None, first)
+        return (first, None) if read_thumb(others) else (None, first)
 
-    def _worse_answer(self, fields: Fields) -> str | None:
-        plain = with_plain_names(fields)
+    def _worse_answer(self, fields: Fields, others: Fields) -> str | None:
         if not self._bad:
-            return as_text(plain[name]) if (name := column_of(plain, WORSE)) else None
-        try:
-            return self._bad.render(fields) or (None if plain.keys() & {"label", "kto_tag"} else "")
-        except RowError:
-            if plain.keys() & {"label", "kto_tag"}:
-                return None
-            raise
+            return as_text(others[name]) if (name := column_of(others, WORSE)) else None
+        if not thumb_column(others):
+            return self._bad.render(fields)
+        with suppress(RowError):
+            return self._bad.render(fields) or None
+        return None
 
     def answered(self, fields: Fields, answer: Text) -> Fields:
-        return fields | {_ANSWER: answer} if self._good else read_judged(fields).answered(answer)
+        if self._good:
+            return fields | {_ANSWER: answer}
+        if isinstance((judged := read_judged(fields)).prompt, list) and self._format.task != "chat":
+            raise RowError("this row is a conversation, but the model is asked in plain text. Set data.chat_template")
+        return judged.answered(answer)
 
     def read_escaped(self, fields: Fields, escape: Callable[[Any], Any]) -> Sample:
         return self._supervised.read_escaped(self._own_side(fields), escape)

@@ -11,7 +11,7 @@ from regraft.config.schema.evaluation import SetConfig
 from regraft.data.feedback import Taught, as_a_chat, by_templates
 from regraft.data.preferences import Judged, is_a_preference_row, read_judged
 from regraft.data.readers import DataFile, rows_of
-from regraft.data.rows import Fields, Row, RowError, columns_in
+from regraft.data.rows import Fields, Row, RowError, columns_in, plain_name
 from regraft.data.sources import DataFiles
 from regraft.data.split import Grouper
 from regraft.data.stats import DataCounts, DataSummary
@@ -116,7 +116,7 @@ def feedback_row(config: Config, like: Row | None, taught: Taught) -> Fields:
     if data.prompt and data.completion:
         row, template = by_templates(taught, data.prompts, data.completion), config.preference.rejected or "{rejected}"
         if not worse:
-            return row | {"label": taught.is_good}
+            return row | {"kto_tag" if "label" in map(plain_name, row) else "label": taught.is_good}
         cells = by_templates(worse, data.prompts, template)
         return row | {column: cells[column] for column in columns_in(template)}
     of_texts = isinstance(read_judged(like.fields).prompt, str) if like else "prompt" in taught.request

@@ -18,8 +18,10 @@ log = logging.getLogger(__name__)
 
 _MOST_ROWS, _AT_ONCE, _SPARE_TOKENS = 1000, 4, 8
 _PROBE = "It's 12345.6 km to Zürich,  isn't it?\n\n\tdef f(x): return x[0]  # OK"
-_OF_ANSWERS = [name for name, metric in BUILT_IN.items() if metric.needs == "answers" and name != "ece"]
-"""llama.cpp gives no confidence."""
+_OF_ANSWERS = [
+    name for name, metric in BUILT_IN.items() if metric.needs == "answers" and name not in ("ece", "base_loss")
+]
+"""llama.cpp gives no confidence, and the base is not at hand."""
 
 
 def try_file(job: GgufJob, loaded: LoadedModel) -> Iterator[ProgressEvent]:

@@ -5,13 +5,15 @@ import json
 from pathlib import Path
 
 import pytest
-from preferences import pair_rows, thumb_rows
 
 from regraft import InputError
 from regraft.data.erased import CHAT, input_of
 from regraft.data.store import read_eval_rows
+from regraft.data.tokenize import Encoder
+from regraft.inference.prediction import PromptBuilder
 from regraft.objectives.preference.store import PreferenceStore
 
+from preferences import pair_rows, thumb_rows
 from reference import random_adapter
 from tiny import byte_tokenizer, chat, save_base, write_jsonl
 
@@ -86,6 +88,8 @@ def test_every_layout_of_a_pair_is_recognised_and_gives_the_same_tokens(planned,
     run = planned([row])
     assert (run.task, run.metadata.prompt_format.task) == ("preference", "chat")
     assert sides_of(run) == [(ASKED, GOOD), (ASKED, BAD)]
+    builder = PromptBuilder(run.metadata.prompt_format, lambda asked: Encoder(TOKENIZER, asked, 100))
+    assert TOKENIZER.decode(builder.prompt_ids(row, "A row")) == ASKED
 
 
 @pytest.mark.parametrize(
@@ -189,6 +193,8 @@ def test_the_loss_and_its_settings_name_the_run(planned):
         ([{"chosen": whole("A"), "rejected": chat("Other", "B")["messages"]}], {}, "it has no prompt"),
         ([{"messages": whole("C"), "chosen": "A", "rejected": "B"}], {}, "must be the assistant's"),
         ([pair_rows(1)[0] | {"images": ["a.png"]}], {}, "does not train on images"),
+        ([{"q": "Q", "label": "no"}], {"data__prompt": "{q}", "data__completion": "{label}"}, "no 'rejected' answer"),
+        ([{"chosen": "a b", "rejected": "a c"}, PAIRS["OpenAI"]], {}, "line 2: this row is a conversation"),
         (pair_rows(3), {"preference__rejected": "{b}"}, "goes with data.prompt"),
         (pair_rows(3), {"preference__margin": 1}, "no effect on the loss 'dpo'"),
         (pair_rows(3), {"data__text": "{prompt}"}, "data.text has no effect"),

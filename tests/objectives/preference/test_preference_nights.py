@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 from mlflow import MlflowClient
-from preferences import log_prob, pair_rows, thumb_rows
 from sklearn.metrics import roc_auc_score
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -19,7 +18,9 @@ from regraft.gate.degeneration import check_degeneration
 from regraft.gate.policy import judge
 from regraft.runs.current_rows import CurrentFiles
 from regraft.tracking.store import tracking_uri
+from regraft.training.checkpoints import read_history
 
+from preferences import log_prob, pair_rows, thumb_rows
 from tiny import chat, colour_rows, outcome, parity_rows, write_jsonl
 from traced import trace
 
@@ -68,6 +69,27 @@ def test_scores_are_those_of_plain_transformers_against_the_base(plan, finish, b
         alone = regraft("evaluate", model, config_file, *flags)["metrics"]["candidate"]
         assert alone == pytest.approx(metrics["candidate"], rel=1e-3)
     assert regraft("evaluate", base, config_file, *flags)["metrics"]["candidate"] == pytest.approx(metrics["base"])
+
+
+def test_a_pair_that_a_model_cuts_elsewhere_than_the_base_is_left_out(plan, train, regraft, config_file):
+    run = train(plan(pair_rows(9), data__system="Be brief", train__max_steps=1))
+    file = write_jsonl(Path("long.jsonl"), [*pair_rows(2, start=99), pair_rows(1)[0] | {"rejected": "#" * 99}])
+    found = regraft("evaluate", run.folder.adapter, config_file, f"--data.eval={file}", "--data.max_length=80")
+    assert found["details"]["candidate"]["too_long"] == 1
+
+
+def test_a_sweep_and_an_incremental_night(plan, retrain, regraft, config_file):
+    rows = {"data.train": str(write_jsonl(Path("pairs.jsonl"), pair_rows(40))), "data.eval_fraction": 0.3}
+    rows |= {"data.eval": None, "gate.check_answers": False, "gate.min_gain": -1, "retrain.incremental": True}
+    assert retrain(rows)["gate"]["outcome"] == "promoted"
+    write_jsonl(Path("pairs.jsonl"), pair_rows(44))
+    night = retrain(rows)
+    assert night["train"]["kind"] == "incremental"
+    assert read_history(Path(night["run_dir"], "steps.jsonl"))[0].loss == pytest.approx(0.6931, abs=1e-4)
+    swept = regraft(
+        "sweep", config_file, "--data.train=pairs.jsonl", "--data.eval=null", "--sweep.space.preference.beta=[0.1,1]"
+    )
+    assert [trial["status"] for trial in swept["trials"]] == ["ok", "ok"]
 
 
 def _answers(row):
@@ -169,6 +191,14 @@ def test_a_champion_that_cannot_read_the_rows_is_named_before_training(retrain, 
             lambda answer, **more: {"text": "Q", "good": answer, **more},
         ),
         (
+            [{"text": "a", "label": "b", "rejected": "c"}],
+            {"prompt": "Q"},
+            {"data.prompt": "{text}", "data.completion": "{label}"},
+            lambda answer, **more: (
+                {"text": "Q", "label": answer} | ({"kto_tag": more["label"]} if "label" in more else more)
+            ),
+        ),
+        (
             [],
             chat("Q"),
             {},
@@ -177,7 +207,7 @@ def test_a_champion_that_cannot_read_the_rows_is_named_before_training(retrain, 
             ),
         ),
     ],
-    ids=["texts", "templates", "chats"],
+    ids=["texts", "templates", "answers under label", "chats"],
 )
 def test_thumbs_become_rows_and_a_correction_a_pair(config_file, plan, own, asked, settings, expected):
     trace(asked, "fine", good=True), trace(asked, "poor", good=False), trace(asked, "wrong", correction="right")

@@ -6,7 +6,6 @@ from unittest import mock
 import datasets
 import peft
 import pytest
-from preferences import pair_rows, plain_preference_training, thumb_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from regraft.objectives.preference import losses, worker
@@ -15,6 +14,7 @@ from regraft.runs.run import ensure_merged, ready_for_training
 from regraft.training.checkpoints import read_history
 from regraft.training.deepspeed import FlatAdapter
 
+from preferences import pair_rows, plain_preference_training, thumb_rows
 from reference import (
     assert_same_weights,
     forget_after,
