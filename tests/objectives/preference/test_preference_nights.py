@@ -168,7 +168,8 @@ def test_preferences_improve_a_champion_and_a_model_that_was_driven_too_far_is_r
     report = Path(result["run_dir"], "report.html").read_text()
     assert all(words in report for words in ("The metrics of training", "Good answer", "Guard holds"))
     assert retrain(settings | {"preference.sft_weight": 1})["skipped"]
-    assert retrain(settings | {"train.lr": 0.03, "gate.check_answers": False})["gate"]["guards"] == []
+    unchecked = retrain(settings | {"train.lr": 0.03, "gate.check_answers": False})
+    assert [guard["metric"] for guard in unchecked["gate"]["guards"]] == ["recall"]
 
 
 def test_a_champion_that_cannot_read_the_rows_is_named_before_training(retrain, colours):
