@@ -1,5 +1,6 @@
 """The Triton kernels for attention on a prefix tree, as one operator that torch can compile and differentiate."""
 
+from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
 
@@ -7,15 +8,22 @@ import torch
 from torch import Tensor
 
 from regraft.forward import kernels
+from regraft.system.environment import overridden
 
 # With wider ones, a tile no longer fits in the registers.
 _WIDEST_HEAD = 128
+# They win by what the flash kernel spends on each row. At 8,192 tokens it is the faster.
+_LONGEST_ROW = 2048
+_SWITCH = {"is_on": False}
+
+
+def in_use(device: torch.device, dtype: torch.dtype, longest_row: int) -> AbstractContextManager[None]:
+    """For a whole run or not at all, so that the start-up check has seen what it uses. It needs what compiling does."""
+    return overridden(_SWITCH, {"is_on": longest_row <= _LONGEST_ROW and kernels.are_tuned_for(device, dtype)})
 
 
 def takes(query: Tensor, value: Tensor) -> bool:
-    """Only within compiled blocks, because the kernels need what compiling needs."""
-    is_narrow = query.shape[-1] == value.shape[-1] <= _WIDEST_HEAD
-    return torch.compiler.is_compiling() and is_narrow and kernels.are_tuned_for(query.device, query.dtype)
+    return _SWITCH["is_on"] and query.shape[-1] == value.shape[-1] <= _WIDEST_HEAD
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, paths: Tensor, lineage: Tensor, scale: float) -> Tensor:

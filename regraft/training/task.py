@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from regraft.forward import cuda_graphs
+from regraft.forward import cuda_graphs, tree_attention
 from regraft.forward.compiling import compiled_blocks, compiled_fallback_reason, is_worth_compiling
 from regraft.forward.fused_layers import fused_lora, fused_norms, fuses_every_matrix
 from regraft.forward.fused_mlp import fused_mlps
@@ -216,6 +216,7 @@ class TrainingTask(ExitStack, ABC):
             changes.enter_context(fused_lora(model))
             changes.enter_context(use_fast_matmul(model))
             if compiling:
+                changes.enter_context(tree_attention.in_use(model.device, model.dtype, len(self._examples[0])))
                 changes.enter_context(compiled_blocks(model, self._trainable.setup.compile_cache))
             else:
                 changes.enter_context(fused_norms(model))
