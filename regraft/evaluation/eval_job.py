@@ -56,8 +56,7 @@ class EvalJob(Record):
 
     def with_earlier(self, elsewhere: OutcomeSource, scratch: Path) -> "EvalJob":
         """With the latest that the cache has, or else with what is found elsewhere."""
-        entries = sorted(self.folder.parent.glob(f"{self.key[:_PREFIX]}*"), key=lambda entry: -entry.stat().st_mtime)
-        if cached := next((entry for entry in entries if not folders.find_damage(entry)), None):
+        if cached := folders.latest_like(self.folder, _PREFIX):
             return self.model_copy(update={"earlier": cached / OUTCOMES})
         if not (found := elsewhere(self.scoring_key)):
             return self

@@ -121,6 +121,12 @@ def ensure(target: Path, key: str, build: Callable[[Path], None]) -> bool:
     return False
 
 
+def latest_like(entry: Path, prefix_length: int) -> Path | None:
+    """The newest intact cache entry whose name begins as this one's does."""
+    alike = sorted(entry.parent.glob(f"{entry.name[:prefix_length]}*"), key=lambda one: -one.stat().st_mtime)
+    return next((one for one in alike if not find_damage(one)), None)
+
+
 def cache_entry(kind: str, key: str) -> Path:
     return home("cache", kind) / key[:24]
 

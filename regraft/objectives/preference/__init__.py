@@ -17,7 +17,6 @@ from regraft.data.rows import Fields, Row
 from regraft.data.sources import DataFiles
 from regraft.data.store import RowSet
 from regraft.evaluation.eval_job import EvalJob
-from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.metrics.preferences import OF_OWN_ANSWERS
 from regraft.evaluation.results import Outcomes
 from regraft.lora.parents import Parents
@@ -119,11 +118,6 @@ class Preference(Supervised):
 
     def default_metrics(self, rows: RowSet) -> DefaultMetrics:
         return DefaultMetrics([_METRIC, "loss", *OF_OWN_ANSWERS, "base_loss"], [], _METRIC)
-
-    @staticmethod
-    def check_references(eval_set: EvalSet, tokenizer_folder: Path, trust_remote_code: bool) -> None:
-        if eval_set.rows.prompt_format.task != TASK:
-            Supervised.check_references(eval_set, tokenizer_folder, trust_remote_code)
 
     def score(
         self, loaded: LoadedModel, eval_job: EvalJob, share: int, shares: int

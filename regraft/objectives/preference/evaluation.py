@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 from regraft.config.schema.evaluation import DATA_TEMPLATE, OWN_TEMPLATE
-from regraft.data.rows import Row, RowError
-from regraft.data.store import EvalRow, RowSet, read_eval_rows, stored_rows
+from regraft.data.rows import Row
+from regraft.data.store import EvalRow, read_eval_rows, stored_rows
 from regraft.errors import InputError
 from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.eval_sets import EvalSet
-from regraft.evaluation.metrics.labels import LABEL_METRICS
 from regraft.evaluation.metrics.ranking import OF_EMBEDDERS
 from regraft.evaluation.results import Outcome, Outcomes
 from regraft.evaluation.runner import ensure_scored
@@ -18,13 +17,13 @@ from regraft.models.base import LM_HEAD, fetch_weights
 from regraft.models.metadata import PromptFormat
 from regraft.models.tokenizer import has_chat_template
 from regraft.objectives.preference.layout import PreferenceLayout, judging, supervised_format
+from regraft.objectives.sft.evaluation import CHECKED_ON_REFERENCES, ITS_DATA, first_unreadable
 
-_CHECKED_ON_REFERENCES = {"final_number", "tool_call", *LABEL_METRICS}
 _ROOM_FOR_AN_ANSWER = 1024
 
 
 def check_eval_set(eval_set: EvalSet) -> None:
-    if misfit := next((name for name in eval_set.metrics if name in {*OF_EMBEDDERS, *_CHECKED_ON_REFERENCES}), None):
+    if misfit := next((name for name in eval_set.metrics if name in {*OF_EMBEDDERS, *CHECKED_ON_REFERENCES}), None):
         raise InputError(
             f"{eval_set.section}: {misfit} cannot be measured on preference rows. Use another metric, or measure it on "
             "a set of rows with right answers, in evaluate.sets."
@@ -49,20 +48,13 @@ def formats_for(model: EvalModel, eval_set: EvalSet, is_base: bool = False) -> d
             f"{model.title} was trained with a prompt template, which these rows do not use. Set data.prompt, "
             "data.completion and preference.rejected, or give this model another name."
         )
-    _require_readable(chosen, eval_set.rows, model.title)
+    if unreadable := first_unreadable(PreferenceLayout(chosen, section=ITS_DATA), eval_set.rows):
+        origin, problem = unreadable
+        raise InputError(
+            f"{origin}: {model.title} cannot be asked in the format that it was trained on: {problem}. "
+            "Keep its columns in the evaluation rows, or give this model another name."
+        )
     return {OWN_TEMPLATE: chosen}
-
-
-def _require_readable(of_rows: PromptFormat, rows: RowSet, title: str) -> None:
-    layout = PreferenceLayout(of_rows, section="its data")
-    for held in read_eval_rows(rows.path):
-        try:
-            layout.read(held.fields)
-        except RowError as error:
-            raise held.row.error(
-                f"{title} cannot be asked in the format that it was trained on: {str(error).partition('. ')[0]}. "
-                "Keep its columns in the evaluation rows, or give this model another name"
-            ) from None
 
 
 def outcomes(eval_jobs: Mapping[str, dict[str, EvalJob]]) -> dict[str, dict[str, Outcomes]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,9 +13,8 @@ from regraft.data.preferences import Judged, is_a_preference_row, read_judged
 from regraft.data.readers import DataFile, rows_of
 from regraft.data.rows import Fields, Row, RowError, columns_in, plain_name
 from regraft.data.sources import DataFiles
-from regraft.data.split import Grouper
 from regraft.data.stats import DataCounts, DataSummary
-from regraft.data.store import EvalRow, RowSet, TokenStore, stored_rows
+from regraft.data.store import RowSet, TokenStore
 from regraft.data.tokenize import Encoder
 from regraft.errors import InputError
 from regraft.inference.eval_model import EvalModel
@@ -102,12 +101,7 @@ def prepare_set(section: str, settings: SetConfig, files: list[DataFile], held_o
     of_rows = usual.model_copy(
         update=settings.model_dump(include={"prompt", "completion", "system"}, exclude_none=True)
     )
-    grouper = Grouper(PreferenceLayout(of_rows, section=section), settings.group_by, section)
-
-    def rows() -> Iterable[EvalRow]:
-        return (grouper.for_evaluation(row) for file in files for row in rows_of(file))
-
-    return stored_rows(rows, files, of_rows, settings.group_by)
+    return supervised.rows_of_set(section, settings, files, of_rows, PreferenceLayout(of_rows, section=section))
 
 
 def feedback_row(config: Config, like: Row | None, taught: Taught) -> Fields:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import regraft
 from regraft.config.schema.preference import PreferenceConfig
+from regraft.data.snapshot import Mask
 from regraft.evaluation.runner import shares_for
 from regraft.inference.eval_model import EvalModel
 from regraft.lora.lookup import LoadOptions
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 
 TABLE = np.dtype([("key", "<u8"), ("log_prob", "<f8")])
 _FILE, _WANTED, _PREFIX = "log_probs.npy", "wanted.npy", 16
-Mask = NDArray[np.bool_]
 
 
 class ReferenceJob(Record):
@@ -63,26 +63,22 @@ def reference_folder(run: Run) -> Path:
     """Its name begins with a digest of the model alone, by which earlier nights' are found."""
     config, summary, is_kto = run.config, run.data.summary, run.config.preference.loss == "kto"
     start = [run.parents.identity, config.lora.identity()] if run.parents.all else None
-    weights = run.base.pin.revision, config.model.rounding, start, summary.vocabulary, _precision(run)
+    precision = resolve_precision(run.plan.precision)
+    weights = run.base.pin.revision, config.model.rounding, start, summary.vocabulary, precision
     model = digest(regraft.__version__, *weights)[:_PREFIX]
     sequences = summary.tokens_digest, is_kto, config.preference.loss in ("dpo", "ipo")
     return folders.cache_entry("references", model + digest(*sequences))
-
-
-def _precision(run: Run) -> str:
-    return resolve_precision(run.plan.precision)
 
 
 def ensure_reference(run: Run) -> bool:
     """Returns whether it was there already."""
     target = reference_folder(run)
     with folders.locked(target):
-        return folders.ensure(target, target.name, lambda out: _build(run, _latest_like(target), out))
+        return folders.ensure(target, target.name, lambda out: _build(run, _earlier_table(target), out))
 
 
-def _latest_like(target: Path) -> NDArray[np.void]:
-    entries = sorted(target.parent.glob(f"{target.name[:_PREFIX]}*"), key=lambda entry: -entry.stat().st_mtime)
-    intact = next((entry for entry in entries if not folders.find_damage(entry)), None)
+def _earlier_table(target: Path) -> NDArray[np.void]:
+    intact = folders.latest_like(target, _PREFIX)
     return np.load(intact / _FILE) if intact else np.empty(0, TABLE)
 
 

@@ -21,8 +21,10 @@ from regraft.models.metadata import PromptFormat
 from regraft.models.tokenizer import has_chat_template, load_tokenizer
 from regraft.redaction import quoted
 
+ITS_DATA = "its data"
+"""In a message, the section that a model's own templates come from."""
 _WELL_KNOWN_ANSWERS = (["completion"], ["output"])
-_CHECKED = {"final_number", "tool_call", *LABEL_METRICS}
+CHECKED_ON_REFERENCES = {"final_number", "tool_call", *LABEL_METRICS}
 
 
 def formats_for(model: EvalModel, eval_set: EvalSet) -> dict[str, PromptFormat]:
@@ -46,13 +48,13 @@ def _trained_format(own: PromptFormat, rows: RowSet, title: str) -> PromptFormat
         return asked.model_copy(update=own.model_dump(include=kept))
     if asked.prompt and not own.prompt:
         has_same_truth = _columns(asked.completion) in _WELL_KNOWN_ANSWERS
-        if has_same_truth and _first_unreadable(own, rows) is None:
+        if has_same_truth and first_unreadable(Layout(own, section=ITS_DATA), rows) is None:
             return own
         return own.model_copy(update=asked.model_dump(include={"prompt", "completion"}))
     if own.prompt and asked.completion and _columns(own.completion) != _columns(asked.completion):
         # Other wording is the model's own affair. Another column is another truth, and holds for every model.
         own = own.model_copy(update={"completion": asked.completion})
-    if unreadable := _first_unreadable(own, rows):
+    if unreadable := first_unreadable(Layout(own, section=ITS_DATA), rows):
         origin, problem = unreadable
         raise InputError(
             f"{origin}: {title} cannot be asked in the format that it was trained on: {problem}. Keep its "
@@ -62,9 +64,8 @@ def _trained_format(own: PromptFormat, rows: RowSet, title: str) -> PromptFormat
     return own
 
 
-def _first_unreadable(prompt_format: PromptFormat, rows: RowSet) -> tuple[str, str] | None:
+def first_unreadable(layout: Layout, rows: RowSet) -> tuple[str, str] | None:
     """Where it is, and what is wrong."""
-    layout = Layout(prompt_format, section="its data")
     for held in read_eval_rows(rows.path):
         try:
             layout.read(held.fields)
@@ -112,7 +113,7 @@ def check_prompts(eval_set: EvalSet) -> None:
 
 def check_references(eval_set: EvalSet, tokenizer_folder: Path, trust_remote_code: bool) -> None:
     """Finds, before any training, the references that a metric could never be right about."""
-    if not _CHECKED.intersection(eval_set.metrics):
+    if not CHECKED_ON_REFERENCES.intersection(eval_set.metrics):
         return
     encoder = Encoder(
         load_tokenizer(tokenizer_folder, trust_remote_code), eval_set.rows.prompt_format, eval_set.max_length

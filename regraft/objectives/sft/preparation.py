@@ -265,14 +265,20 @@ def prepare_set(section: str, settings: SetConfig, files: list[DataFile], held_o
         raise InputError(f"{section}.task is '{settings.task}', but the model is a language model. Remove the set.")
     usual = held_out.prompt_format
     prompt_format = _format_of(settings, usual, next(rows_of(files[0])), section)
-    grouper = Grouper(Layout(prompt_format, section), settings.group_by, section)
+    stored = rows_of_set(section, settings, files, prompt_format, Layout(prompt_format, section))
+    imposed = {"imposes_format": prompt_format != usual, "imposes_system": settings.system is not None}
+    return stored.model_copy(update=imposed)
+
+
+def rows_of_set(
+    section: str, settings: SetConfig, files: list[DataFile], prompt_format: PromptFormat, layout: Layout
+) -> RowSet:
+    grouper = Grouper(layout, settings.group_by, section)
 
     def rows() -> Iterable[EvalRow]:
         return (grouper.for_evaluation(row) for file in files for row in rows_of(file))
 
-    stored = stored_rows(rows, files, prompt_format, settings.group_by)
-    imposed = {"imposes_format": prompt_format != usual, "imposes_system": settings.system is not None}
-    return stored.model_copy(update=imposed)
+    return stored_rows(rows, files, prompt_format, settings.group_by)
 
 
 def _format_of(settings: SetConfig, usual: PromptFormat, first_row: Row, section: str) -> PromptFormat:
