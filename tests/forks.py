@@ -40,6 +40,7 @@ _IMPORTS = (
     *("regraft.objectives.classification.training", "regraft.objectives.embedding.training", "aiosqlite"),
     *("regraft.objectives.sft.training", "regraft.objectives.sft.scoring", "regraft.objectives.sft.preparation"),
     *("regraft.objectives.preference.training", "regraft.objectives.preference.worker"),
+    *("regraft.objectives.rl.training", "regraft.evaluation.grading_worker"),
     *("regraft.search.sweep", "regraft.report.mlflow_logging", "matplotlib.backends.backend_svg"),
     *("deepspeed.runtime.zero.stage3", "transformers.models.bert.modeling_bert", "alembic.command"),
 )

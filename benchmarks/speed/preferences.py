@@ -24,30 +24,37 @@ from regraft.runs.folder import checkpoint_path
 from regraft.runs.run import Run
 from regraft.runs.validation import validate
 
-_BASE, _BATCH_SIZE, _BETA = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 0.1
-_PAIRS_AT_ONCE = {"TRL, pair by pair": 1, "TRL, padded batches": _BATCH_SIZE}
+_BASE, BATCH_SIZE, _BETA = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 0.1
+_DPO: dict[str, Any] = {"preference": {"beta": _BETA}}
+_MICRO_BATCH_TOKENS = 512
+"""About the longest pairs' size, which is what TRL holds when it goes pair by pair."""
+PAIRS_AT_ONCE = {"TRL, pair by pair": 1, "TRL, padded batches": BATCH_SIZE}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.preferences")
+def read_arguments(module: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.speed.{module}")
     parser.add_argument("--data", type=Path, required=True, help="has pandalm/pairs.jsonl")
     parser.add_argument("--steps", type=int, default=80, help="of one epoch, with 8 pairs each")
     parser.add_argument("--held-out", type=int, default=160, help="pairs, whose prompts are not trained on")
     parser.add_argument("--peer", default="", help="only those with this text in their name")
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = read_arguments("preferences")
     with tempfile.TemporaryDirectory(prefix="regraft-benchmark-") as scratch:
         os.environ["REGRAFT_HOME"], folder = str(Path(scratch, "home")), Path(scratch)
-        _write_rows(arguments.data, folder, arguments.steps * _BATCH_SIZE, arguments.held_out)
-        trials = _trials(run := _planned(folder, "train"), folder, arguments.peer)
+        write_rows(arguments.data, folder, arguments.steps * BATCH_SIZE, arguments.held_out)
+        trials = trials_of(run := planned(folder, "train"), folder, arguments.peer)
         ours, *peers = take_turns(trials)
         matches = [Match(workload="DPO", ours=ours, peer=peer) for peer in peers]
         print(f"Each pair of figures is regraft's / the peer's.\n\n{table(matches)}", flush=True)
         adapters = {OURS: checkpoint_path(run.folder.checkpoints, run.plan.steps)}
         adapters |= {peer.trainer: folder / peer.trainer for peer in peers}
-        _print_held_out_losses(_planned(folder, "held-out"), adapters)
+        _print_held_out_losses(planned(folder, "held-out"), adapters)
 
 
-def _write_rows(data: Path, folder: Path, trained: int, held_out: int) -> None:
+def write_rows(data: Path, folder: Path, trained: int, held_out: int) -> None:
     rows = list(map(json.loads, (data / "pandalm/pairs.jsonl").read_text("utf-8").splitlines()))
     rows.sort(key=lambda row: text_hash(json.dumps(row)))
     for name, count in {"train": trained, "held-out": held_out}.items():
@@ -55,34 +62,34 @@ def _write_rows(data: Path, folder: Path, trained: int, held_out: int) -> None:
         (folder / f"{name}.json").write_text(json.dumps(own[:count]))
 
 
-def _planned(folder: Path, rows: str) -> Run:
-    steps = {"epochs": 1, "batch_size": _BATCH_SIZE, "lr": LR, "schedule": "constant", "warmup_steps": 0, "ranks": 1}
+def planned(folder: Path, rows: str, task: dict[str, Any] = _DPO) -> Run:
+    steps = {"epochs": 1, "batch_size": BATCH_SIZE, "lr": LR, "schedule": "constant", "warmup_steps": 0, "ranks": 1}
     config = {
         "model": {"base": _BASE},
         "data": {"train": str(folder / f"{rows}.json"), "eval_fraction": 0},
-        "preference": {"beta": _BETA},
+        **task,
         "lora": {"rank": RANK, "alpha": ALPHA},
-        "train": steps,
+        "train": steps | {"micro_batch_tokens": _MICRO_BATCH_TOKENS},
     }
     return validate(Config.model_validate(config))
 
 
-def _trials(run: Run, folder: Path, wanted: str) -> list[Trial]:
+def trials_of(run: Run, folder: Path, wanted: str, module: str = "preferences") -> list[Trial]:
     from regraft.lora.jobs import ensure_initial_adapter
     from regraft.models.base import fetch_weights
 
     fetch_weights(run.base)
     ensure_initial_adapter(run.adapter_job)
-    sizes = {"batch_size": _BATCH_SIZE, "steps": run.plan.steps, "warm_up": 1, "module": "preferences"}
+    sizes = {"batch_size": BATCH_SIZE, "steps": run.plan.steps, "warm_up": 1, "module": module}
     ours = Trial(trainer=OURS, folder=folder, on_gpu=torch.cuda.device_count() > 0, compile=False, **sizes)
-    return [ours, *(ours.model_copy(update={"trainer": peer}) for peer in _PAIRS_AT_ONCE if wanted in peer)]
+    return [ours, *(ours.model_copy(update={"trainer": peer}) for peer in PAIRS_AT_ONCE if wanted in peer)]
 
 
 def train(trial: Trial, on_step: Callable[[Tick], None]) -> None:
     from benchmarks.speed.ours import take_steps
     from regraft.runs.run import ready_for_training
 
-    run = _planned(trial.folder, "train")
+    run = planned(trial.folder, "train")
     if trial.trainer != OURS:
         return _train_peer(run, trial, on_step)
     ready_for_training(run)
@@ -104,10 +111,10 @@ def _train_peer(run: Run, trial: Trial, on_step: Callable[[Tick], None]) -> None
             model.save_pretrained(trial.folder / trial.trainer, selected_adapters=["default"])
         on_step(tick)
 
-    store, together = PreferenceStore(run.data.folder), _PAIRS_AT_ONCE[trial.trainer]
+    store, together = PreferenceStore(run.data.folder), PAIRS_AT_ONCE[trial.trainer]
     batches = list(map(run.plan.batch_order(store).positions, range(1, trial.steps + 1)))
     pairs = [_as_ids(store.sequence(row, 0), store.sequence(row, 1)) for batch in batches for row in batch]
-    sizes = {"per_device_train_batch_size": together, "gradient_accumulation_steps": _BATCH_SIZE // together}
+    sizes = {"per_device_train_batch_size": together, "gradient_accumulation_steps": BATCH_SIZE // together}
     tuned = {"precompute_ref_log_probs": True, "train_sampling_strategy": "sequential", "max_length": None}
     settings, model = trl.DPOConfig(beta=_BETA, **trainer_settings(trial), **sizes, **tuned), _adapted(run)
     trainer = OnTokens(model, args=settings, train_dataset=datasets.Dataset.from_list(pairs))

@@ -192,7 +192,9 @@ def _show_gguf(document: dict[str, Any]) -> Iterator[RenderableType]:
     if not (scores := document.get("scores")):
         yield Text("The file was not scored, which needs a working llama-server on the PATH.")
     elif not scores["rows"]:
-        yield Text("llama.cpp loads the file. It was not scored, since no run's answers to held-out rows were found.")
+        yield Text(
+            "llama.cpp loads the file. It was not scored, since no run's greedy answers to held-out rows were found."
+        )
     else:
         yield Text(
             "llama.cpp gives the model's own answer on {same_answers:,} of {rows:,} held-out rows.".format(**scores)

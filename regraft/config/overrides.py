@@ -12,6 +12,7 @@ from pydantic import SecretStr
 
 from regraft.config import keys
 from regraft.config.keys import Key
+from regraft.config.schema.evaluation import model_and_label, names_a_model
 from regraft.config.yaml_text import Unquoted, from_json, map_text, parse_yaml
 from regraft.errors import InputError
 from regraft.system.encoding import CONFIG_BYTES, read_text
@@ -96,7 +97,9 @@ def local_paths(setting: Setting) -> Iterator[str]:
         return
     for item in setting.written if isinstance(setting.written, list) else [setting.written]:
         for text in (item.get(name) for name in _ITEM_PATHS) if isinstance(item, dict) else [item]:
-            parts = text.split(",") if isinstance(text, str) and "metric" in setting.key[-1] else [text]
+            parts = (
+                text.split(",") if isinstance(text, str) and re.search("metric|rewards", setting.key[-1]) else [text]
+            )
             yield from (part for part in parts if isinstance(part, str) and _LOCAL.match(part.strip()))
 
 
@@ -109,15 +112,22 @@ def _path_if(is_path: Callable[[str, Path], bool]) -> Anchor:
 
 
 def _own_functions(written: str, value: str, folder: Path) -> str:
-    """`module:function` means the file module.py beside the config, if there is one."""
+    """`module:function` means the file module.py beside the config, if there is one. A model may be a folder there."""
 
     def anchored(metric: str) -> str:
+        if names_a_model(name := metric.strip()):
+            is_here = not name.startswith(("models:", "/", "~/")) and _is_a_folder(model_and_label(name)[0], folder)
+            return f"{folder}/{name}" if is_here else metric
         module, colon, function = metric.strip().rpartition(":")
         file = folder / user_path(f"{module.removesuffix('.py')}.py")
         return f"{file}:{function}" if colon and (module.endswith(".py") or file.is_file()) else metric
 
     changed = ",".join(map(anchored, value.split(",")))
     return written if changed == value else changed
+
+
+def _is_a_folder(model: str, folder: Path) -> bool:
+    return model.startswith(".") or (folder / model).is_dir()
 
 
 def _data_files(written: str, value: str, folder: Path) -> str:
@@ -145,7 +155,9 @@ _ANCHORS: dict[Key, Anchor] = {
     ("data", "corpus"): _data_files,
     (*A_SET, "path"): _data_files,
     ("data", "chat_template"): _path_if(lambda value, _: value != "default" and "{" not in value),
-    ("model", "base"): _path_if(lambda value, folder: value.startswith(".") or (folder / value).is_dir()),
+    ("model", "base"): _path_if(_is_a_folder),
+    ("evaluate", "judge", "model"): _path_if(lambda value, folder: "/" in value and _is_a_folder(value, folder)),
+    ("rl", "rewards"): _own_functions,
     ("lora", "continue_from"): _adapters,
     ("lora", "stack_on"): _listed_adapters,
     ("train", "hostfile"): _path_if(lambda *_: True),

@@ -81,14 +81,13 @@ Sample = Document | Pair | Chat
 
 def infer_task(fields: Fields, data: DataConfig, section: str = "data") -> Task:
     fields = with_plain_names(fields)
-    wants_chat = bool(data.system or data.chat_template or data.chat_template_args)
     if data.text:
         return "text"
     layout = "pair" if data.prompt else _recognise(fields)
     if not data.prompt:
         require_supervised(fields, f"{section}.prompt and {section}.completion")
     if layout == "pair":
-        return "chat" if wants_chat else "completion"
+        return "chat" if data.asks_for_a_chat else "completion"
     if layout in ("chat", "alpaca"):
         return "chat"
     if layout == "text" and set(fields) <= _DOCUMENT_COLUMNS:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from regraft.data.formats import BETTER, WORSE, alpaca_history, conversation_column, spells_a_list
@@ -83,6 +84,18 @@ def read_judged(fields: Fields) -> Judged:
     if _opens_a_conversation(second) and isinstance(prompt, list):  # ms-swift's rejected_messages
         return _by_common_start([*prompt, *_as_messages(first, "assistant")], second, others)
     return _alike(Judged(prompt, first, second, others))
+
+
+def read_asked(fields: Fields) -> Judged:
+    """Of any row that has a prompt. Its answer, if it has one, is the good one."""
+    if is_a_preference_row(fields):
+        return read_judged(fields)
+    others = {name: cell for name, cell in _unwrapped(with_plain_names(fields)).items() if name not in THUMBS}
+    prompt: Text | None = _required(_take_prompt(others))
+    answer = None
+    with suppress(RowError):
+        prompt, answer = _take_answer(prompt, others)
+    return _alike(Judged(_required(prompt), answer, None, others))
 
 
 def _unwrapped(fields: Fields) -> Fields:

@@ -8,6 +8,8 @@ from regraft.config.schema.types import Auto
 from regraft.data.store import RowSet
 from regraft.evaluation.results import Outcome, Outcomes
 from regraft.inference.eval_model import EvalModel
+from regraft.lora.lookup import named_base
+from regraft.models.base import fetch_weights
 from regraft.models.metadata import TOKENIZATION, PromptFormat
 from regraft.records import Record, digest
 from regraft.system import folders
@@ -62,6 +64,20 @@ class EvalJob(Record):
             return self
         found.save(file := scratch / f"{self.key}-earlier.json")
         return self.model_copy(update={"earlier": file})
+
+    def of_the_base(self) -> "EvalJob":
+        """For `regraft evaluate` and a sweep, which score one model alone. One that names no base is its own."""
+        model = self.eval_model
+        if not (pin := model.pin or (model.metadata and model.metadata.base)):
+            return self
+        if model.pin:
+            folder = model.folder
+        else:
+            fetch_weights(base := named_base(pin.source, pin.revision, model.trust_remote_code))
+            folder, pin = base.folder, base.pin
+        untrained = {"title": "the base", "folder": folder, "adapter": None, "content": pin.revision, "metadata": None}
+        changes = {"eval_model": model.model_copy(update=untrained), "prompt_format": self.rows.prompt_format}
+        return self.model_copy(update=changes)
 
     def known(self, basis: str) -> dict[int, Outcome]:
         """By the rows' ids."""

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from regraft.config.schema.evaluation import EvaluateConfig, GateConfig, SetConfig, metric_name
+from regraft.config.schema.evaluation import JUDGE, EvaluateConfig, GateConfig, SetConfig, metric_name, names_a_function
 from regraft.config.schema.types import Auto
 from regraft.data.sources import DataFiles
 from regraft.data.store import RowSet
 from regraft.errors import InputError
-from regraft.evaluation.metrics import BUILT_IN, find_metric
+from regraft.evaluation.metrics import find_metric, is_graded
 from regraft.evaluation.metrics.custom import source_digest
+from regraft.evaluation.rewards.records import Scorers
 from regraft.records import Record, digest
 
 
@@ -24,6 +25,7 @@ class EvalSet(Record):
     max_new_tokens: int | Auto
     templates: dict[str, str] = {}
     template: str | None = None
+    scorers: Scorers | None = None
 
     @property
     def section(self) -> str:
@@ -34,28 +36,54 @@ class EvalSet(Record):
 
     @property
     def function_digests(self) -> list[str | None]:
-        return [source_digest(name) for name in self.metrics if name not in BUILT_IN]
+        return [source_digest(name) for name in self.metrics if names_a_function(name)]
 
     def identity(self) -> str:
-        return digest(self.model_dump(exclude={"rows": {"path"}}), self.function_digests)
+        settings = self.model_dump(exclude={"rows": {"path"}, "scorers": True})
+        return digest(settings, self.function_digests, *self.scorers_identity)
+
+    @property
+    def scorers_identity(self) -> list[object]:
+        """Empty without any, so that stored runs keep their digests."""
+        return self.scorers.identity if self.scorers and any(map(is_graded, self.metrics)) else []
 
 
 def plan_eval_sets(
-    settings: EvaluateConfig, gate: GateConfig, max_length: int, held_out: RowSet, sets: Mapping[str, RowSet]
+    settings: EvaluateConfig,
+    gate: GateConfig,
+    max_length: int,
+    held_out: RowSet,
+    sets: Mapping[str, RowSet],
+    scorers: Scorers | None = None,
 ) -> list[EvalSet]:
     """The held-out rows come first. Whatever the gate looks at is scored, whether it is listed or not."""
     gate = resolve_gate(gate, held_out)
+    is_judged = bool(scorers and scorers.judge and not scorers.has_reward(JUDGE) and settings.metrics is None)
     main = EvalSet(
         name=None,
         rows=held_out,
-        metrics=_metrics(gate, None, settings.metrics, held_out),
+        metrics=list(dict.fromkeys(_metrics(gate, None, settings.metrics, held_out) + ["win_rate"] * is_judged)),
         max_length=max_length,
         **settings.model_dump(include={"labels", "limit", "max_new_tokens", "templates", "template"}),
     )
     eval_sets = [main, *(_named_eval_set(settings, gate, max_length, name, rows) for name, rows in sets.items())]
+    eval_sets = [eval_set.model_copy(update={"scorers": scorers}) for eval_set in eval_sets]
     for eval_set in eval_sets:
         eval_set.rows.objective.check_eval_set(eval_set)
+        _check_graded(eval_set)
     return eval_sets
+
+
+def _check_graded(eval_set: EvalSet) -> None:
+    section, scorers = eval_set.section, eval_set.scorers
+    if (name := next(filter(is_graded, eval_set.metrics), None)) and not eval_set.rows.objective.writes_tokens:
+        raise InputError(f"{section}: {metric_name(name)} is for a language model's answers. Use another metric.")
+    if "reward" in eval_set.metrics and not (scorers and scorers.rewards):
+        raise InputError(f"{section}: reward is the sum of rl.rewards. Name a function or a model as the metric.")
+    if "win_rate" in eval_set.metrics and not (scorers and scorers.judge):
+        raise InputError(f"{section}: win_rate needs a judge. Set evaluate.judge.model and its rubric.")
+    if "win_rate" in eval_set.metrics and eval_set.templates:
+        raise InputError(f"{section}: win_rate compares one answer of each model. Remove evaluate.templates.")
 
 
 def resolve_gate(gate: GateConfig, held_out: RowSet) -> GateConfig:

@@ -53,6 +53,8 @@ class Outcome(Record):
     prediction: str = ""
     cut_short: bool = False
     """Whether the prediction ran out of new tokens before it ended."""
+    is_sampled: Annotated[bool | None, ABSENT_IF_NONE] = None
+    """Otherwise the prediction is that of greedy decoding."""
     choice: str = ""
     """The likeliest label."""
     confidence: Annotated[float | None, ABSENT_IF_NONE] = None
@@ -66,7 +68,7 @@ class Outcome(Record):
     log_probs: Annotated[GoodAndBad | None, ABSENT_IF_NONE] = None
     """Of a preference row's whole answers."""
     log_ratios: Annotated[GoodAndBad | None, ABSENT_IF_NONE] = None
-    """The same, less the base's."""
+    """The same, less the base's. A reward model has its scores here."""
     base_loss: Annotated[tuple[float, int] | None, ABSENT_IF_NONE] = None
     """The base's summed loss on this model's prediction, and its tokens."""
     scores: dict[str, float] = {}
@@ -148,6 +150,17 @@ class Details(Record):
         return self.model_copy(update={"labels": labels})
 
 
+class VerdictCounts(Record):
+    """Of the rows that a judge was asked about."""
+
+    asked: int
+    unreadable: int
+    max_unreadable: float
+    compared: int = 0
+    follow_the_order: int = 0
+    """Of those that were compared, the rows on which it chose the same place in both orders."""
+
+
 class Scores(StoredRecord):
     """Of one set of rows. Each field is by model: candidate, base, champion, or the best past champion."""
 
@@ -156,6 +169,7 @@ class Scores(StoredRecord):
     details: dict[str, Details] = {}
     bm25: Annotated[dict[str, float] | None, ABSENT_IF_NONE] = None
     """The metrics of the objective's baseline, which needs no model."""
+    verdicts: Annotated[VerdictCounts | None, ABSENT_IF_NONE] = None
 
     def without_text(self) -> "Scores":
         return self.model_copy(update={"details": {role: item.without_text() for role, item in self.details.items()}})

@@ -10,7 +10,8 @@ import regraft
 from regraft.config.schema.evaluation import DATA_TEMPLATE, OWN_TEMPLATE, metric_name
 from regraft.evaluation.eval_job import OUTCOMES, EvalJob, OutcomeSource
 from regraft.evaluation.eval_sets import EvalSet
-from regraft.evaluation.metrics import find_metric
+from regraft.evaluation.grading import Answered, grade
+from regraft.evaluation.metrics import find_metric, is_graded
 from regraft.evaluation.metrics.labels import LABEL_METRICS, report_labels
 from regraft.evaluation.results import (
     KEPT_OUTCOMES,
@@ -21,6 +22,7 @@ from regraft.evaluation.results import (
     Outcome,
     Outcomes,
     Scores,
+    VerdictCounts,
     write_outcomes,
 )
 from regraft.inference.eval_model import SHARE, EvalModel, count_processes
@@ -140,15 +142,16 @@ def _write_eval_set(
     eval_set: EvalSet, eval_jobs: Mapping[str, dict[str, EvalJob]], folder: Path
 ) -> dict[str, tuple[Path, str]]:
     """Returns the file and the basis of the outcomes that can be used again, by their scoring key."""
-    found = eval_set.rows.objective.outcomes(eval_jobs)
+    found, verdicts = _graded(eval_set, eval_jobs, eval_set.rows.objective.outcomes(eval_jobs))
     vocabularies = {outcomes.vocabulary for own in found.values() for outcomes in own.values()}
     # Losses over different tokens cannot be compared.
     metrics = list(dict.fromkeys(eval_set.metrics + ["loss_per_byte"] * (len(vocabularies) > 1)))
     folder.mkdir(parents=True, exist_ok=True)
     values, counts, details, kept = {}, {}, {}, {}
     for role, own in found.items():
-        rows = {name: _with_scores(outcomes.rows, metrics) for name, outcomes in own.items()}
-        by_template = {name: _values(scored, metrics) for name, scored in rows.items()}
+        measured = [name for name in metrics if name != "win_rate" or role != "base" or "champion" not in found]
+        rows = {name: _with_scores(outcomes.rows, measured) for name, outcomes in own.items()}
+        by_template = {name: _values(scored, measured) for name, scored in rows.items()}
         selected = _select(eval_set, by_template)
         for name, scored in rows.items():
             write_outcomes(file := folder / (f"{role}.jsonl" if name == selected else f"{role}.{name}.jsonl"), scored)
@@ -156,10 +159,28 @@ def _write_eval_set(
                 kept[eval_jobs[role][name].scoring_key] = file, basis
         values[role], counts[role] = by_template[selected], len(rows[selected])
         details[role] = _details(eval_set, own[selected], selected, by_template)
-    Scores(metrics=values, rows=counts, details=details, bm25=eval_set.rows.objective.baseline(eval_set)).save(
-        folder / SCORES
-    )
+    baseline = eval_set.rows.objective.baseline(eval_set)
+    Scores(metrics=values, rows=counts, details=details, bm25=baseline, verdicts=verdicts).save(folder / SCORES)
     return kept
+
+
+def _graded(
+    eval_set: EvalSet, eval_jobs: Mapping[str, dict[str, EvalJob]], found: dict[str, dict[str, Outcomes]]
+) -> tuple[dict[str, dict[str, Outcomes]], VerdictCounts | None]:
+    if not (eval_set.scorers and any(map(is_graded, eval_set.metrics))):
+        return found, None
+    models = [
+        Answered(role=role, eval_job=eval_jobs[role][name], outcomes=outcomes)
+        for role, own in found.items()
+        for name, outcomes in own.items()
+    ]
+    if "win_rate" in eval_set.metrics and "base" not in found:
+        ensure_scored([base := models[0].eval_job.of_the_base()])
+        models.append(Answered(role="base", eval_job=base, outcomes=base.outcomes()))
+    rival = next((n for role in ("champion", "base") for n, one in enumerate(models) if one.role == role), 0)
+    graded, verdicts = grade(eval_set.scorers, eval_set.metrics, models, rival)
+    in_order = iter(graded)
+    return {role: {name: next(in_order) for name in own} for role, own in found.items()}, verdicts
 
 
 def _with_scores(rows: list[Outcome], metrics: list[str]) -> list[Outcome]:

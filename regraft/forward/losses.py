@@ -18,19 +18,24 @@ LossWithGradient = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 class Head(nn.Module):
     """The output layer, and what the model's config says is then done to the logits."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, temperature: float = 1.0) -> None:
         super().__init__()
+        self._temperature = temperature
         self.layer, config = model.get_output_embeddings(), model.config.get_text_config()
         self._cap: float | None = getattr(config, "final_logit_softcapping", None)
         multiplier, divisor = (getattr(config, name, None) or 1.0 for name in ("logit_scale", "logits_scaling"))
         self._factor: float = multiplier / divisor
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.finished(self.layer(states))
+        return tempered(self.finished(self.layer(states)), self._temperature)
 
     def finished(self, logits: Tensor) -> Tensor:
         logits = logits if self._factor == 1 else logits * self._factor
         return (logits / self._cap).tanh() * self._cap if self._cap else logits
+
+
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits if temperature == 1 else logits / temperature
 
 
 def loss_with_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

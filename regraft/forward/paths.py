@@ -22,6 +22,7 @@ from regraft.forward.losses import (
     chunked_loss,
     chunked_token_losses,
     loss_with_gradient,
+    tempered,
     token_losses,
 )
 from regraft.forward.packs import LabelledPack, context_of, hidden_states, taking_packs
@@ -83,6 +84,9 @@ class ModelPath(ForwardPath[Example], Protocol):
     def stage_rows(self, examples: Sequence[Example]) -> Callable[[], Tensor]:
         """The same for training: on the model's device, and keeping no logits for the backward pass if it can."""
 
+    def stage_tokens(self, examples: Sequence[Example], temperature: float = 1.0) -> Callable[[], Tensor]:
+        """Likewise each label's own loss, example after example."""
+
     def label_logits(self, examples: Sequence[Example]) -> Tensor:
         """The logits that predict each label, example after example."""
 
@@ -114,6 +118,9 @@ class PlainPath:
     def stage_rows(self, examples: Sequence[Example]) -> Callable[[], Tensor]:
         return partial(self.row_losses, examples)
 
+    def stage_tokens(self, examples: Sequence[Example], temperature: float = 1.0) -> Callable[[], Tensor]:
+        return lambda: token_losses(tempered(self.label_logits(examples), temperature), targets_of(examples))
+
     def label_logits(self, examples: Sequence[Example]) -> Tensor:
         return label_logits(self.model, examples)
 
@@ -141,9 +148,12 @@ class LabelsOnlyPath(ABC):
         return partial(self._summed_loss, self._staged(examples))
 
     def stage_rows(self, examples: Sequence[Example]) -> Callable[[], Tensor]:
-        staged, counts = self._staged(examples), torch.tensor([example.label_count for example in examples])
+        of_tokens, counts = self.stage_tokens(examples), torch.tensor([example.label_count for example in examples])
         rows = moved(torch.repeat_interleave(counts), self.model.device)
-        return lambda: torch.zeros(len(examples), device=rows.device).index_add(0, rows, self._token_losses(staged))
+        return lambda: torch.zeros(len(examples), device=rows.device).index_add(0, rows, of_tokens())
+
+    def stage_tokens(self, examples: Sequence[Example], temperature: float = 1.0) -> Callable[[], Tensor]:
+        return partial(self._token_losses, self._staged(examples), temperature)
 
     def row_losses(self, examples: Sequence[Example]) -> Tensor:
         chunks = zip(self.logit_chunks(examples), targets_of(examples).split(losses.CHUNK), strict=True)
@@ -170,10 +180,11 @@ class LabelsOnlyPath(ABC):
             return token_losses(self._own_logits(staged), staged.targets).sum()
         return chunked_loss(Head(self.model), self._label_states(staged), staged.targets, self.loss_kernel)
 
-    def _token_losses(self, staged: _Staged) -> Tensor:
+    def _token_losses(self, staged: _Staged, temperature: float) -> Tensor:
         if not self.in_chunks:
-            return token_losses(self._own_logits(staged), staged.targets)
-        return chunked_token_losses(Head(self.model), self._label_states(staged), staged.targets, self.loss_kernel)
+            return token_losses(tempered(self._own_logits(staged), temperature), staged.targets)
+        head = Head(self.model, temperature)
+        return chunked_token_losses(head, self._label_states(staged), staged.targets, self.loss_kernel)
 
     def _label_states(self, staged: _Staged) -> Tensor:
         hidden = self._hidden_states(staged.inputs)

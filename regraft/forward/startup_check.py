@@ -14,7 +14,7 @@ from regraft.forward.losses import Head
 from regraft.forward.packing import Row, build_prefix_tree
 from regraft.forward.packs import Pack, taking_packs
 from regraft.forward.scores import Scoring
-from regraft.models.loading import Model, without_peft
+from regraft.models.loading import Model, token_outputs, without_peft
 
 # bf16's rounding hides much, which is why the faults that are known have exact tests of their own.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15, torch.float16: 0.03}
@@ -95,6 +95,6 @@ def _rows_leak(model: Model, pack: Pack, second_start: int) -> bool:
         return embedded[-1].clone()
 
     with taking_packs(model), model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-        outputs = without_peft(model)(**pack.inputs)[0][0, second_start:]  # logits, or without a head the last states
+        outputs = token_outputs(without_peft(model), **pack.inputs)[0, second_start:]
         (gradient,) = torch.autograd.grad(outputs.float().square().sum(), embedded[0])
     return bool(gradient[0, :second_start].any())

@@ -104,7 +104,7 @@ class Pairs:
     def probability_gains(self) -> Gains | None:
         """In the probability of the whole right answer, which tells more than whether it came out on top."""
         rows = self.candidate + self.rival
-        if self.asked_metric not in ONE_RIGHT_ANSWER or any(row.truncated or row.turns > 1 for row in rows):
+        if self.asked_metric not in ONE_RIGHT_ANSWER or any(_has_no_one_probability(row) for row in rows):
             return None
         ours, theirs = np.exp([-row.loss_sum for row in rows]).reshape(2, -1)
         return Gains(self._by_group(ours - theirs), self._by_group(np.ones(len(ours))), span=1)
@@ -122,6 +122,10 @@ class Pairs:
     @cached_property
     def _group_numbers(self) -> np.ndarray:
         return np.unique([row.group for row in self.candidate], return_inverse=True)[1]
+
+
+def _has_no_one_probability(row: Outcome) -> bool:
+    return row.truncated or row.turns > 1 or not row.label_tokens
 
 
 def _shares(metric: Metric, rows: list[Outcome]) -> tuple[Numbers, Numbers]:

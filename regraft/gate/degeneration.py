@@ -1,4 +1,4 @@
-"""Finds the usual failures of training on preferences, which the gate's metric rewards or cannot see.
+"""Finds the usual failures of training on preferences and rewards, which the gate's metric rewards or cannot see.
 
 A candidate's own answers are held against the base's and against the good answers of the rows. A champion's can make
 a limit stricter, but never looser. Otherwise each night could drift a little further.
@@ -68,13 +68,19 @@ def check_degeneration(candidate: Rows, base: Rows, champion: Rows = ()) -> Iter
     ids = {row.row_id for row in candidate}.intersection(row.row_id for row in base)
     one_each = set({row.prompt: row.row_id for row in candidate if row.row_id in ids}.values())
     ours, *others = ([row for row in rows if row.row_id in one_each] for rows in (candidate, base, champion))
-    good = list({row.prompt: _as_its_answer(row) for row in base if row.row_id in ids and row.label_tokens}.values())
-    for name, words, measure, limit_from in _SIGNS if ours else ():
+    good = list({row.prompt: _as_its_answer(row) for row in base if row.row_id in ids and _has_one(row)}.values())
+    signs = _SIGNS if any(row.label_tokens for row in ours) else _SIGNS[:-1]
+    for name, words, measure, limit_from in signs if ours else ():
         usual = max(min(map(measure, filter(None, others))), measure(good) if good else 0.0)
         value, limit = measure(ours), limit_from(usual)
         finding = f"{words} is {_figure(value)}, {'over' if value > limit else 'within'} the limit of {_figure(limit)}"
         finding += f" (usually {_figure(usual)})"
         yield GuardCheck(metric=name, set=None, passed=value <= limit, rows=len(ours), finding=finding)
+
+
+def _has_one(row: Outcome) -> bool:
+    """Whether it has a good answer."""
+    return bool(row.label_tokens or row.reference.strip())
 
 
 def _as_its_answer(of_base: Outcome) -> Outcome:

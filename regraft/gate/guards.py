@@ -1,12 +1,13 @@
 """What blocks a promotion whatever the gain: the user's limits, and faults that a better score can hide."""
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import chain
 from statistics import fmean
 
 from regraft.config.schema.evaluation import Guard, metric_name
 from regraft.evaluation.metrics import BUILT_IN, find_metric
-from regraft.evaluation.results import Outcome
+from regraft.evaluation.results import Outcome, VerdictCounts
 from regraft.gate.comparison import ONE_RIGHT_ANSWER, Pairs, with_commonest_answer
 from regraft.records import Record
 from regraft.redaction import quoted
@@ -56,6 +57,24 @@ def _findings(guard: Guard, value: float, drop: float, rival_title: str) -> tupl
         change = f"{drop:.3g} worse than" if drop > _ROUNDING else "no worse than"
         said[drop > guard.max_drop + _ROUNDING].append(f"{change} {rival_title} (max_drop is {guard.max_drop:g})")
     return said[True], said[False]
+
+
+def check_verdicts(counts: VerdictCounts, set_name: str | None, decides: bool) -> Iterator[GuardCheck]:
+    """A row on which the judge cannot be understood counts as a tie, and ties can pass the gate.
+
+    `decides` is whether the gate or a guard looks at `win_rate` on these rows.
+    """
+    where, limit = f" of the set {set_name}" if set_name else "", counts.max_unreadable
+    finding = f"the judge's verdict cannot be read on {counts.unreadable:,} of {counts.asked:,} rows{where}"
+    passed = counts.unreadable <= limit * counts.asked + _ROUNDING
+    finding += f" (evaluate.judge.max_unreadable is {limit:g})"
+    yield GuardCheck(metric="unreadable_verdicts", set=set_name, passed=passed, rows=counts.asked, finding=finding)
+    if counts.compared and decides:
+        biased, rows = counts.follow_the_order, counts.compared
+        finding = (
+            f"the judge chose by the answers' order on {biased:,} of {rows:,} rows{where} (at most half may be so)"
+        )
+        yield GuardCheck(metric="position_bias", set=set_name, passed=2 * biased <= rows, rows=rows, finding=finding)
 
 
 def check_commonest_answer(pairs: Pairs) -> GuardCheck | None:

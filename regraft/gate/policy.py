@@ -1,6 +1,6 @@
 """Decides whether the candidate passes the gate."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from pydantic import computed_field
@@ -11,7 +11,14 @@ from regraft.gate.bounds import Interval
 from regraft.gate.comparison import COMMONEST, Pairs, read_pairs
 from regraft.gate.degeneration import check_degeneration
 from regraft.gate.explanation import explain_balanced, explain_comparison, explain_no_rows, explain_wording
-from regraft.gate.guards import GuardCheck, check_answers_end, check_commonest_answer, check_guard, check_recall
+from regraft.gate.guards import (
+    GuardCheck,
+    check_answers_end,
+    check_commonest_answer,
+    check_guard,
+    check_recall,
+    check_verdicts,
+)
 from regraft.records import Record
 
 GateOutcome = Literal["promoted", "challenger", "rejected", "unchanged"]
@@ -65,6 +72,7 @@ def judge(gate: GateConfig, folder: EvalFolder, titles: Mapping[str, str], base_
     checks += filter(None, [check_answers_end(pairs, titles.get("champion")), of_labels])
     if gate.check_answers and any(row.base_loss for row in pairs.candidate):
         checks += check_degeneration(pairs.candidate, folder.outcomes("base"), () if is_first else pairs.rival)
+    checks += _checks_of_the_judge(gate, folder)
     broken = "; ".join(check.finding for check in checks if not check.passed)
     if broken and verdict.passed:
         reason = f"A guard blocks the candidate, although its {verdict.metric} would pass: {broken}."
@@ -72,6 +80,13 @@ def judge(gate: GateConfig, folder: EvalFolder, titles: Mapping[str, str], base_
     elif of_labels and not is_first:
         verdict = verdict.model_copy(update={"reason": f"{verdict.reason} Note that {of_labels.finding}."})
     return verdict.model_copy(update={"guards": checks})
+
+
+def _checks_of_the_judge(gate: GateConfig, folder: EvalFolder) -> Iterator[GuardCheck]:
+    looked_at = {(gate.metric, None), *((guard.metric, guard.set) for guard in gate.guards)}
+    for name, scores in [(None, folder.scores()), *folder.set_scores().items()]:
+        if scores.verdicts:
+            yield from check_verdicts(scores.verdicts, name, decides=("win_rate", name) in looked_at)
 
 
 def may_ratchet(gate: GateConfig) -> bool:

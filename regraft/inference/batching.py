@@ -34,6 +34,8 @@ class Draft:
     ending: int | None = None
     """The EOS token, which is not among the ids."""
     log_probability: float = 0.0
+    surprisal: float = 0.0
+    """The negative log-probability of the draws, at their temperature. Its mean estimates the entropy."""
     is_abandoned: bool = False
 
     def __len__(self) -> int:
@@ -51,23 +53,30 @@ class Draft:
             self.ids.append(token)
         self.on_token(token)
 
-    def choose(self, logits: Tensor) -> int:
-        token = sample(logits, self.sampling, len(self.ids)) if self.sampling.temperature else int(logits.argmax())
-        if self.sampling.wants_probability:
-            self.log_probability += float(logits[token] - logits.logsumexp(0))
-        return token
+
+def sample(logits: Tensor, drafts: Sequence[Draft]) -> Tensor:
+    """A token for each. A draw depends only on the seed and the step, and so not on the other rows of the batch."""
+    settings = [(one.sampling.temperature, one.sampling.top_p, _draw(one)) for one in drafts]
+    temperatures, top_ps, draws = torch.tensor(settings, dtype=torch.float64, device=logits.device).T[:, :, None]
+    chances = (logits / temperatures.float()).softmax(1)
+    if narrowed := [number for number, one in enumerate(drafts) if one.sampling.top_p < 1]:
+        chances[narrowed] *= _is_in_the_nucleus(chances[narrowed], top_ps[narrowed])
+    sums = chances.cumsum(1, dtype=torch.float64)
+    tokens = torch.searchsorted(sums, draws * sums[:, -1:], right=True).clamp_(max=logits.shape[1] - 1)
+    for draft, log_chance in zip(drafts, chances.gather(1, tokens).log()[:, 0].tolist(), strict=True):
+        draft.surprisal -= log_chance
+    return tokens[:, 0]
 
 
-def sample(logits: Tensor, sampling: Sampling, step: int) -> int:
-    """The draw depends only on the seed and the step, and so not on the other rows of the batch."""
-    chances, tokens = (logits.double() / sampling.temperature).softmax(0), None
-    if sampling.top_p < 1:
-        chances, tokens = chances.sort(descending=True, stable=True)
-        chances = chances[: 1 + int((chances.cumsum(0) < sampling.top_p).sum())]
-    draw = random.Random(None if sampling.seed is None else f"{sampling.seed}/{step}").random()
-    sums = chances.cumsum(0)
-    place = int((sums[:-1] <= draw * sums[-1]).sum())
-    return place if tokens is None else int(tokens[place])
+def _draw(draft: Draft) -> float:
+    seed = draft.sampling.seed
+    return random.Random(None if seed is None else f"{seed}/{len(draft.ids)}").random()
+
+
+def _is_in_the_nucleus(chances: Tensor, top_ps: Tensor) -> Tensor:
+    ordered, tokens = chances.sort(descending=True, stable=True)
+    before = ordered.cumsum(1, dtype=torch.float64) - ordered
+    return torch.empty_like(chances, dtype=torch.bool).scatter_(1, tokens, before < top_ps)
 
 
 class Batch:
@@ -125,10 +134,17 @@ class Batch:
 
     def _choose(self, _: Tensor, logits: Tensor) -> Tensor:
         """`generate` is greedy, so it takes the token that is put on top."""
-        for draft, own in zip(self.drafts, logits, strict=True):
-            if draft.tokens_left and (draft.sampling.temperature or draft.sampling.wants_probability):
-                own[draft.choose(own)] = torch.inf
-        return logits
+        going = {row: draft for row, draft in enumerate(self.drafts) if draft.tokens_left}
+        drawn = [row for row, draft in going.items() if draft.sampling.temperature]
+        told = [row for row, draft in going.items() if draft.sampling.wants_probability]
+        if not (drawn or told):
+            return logits
+        tokens = logits.argmax(1)
+        if drawn:
+            tokens[drawn] = sample(logits[drawn], [going[row] for row in drawn])
+        for row in told:
+            going[row].log_probability += float(logits[row, tokens[row]] - logits[row].logsumexp(0))
+        return logits.scatter_(1, tokens[:, None], torch.inf)
 
     def _after_a_step(self, should_pause: Callable[[], bool], ids: Tensor, *_: Any, **__: Any) -> Tensor:
         for draft, token in zip(self.drafts, ids[:, -1].tolist(), strict=True):

@@ -84,13 +84,13 @@ class LoadedModel:
         metadata, task = self.eval_model.metadata, "chat" if self.tokenizer.chat_template else "completion"
         return metadata.prompt_format if metadata else PromptFormat(task=task)
 
-    def encoder(self, prompt_format: PromptFormat, max_length: int) -> Encoder:
-        return self.encoder_up_to(prompt_format, min(max_length, max_positions(self.model) or max_length))
+    def encoder(self, prompt_format: PromptFormat, max_length: int, kind: type[Encoder] = Encoder) -> Encoder:
+        return self.encoder_up_to(prompt_format, min(max_length, max_positions(self.model) or max_length), kind)
 
-    def encoder_up_to(self, prompt_format: PromptFormat, max_length: int) -> Encoder:
+    def encoder_up_to(self, prompt_format: PromptFormat, max_length: int, kind: type[Encoder] = Encoder) -> Encoder:
         """It needs no weights."""
         model = self.eval_model
-        return Encoder(self.tokenizer, prompt_format, max_length, model.new_tokens, model.tokenization)
+        return kind(self.tokenizer, prompt_format, max_length, model.new_tokens, model.tokenization)
 
     def stop_ids(self, encoder: Encoder) -> list[int]:
         metadata = self.eval_model.metadata

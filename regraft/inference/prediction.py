@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from regraft.data.formats import conversation_column, without_verdicts
 from regraft.data.messages import is_trained, read_messages
-from regraft.data.preferences import is_a_preference_row, read_judged
+from regraft.data.preferences import is_a_preference_row, read_asked
 from regraft.data.readers import LINES, read_rows, rows_of
 from regraft.data.rows import Fields, Row, RowError, Template, is_json
 from regraft.data.sources import find_files
@@ -147,8 +147,8 @@ def _answered(fields: Fields) -> Fields:
         return fields | {name: [*asked, answer]}
     if "instruction" in fields:
         return fields | {"output": _ANSWER}
-    if "prompt" not in fields and is_a_preference_row(whole):
-        return read_judged(whole).answered(_ANSWER)
+    if "prompt" not in fields and (is_a_preference_row(whole) or "question" in fields):
+        return read_asked(whole).answered(_ANSWER)
     if "prompt" not in fields:
         raise RowError("this row has none of the columns 'prompt', 'messages' and 'instruction'. Add one")
     return fields | {"completion": [answer] if isinstance(fields["prompt"], list) else _ANSWER}

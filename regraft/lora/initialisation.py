@@ -36,8 +36,8 @@ class WholeModules:
     """The outermost modules that have parameters of their own."""
 
     @classmethod
-    def of(cls, model: Model, lora: LoraConfig, inherited: list[str], has_rows: bool) -> "WholeModules":
-        named = [*([] if lora.whole_modules == "all" else lora.whole_modules), *inherited]
+    def of(cls, model: Model, lora: LoraConfig, required: list[str], has_rows: bool) -> "WholeModules":
+        named = [*([] if lora.whole_modules == "all" else lora.whole_modules), *required]
         owners = [
             name for name, module in text_modules(model).items() if name and list(module.parameters(recurse=False))
         ]
@@ -151,7 +151,8 @@ def _started(
 ) -> tuple[Adapter, Start]:
     trained_ids = sorted({*job.metadata.vocabulary.trained_ids, *parent_weights.trained_ids})
     stacked_ids = [token_id for token_id in parent_weights.token_ids if token_id not in trained_ids]
-    whole = WholeModules.of(model, job.lora, parent_weights.whole_modules, has_rows=bool(trained_ids or stacked_ids))
+    required = [*parent_weights.whole_modules, *filter(None, [job.base.head.new_layer])]
+    whole = WholeModules.of(model, job.lora, required, has_rows=bool(trained_ids or stacked_ids))
     parent_weights.write_into(model, whole.hold)
     start_rows(model, spellings)
     if any(map(whole.hold, embedding_names(model))):

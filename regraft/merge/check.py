@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from regraft.errors import RegraftError
 from regraft.merge.jobs import MergeReport
-from regraft.models.loading import Model
+from regraft.models.loading import Model, token_outputs
 from regraft.system.hardware import Dtype
 
 log = logging.getLogger(__name__)
@@ -69,8 +69,7 @@ def run_probe(model: Model, rows: list[list[int]], routed_as: Pass | None = None
     padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
     with Routing(routed_as.routing.choices if routed_as else ()) as routing:
         # Only an encoder's tokens see the padding after them. It is the same on both sides, so it needs no mask.
-        output = model(input_ids=padded.to(model.device), use_cache=False)
-    logits = output.logits if "logits" in output else output.last_hidden_state
+        logits = token_outputs(model, input_ids=padded.to(model.device), use_cache=False)
     return Pass(torch.cat([own[: len(row)].float().cpu() for own, row in zip(logits, rows, strict=True)]), routing)
 
 

@@ -56,7 +56,7 @@ def _merge(job: MergeJob, tokenizer: Tokenizer, rows: list[list[int]]) -> tuple[
     mapped = _open_base(job, "fp32", len(tokenizer))
     with mapped.streaming():
         base, was_tied = run_probe(mapped.model, rows), is_tied(mapped.model)
-        if _rewrites_base(job.adapter):
+        if _rewrites_base(job):
             mapped.fetch(mapped.model.parameters())
         model = attach_whole_adapter(mapped.model, job.adapter, len(tokenizer), job.base.pin.source)
         expected = run_probe(model, rows)
@@ -94,10 +94,11 @@ def _open_base(job: MergeJob, dtype: Dtype, vocabulary_size: int) -> MappedModel
     return mapped
 
 
-def _rewrites_base(adapter: Path) -> bool:
+def _rewrites_base(job: MergeJob) -> bool:
     """Then PEFT needs the whole base in fp32: it copies layers from it, or subtracts the adapter's start from it."""
-    config = read_settings(adapter)
-    return bool(config.get("modules_to_save")) or config.get("init_lora_weights", True) not in (True, False, "gaussian")
+    config = read_settings(job.adapter)
+    copied = set(config.get("modules_to_save") or ()) - {job.base.head.new_layer}
+    return bool(copied) or config.get("init_lora_weights", True) not in (True, False, "gaussian")
 
 
 def _merge_block(mapped: MappedModel, block: torch.nn.Module, dtype: torch.dtype, unrounded: set[torch.Tensor]) -> None:

@@ -69,6 +69,13 @@ class Head(Record):
     """For messages."""
     keeps_towers: bool = True
     """False for an adapter that was made for only the language model inside a multimodal base."""
+    new_layer: str | None = None
+    """One with a single output, which a base may lack. It then starts at zero, and is trained whole."""
+
+    @property
+    def settings(self) -> dict[str, int]:
+        """For the model's config."""
+        return {"num_labels": 1} if self.new_layer else {}
 
 
 LM_HEAD = Head(
@@ -87,7 +94,16 @@ NO_HEAD = Head(
 )
 LABEL_HEAD = NO_HEAD.model_copy(update={"makes": "a classifier"})
 """Its linear layer lies outside the transformers model, after the pooling."""
-HEADS = {head.peft_task_type: head for head in (LM_HEAD, NO_HEAD)}
+SCORE_LAYER = "score"
+SCALAR_HEAD = Head(
+    auto_class="AutoModelForSequenceClassification",
+    peft_task_type="SEQ_CLS",
+    output="states",
+    needs_decoder=True,
+    makes="a reward model",
+    new_layer=SCORE_LAYER,
+)
+HEADS = {head.peft_task_type: head for head in (LM_HEAD, NO_HEAD, SCALAR_HEAD)}
 
 
 class Base(Record):
@@ -226,8 +242,10 @@ def _is_causal_lm(config: Any, trust_remote_code: bool) -> bool:
 
 def auto_class_in(folder: Path, head: Head, trust_remote_code: bool) -> tuple[Any, Any]:
     """The class that loads the model in `folder` under this head, and its config."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code, **head.settings)
     has_own_class = trust_remote_code and head.auto_class in getattr(config, "auto_map", {})
+    if head.new_layer and not (has_own_class or type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING):
+        raise InputError(f"transformers cannot make {head.makes} of a {config.model_type} model. Choose another base.")
     return auto_class_for(config, head.auto_class, head.keeps_towers and not has_own_class), config
 
 

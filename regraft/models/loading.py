@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from regraft.errors import InputError, first_line
-from regraft.models.base import LM_HEAD, Base, Head, auto_class_in, needing_packages, stored_dtype
+from regraft.models.base import LM_HEAD, SCORE_LAYER, Base, Head, auto_class_in, needing_packages, stored_dtype
 from regraft.models.dequantization import with_plain_weights
 from regraft.models.multimodal import language_model, towers
 from regraft.records import read_json_object
@@ -84,6 +84,18 @@ def without_peft(model: Model) -> Model:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def token_outputs(model: Model, **inputs: Any) -> Tensor:
+    """At every position: the logits, or without such a head the last states.
+
+    A scalar head would pool. Its score stands beside the states, as often as they are wide, so that it counts as much.
+    """
+    if not hasattr(own := without_peft(model), SCORE_LAYER):
+        output = model(**inputs)
+        return output.logits if "logits" in output else output.last_hidden_state  # type: ignore[no-any-return]
+    states = own.base_model(**inputs).last_hidden_state
+    return torch.cat([states, own.get_submodule(SCORE_LAYER)(states).expand_as(states)], dim=-1)
+
+
 def kept_in_fp32(model: Model, dtype: torch.dtype) -> set[torch.Tensor]:
     """The tensors that transformers does not round when it loads this architecture in `dtype`, such as a router's."""
     patterns = {*(model._keep_in_fp32_modules_strict or ())}
@@ -118,15 +130,16 @@ def load_model(
                 device_map=device,
                 trust_remote_code=trust_remote_code,
                 output_loading_info=True,
+                **head.settings,
             )
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot load the weights in {folder}: {first_line(error)}. Fetch them again.") from None
     model, report = loaded
     # transformers fills what is missing with random values. Many encoders lack only a layer that no pooling reads.
-    unread = {name for name in report["missing_keys"] if name.startswith(f"{POOLER}.")}
-    if missing := set(report["missing_keys"]) - unread:
+    zeroed = {name for name in report["missing_keys"] if name.partition(".")[0] in (POOLER, head.new_layer)}
+    if missing := set(report["missing_keys"]) - zeroed:
         raise InputError(f"{folder} has no weights for {min(missing)}. Use the complete weights of {head.makes}.")
-    for name in unread:
+    for name in zeroed:
         model.get_parameter(name).data.zero_()
     return model.eval()
 

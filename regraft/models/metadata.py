@@ -32,10 +32,18 @@ class LabelFormat(Record):
 
 
 class PreferenceFormat(Record):
-    """What rows with judged answers have beside a prompt and a completion. No model's own format has it."""
+    """What rows with judged answers have beside a prompt and a completion. Of models, only a reward model has it."""
 
     asked_as: Task
     rejected: str | None = None
+
+
+class SamplingFormat(Record):
+    """How answers are sampled for rows that are scored by rewards. No model's own format has it."""
+
+    asked_as: Task
+    temperature: float
+    max_new_tokens: int
 
 
 class PromptFormat(Record):
@@ -53,11 +61,22 @@ class PromptFormat(Record):
     embedding: Annotated[EmbeddingFormat | None, ABSENT_IF_NONE] = None
     classification: Annotated[LabelFormat | None, ABSENT_IF_NONE] = None
     preference: Annotated[PreferenceFormat | None, ABSENT_IF_NONE] = None
+    sampling: Annotated[SamplingFormat | None, ABSENT_IF_NONE] = None
 
     @property
     def objective(self) -> Objective:
         """The one that scores and serves a model of this format, whichever one trained it."""
         return objective_for(self.task)
+
+    @property
+    def asked_as(self) -> str:
+        """The task by whose layout the prompt is written."""
+        return own.asked_as if (own := self.preference or self.sampling) else self.task
+
+    @property
+    def as_asked(self) -> "PromptFormat":
+        """That of a language model which is trained on such rows."""
+        return self.model_copy(update={"task": self.asked_as, "preference": None, "sampling": None})
 
     @property
     def prompts(self) -> list[str]:
@@ -98,9 +117,9 @@ class Origin(Record):
 class ModelMetadata(StoredRecord):
     format_version: int = 2
     """2 added `quantization`, without which an adapter would be merged into the wrong weights."""
-    newest_format: ClassVar[int] = 4
-    """3 added `prompt_format.embedding`, and 4 `prompt_format.classification`. A file has the lowest that it needs, so
-    that earlier releases read it."""
+    newest_format: ClassVar[int] = 5
+    """3 added `prompt_format.embedding`, 4 `prompt_format.classification` and 5 `prompt_format.preference`. A file has
+    the lowest that it needs, so that earlier releases read it."""
     base: Pin
     prompt_format: PromptFormat
     vocabulary: Vocabulary
@@ -114,7 +133,8 @@ class ModelMetadata(StoredRecord):
 
     @field_serializer("format_version")
     def _format_needed(self, version: int) -> int:
-        return 4 if self.prompt_format.classification else 3 if self.prompt_format.embedding else version
+        own = self.prompt_format
+        return 5 if own.preference else 4 if own.classification else 3 if own.embedding else version
 
     @property
     def objective(self) -> Objective:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from regraft.evaluation.eval_job import EvalJob
     from regraft.evaluation.eval_sets import EvalSet
     from regraft.evaluation.results import Outcomes
+    from regraft.evaluation.rewards.records import AnswerScorer
     from regraft.inference.eval_model import EvalModel
     from regraft.inference.loading import LoadedModel
     from regraft.lora.parents import Parents
@@ -271,6 +272,10 @@ class Objective(ABC):
         """Cached work before training, by the name of its Prefect task. Each returns whether it was reused."""
         return {}
 
+    def rewards(self, config: Config) -> dict[str, float]:
+        """Those that it trains on, with their weights. They are found once for a run, and are then its `scorers`."""
+        return {}
+
     def training_settings(self, run: Run) -> dict[str, Any]:
         """They reach `training_task` as the job's `settings`."""
         return {}
@@ -325,6 +330,18 @@ class Objective(ABC):
     def outcomes(self, eval_jobs: Mapping[str, dict[str, EvalJob]]) -> dict[str, dict[str, Outcomes]]:
         """Of one set's finished jobs, by role and format. Here one model can be measured against another."""
         return {role: {name: job.outcomes() for name, job in own.items()} for role, own in eval_jobs.items()}
+
+    def layout_of(self, prompt_format: PromptFormat) -> Reading:
+        """For one that writes tokens: it reads a row's prompt, which a judge or a reward is shown with an answer."""
+        raise NotImplementedError
+
+    def labels_to_reward(self, model: EvalModel) -> list[str] | None:
+        """For a model that is named as a reward or a metric. Empty if it gives one score, and None if it gives none."""
+        return None
+
+    def answer_scorer(self, loaded: LoadedModel, label: str | None) -> AnswerScorer:
+        """For such a model, with one of those labels."""
+        raise NotImplementedError
 
     def baseline(self, eval_set: EvalSet) -> dict[str, float] | None:
         """The scores of a method that needs no model."""

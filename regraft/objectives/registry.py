@@ -19,6 +19,8 @@ OBJECTIVES = {
     "chat": "regraft.objectives.sft:Supervised",
     "classification": "regraft.objectives.classification:Classification",
     "preference": "regraft.objectives.preference:Preference",
+    "reward_model": "regraft.objectives.reward_model:RewardModel",
+    "rl": "regraft.objectives.rl:Reinforcement",
     "embedding": "regraft.objectives.embedding:Embedding",
 }
 """By the value of `task`. The first is the default."""

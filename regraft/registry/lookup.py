@@ -19,7 +19,7 @@ from regraft.lora.lookup import (
     model_with_tokenizer,
 )
 from regraft.merge.jobs import MERGE_REPORT, MergeReport
-from regraft.models.base import TRAINED_ROWS, Base, describe_base, fetch_weights
+from regraft.models.base import TRAINED_ROWS, Base, describe_base, fetch_weights, pin_base
 from regraft.models.metadata import METADATA_FILE, read_metadata
 from regraft.records import digest, file_digest
 from regraft.registry.versions import Version
@@ -40,6 +40,18 @@ def locate(model: str, loading: LoadOptions) -> EvalModel:
     if model.startswith((".", "/", "~")) or user_path(model).exists():
         raise InputError(f"{model} is not a folder. Name a hub id, a folder, a run or models:/NAME@champion.")
     return _of_other_model(model, model, loading)
+
+
+def identity_of(model: str) -> object:
+    """It changes whenever the model does, and needs no download."""
+    if model.startswith("models:"):
+        return (version := find_version(model)).content or [version.name, version.number, version.created]
+    if find_folder(model) or model.startswith((".", "/", "~")):
+        return locate(model, LoadOptions()).content
+    try:
+        return pin_base(ModelConfig(base=model)).revision
+    except InputError as error:  # Its messages are written for the base.
+        raise InputError(str(error).removeprefix("model.base: ")) from None
 
 
 def find_folder(model: str) -> Path | None:

@@ -30,7 +30,7 @@ _STYLE: Any = {
     **dict.fromkeys(("xtick.labelcolor", "ytick.labelcolor"), _COLOURS["faint"]),
     **dict.fromkeys(("axes.edgecolor", "grid.color", "xtick.color", "ytick.color"), _COLOURS["line"]),
 }
-_MOST_POINTS = 400
+_MOST_POINTS, _SIDE_BY_SIDE = 400, 4
 
 
 @rc_context(_STYLE)
@@ -65,7 +65,8 @@ def loss_chart(steps: Sequence[Step], held_out: Mapping[str, float], titles: Map
     losses = _plot_by_step(axes, [(step.step, step.loss) for step in steps])
     for role, loss in sorted(held_out.items(), key=lambda item: -item[1]):
         axes.axhline(loss, color=_COLOURS[role], linestyle="--", lw=1, label=f"{titles[role]}, held out: {loss:.3f}")
-    axes.set(xlabel="step", xlim=(0, steps[-1].step), ylim=(0, max(*losses, *held_out.values(), 1e-9) * 1.05))
+    highest = max(*losses, *held_out.values(), 1e-9)
+    axes.set(xlabel="step", xlim=(0, steps[-1].step), ylim=(1.05 * min(*losses, 0), 1.05 * highest))
     axes.grid(axis="y")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return _svg(axes, "Training loss by step, and each model's loss on the held-out rows")
@@ -76,7 +77,10 @@ def metrics_chart(steps: Sequence[Step]) -> Markup | None:
     """The objective's own metrics of training, side by side."""
     if not (names := list(dict.fromkeys(name for step in steps for name in step.metrics or ()))):
         return None
-    for name, axes in zip(names, Figure((9, 2)).subplots(1, len(names), squeeze=False)[0], strict=True):
+    lines, columns = -(-len(names) // _SIDE_BY_SIDE), min(len(names), _SIDE_BY_SIDE)
+    figure = Figure((9, 2 * lines))
+    for number, name in enumerate(names, 1):
+        axes = figure.add_subplot(lines, columns, number)
         _plot_by_step(axes, [(one.step, one.metrics[name]) for one in steps if one.metrics and name in one.metrics])
         axes.set(xlabel="step", title=name)
         axes.grid(axis="y")

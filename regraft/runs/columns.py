@@ -3,12 +3,13 @@
 import re
 
 from regraft.config import Config
-from regraft.config.schema.evaluation import BUILT_IN_METRICS, SetConfig
+from regraft.config.schema.evaluation import SetConfig, names_a_function, names_a_model
 from regraft.config.schema.training import DataConfig
 from regraft.data.row_ids import ALL_COLUMNS
 from regraft.data.rows import columns_in, plain_name
 from regraft.evaluation.metrics.custom import takes_the_row
 from regraft.objectives.interface import Objective
+from regraft.runs.scorers import named_metrics
 
 
 def used_columns(config: Config, objective: Objective, set_name: str | None = None) -> str:
@@ -23,10 +24,7 @@ def used_columns(config: Config, objective: Objective, set_name: str | None = No
 
 
 def columns_that_matter(config: Config, objective: Objective, set_name: str | None = None) -> str:
-    """A metric that is given the whole row may read any of them."""
-    lists = [config.evaluate.metrics, *(one.metrics for one in config.evaluate.sets.values())]
-    listed = [metric for metrics in lists for metric in metrics or ()]
-    metrics = {*listed, config.gate.metric, *(guard.metric for guard in config.gate.guards)}.difference(
-        BUILT_IN_METRICS
-    )
-    return ALL_COLUMNS if any(map(takes_the_row, metrics)) else used_columns(config, objective, set_name)
+    """A metric or reward that is given the whole row may read any of them, and so may a model's own template."""
+    names = [*named_metrics(config), *objective.rewards(config)]
+    reads_any = any(names_a_model(name) or (names_a_function(name) and takes_the_row(name)) for name in names)
+    return ALL_COLUMNS if reads_any else used_columns(config, objective, set_name)

@@ -168,12 +168,13 @@ class _Feedback:
 
     def _lesson(self, judged: Judged, entry: int) -> tuple[int, _Lesson]:
         exchange, correction = judged.exchange, judged.correction
-        if judged.is_approved and exchange.finish_reason == "length":
-            raise RowError("the approved answer was cut short")
+        is_whole = exchange.finish_reason != "length"  # Otherwise it would be trained with an end that it never had.
+        if not is_whole and (judged.is_approved or correction is None):
+            raise RowError(f"the {'approved' if judged.is_approved else 'rejected'} answer was cut short")
         if correction is None:
             taught = Taught(exchange.request, exchange.answer, is_good=judged.is_approved)
         else:
-            taught = Taught(exchange.request, correction, instead_of=exchange.answer)
+            taught = Taught(exchange.request, correction, instead_of=exchange.answer if is_whole else None)
         if not (taught.answer_message["content"].strip() or "tool_calls" in taught.answer_message):
             raise RowError("the answer is empty")
         row = Row(self._objective.feedback_row(self._config, self._like, taught), exchange.id)

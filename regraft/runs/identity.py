@@ -11,13 +11,13 @@ from pydantic import BaseModel
 
 from regraft.config.schema import TASK_SECTIONS, Config
 from regraft.config.schema.embedding import EmbeddingConfig, SolvedExample
-from regraft.config.schema.evaluation import BUILT_IN_METRICS, EvaluateConfig, GateConfig, Guard, SetConfig, metric_name
+from regraft.config.schema.evaluation import JUDGE, EvaluateConfig, GateConfig, Guard, SetConfig
 from regraft.config.schema.training import DataConfig, MergeConfig, TrainConfig
 from regraft.data.chat import read_chat_template
 from regraft.data.stats import DataSummary
 from regraft.data.store import RowSet
 from regraft.evaluation.eval_sets import EvalSet
-from regraft.evaluation.metrics.custom import source_digest
+from regraft.evaluation.rewards.records import Scorers
 from regraft.lora.parents import Parents
 from regraft.models.base import Pin
 from regraft.models.metadata import PromptFormat, Vocabulary
@@ -25,6 +25,7 @@ from regraft.models.sentence_transformers import EmbeddingFormat
 from regraft.objectives.interface import Objective
 from regraft.objectives.registry import stated_objective
 from regraft.records import digest
+from regraft.runs.scorers import portable, portable_judge
 from regraft.training.schedule import Plan, stated_precision
 
 _SCHEDULE = "batch_size lr schedule warmup_steps min_lr_ratio betas eps weight_decay max_grad_norm precision"
@@ -71,14 +72,23 @@ def _hashed_value(value: Any) -> Any:
     return hashed(value) if isinstance(value, BaseModel) else value
 
 
-def run_id(config: Config, objective: Objective, base: Pin, data: DataSummary, plan: Plan, parents: Parents) -> str:
+def run_id(
+    config: Config,
+    objective: Objective,
+    base: Pin,
+    data: DataSummary,
+    plan: Plan,
+    parents: Parents,
+    scorers: Scorers | None = None,
+) -> str:
     """Of all that the weights depend on."""
     trained_on = data.counts.digest, data.tokens_digest, hashed(data.prompt_format), hashed(data.vocabulary)
     schedule = hashed(plan, without=["replay"]) | ({"replay": hashed(plan.replay, ["new"])} if plan.replay else {})
     experiment = config.lora.identity(), schedule, *config.model.rounding, *parents.identity
     # Two objectives may read rows in the same format.
     task = [] if config.task in (None, data.prompt_format.task) else [config.task]
-    return digest(base.revision, trained_on, *experiment, *objective.run_identity(config), *task)[:12]
+    rewards = scorers.rewards_identity if scorers else []
+    return digest(base.revision, trained_on, *experiment, *objective.run_identity(config), *task, *rewards)[:12]
 
 
 def settings_digest(config: Config, base: Pin, parents: list[object]) -> str:
@@ -89,6 +99,8 @@ def settings_digest(config: Config, base: Pin, parents: list[object]) -> str:
         del settings["path"]
     for section in ("evaluate", "gate"):
         content[section] = _with_portable_metrics(content[section])
+    if config.evaluate.judge.model:
+        content["evaluate"]["judge"] = portable_judge(config)
     if config.gate.metric == "loss" and "metric" in config.gate.model_fields_set:  # An objective may prefer another.
         content["gate"]["is_stated"] = True
     return digest(content, *_experiment(config, base, parents))
@@ -102,12 +114,14 @@ def training_digest(config: Config, base: Pin, parents: list[object], rows: list
 
 def eval_set_digest(eval_set: EvalSet) -> str:
     """It is part of a sweep's name."""
-    return digest(hashed(eval_set) | {"rows": hashed(eval_set.rows, without=["path"])}, eval_set.function_digests)
+    settings = hashed(eval_set, without=["scorers"]) | {"rows": hashed(eval_set.rows, without=["path"])}
+    return digest(settings, eval_set.function_digests, *eval_set.scorers_identity)
 
 
 def _experiment(config: Config, base: Pin, parents: list[object]) -> list[object]:
     of_speed = TrainConfig.model_fields.keys() - {*Plan.model_fields, "epochs", "max_steps"}
     objective = stated_objective(config)
+    rewards = objective.rewards(config) if objective else {}
     return [
         hashed(config.train, without=of_speed) | {"precision": stated_precision(config.train)},
         base.revision,
@@ -116,6 +130,7 @@ def _experiment(config: Config, base: Pin, parents: list[object]) -> list[object
         *config.model.rounding,
         *parents,
         *filter(None, [objective and objective.stated_settings(config)]),
+        *([portable_judge(config) if name == JUDGE else portable(name), weight] for name, weight in rewards.items()),
     ]
 
 
@@ -124,5 +139,4 @@ def _with_portable_metrics(value: Any, key: str = "") -> Any:
         return {name: _with_portable_metrics(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return [_with_portable_metrics(item, key) for item in value]
-    is_function = key in ("metric", "metrics") and isinstance(value, str) and value not in BUILT_IN_METRICS
-    return [metric_name(value), source_digest(value)] if is_function else value
+    return portable(value) if key in ("metric", "metrics") and isinstance(value, str) else value

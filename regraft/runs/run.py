@@ -8,6 +8,7 @@ from regraft.config import Config
 from regraft.config.search_space import without_lists
 from regraft.data.stats import PreparedData
 from regraft.evaluation.eval_sets import EvalSet, plan_eval_sets, resolve_gate
+from regraft.evaluation.rewards.records import Scorers
 from regraft.lora.jobs import AdapterJob, check_parents, check_targets, ensure_initial_adapter
 from regraft.lora.parents import NO_PARENTS, Parents
 from regraft.merge.jobs import ProbeRows, merge_into, resolve_merge_dtype
@@ -17,6 +18,7 @@ from regraft.objectives.interface import Objective, RowSizes
 from regraft.records import Record, digest
 from regraft.runs.folder import RunFolder
 from regraft.runs.identity import run_id
+from regraft.runs.scorers import find_scorers
 from regraft.system import folders
 from regraft.system.folders import home
 from regraft.training.checkpoints import ensure_final_adapter, is_final
@@ -49,8 +51,14 @@ class Run(Record):
     """Only with `retrain.incremental`."""
 
     @property
+    def scorers(self) -> Scorers | None:
+        return self.eval_sets[0].scorers
+
+    @property
     def id(self) -> str:
-        return run_id(self.config, self.objective, self.base.pin, self.data.summary, self.plan, self.parents)
+        return run_id(
+            self.config, self.objective, self.base.pin, self.data.summary, self.plan, self.parents, self.scorers
+        )
 
     @property
     def name(self) -> str:
@@ -136,7 +144,10 @@ def plan_run(
     plan = make_plan(config.train, config.lora, config.seed, store, objective.defaults(data.folder), base.shape)
     plan = plan.as_an_increment(store, replay) if replay else plan
     config = config.model_copy(update={"gate": resolve_gate(config.gate, data.held_out)})
-    eval_sets = plan_eval_sets(config.evaluate, config.gate, config.data.max_length, data.held_out, data.sets)
+    rows = data.held_out, data.sets
+    eval_sets = plan_eval_sets(
+        config.evaluate, config.gate, config.data.max_length, *rows, find_scorers(config, objective)
+    )
     for eval_set in eval_sets:
         objective.check_references(eval_set, parents.tokenizer or base.folder, base.trust_remote_code)
     setup = make_setup((without_lists(config) if config.train.tune else config).train, plan, is_quantized)

@@ -14,6 +14,7 @@ from regraft.inference.eval_model import EvalModel
 from regraft.objectives.interface import Objective
 from regraft.objectives.registry import resolve_objective, stated_objective
 from regraft.runs.current_rows import CurrentFiles
+from regraft.runs.scorers import find_scorers
 from regraft.runs.validation import RunInputs
 from regraft.system import folders
 from regraft.system.folders import home
@@ -27,7 +28,8 @@ def evaluate_model(eval_model: EvalModel, config: Config) -> Path:
     if not held_out.path.stat().st_size:
         raise InputError("The split holds out no rows to evaluate on. Set data.eval, or raise data.eval_fraction.")
     sets = prepare_sets(config.evaluate.sets, files, held_out)
-    eval_sets = plan_eval_sets(config.evaluate, config.gate, config.data.max_length, held_out, sets)
+    scorers = find_scorers(config, objective)
+    eval_sets = plan_eval_sets(config.evaluate, config.gate, config.data.max_length, held_out, sets, scorers)
     for eval_set in eval_sets:
         held_out.objective.check_references(eval_set, eval_model.tokenizer_folder, eval_model.trust_remote_code)
     eval_models = {"candidate": eval_model}

@@ -198,7 +198,7 @@ def _data_shape(run: Run) -> list[object]:
     lengths = counts.train_tokens / counts.train_sequences, counts.label_tokens / counts.train_sequences, longest
     return [
         run.plan.batch_size,
-        [round(math.log2(length)) for length in lengths],
+        [round(math.log2(length or 1)) for length in lengths],
         run.objective.stated_settings(run.config),
     ]
 

@@ -81,6 +81,14 @@ class FlatAdapter:
     def assign(self, vector: torch.Tensor) -> None:
         self._weights.copy_(vector.detach())
 
+    @contextmanager
+    def holding(self, vector: torch.Tensor) -> Iterator[None]:
+        """Inside, the model has these weights. So an earlier state of it needs no second model."""
+        own = self._weights.clone()
+        self.assign(vector)
+        yield
+        self.assign(own)
+
     def accumulate(self, loss: torch.Tensor) -> None:
         # Experts that no token chose have no gradient; they get zeros.
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)

@@ -4,6 +4,7 @@ import os
 import socket
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TypeVar
 
 import psutil
 import torch
@@ -13,6 +14,8 @@ from torch.distributed import FileStore  # type: ignore[attr-defined]
 from regraft.errors import InputError
 from regraft.system.hardware import free_under_limits, gpu_count, main_memory, peak_resident
 from regraft.training.launch import RENDEZVOUS
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,13 @@ class World:
         if self.size > 1:
             distributed.all_reduce(tensor)
         return tensor
+
+    def gathered(self, own: Item) -> list[Item]:
+        """Each process's, in their order."""
+        found = [own] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(found, own)
+        return found
 
     def least(self, value: float) -> float:
         return self._reduced(value, distributed.ReduceOp.MIN)

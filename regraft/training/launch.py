@@ -87,7 +87,10 @@ def _follow_workers(
             if "step" not in event:
                 return on_settings(EngineSettings.model_validate(event))
             step = Step.model_validate(event)
-            show(step.step, job.plan.steps, f"loss {step.loss:.4f}, {step.tokens / step.seconds:,.0f} tokens/s")
+            figures = [
+                f"{name} {value:z.4f}" for name, value in [("loss", step.loss), *(step.metrics or {}).items()][:2]
+            ]
+            show(step.step, job.plan.steps, ", ".join([*figures, f"{step.tokens / step.seconds:,.0f} tokens/s"]))
             return on_step(step)
 
         run_workers(job, on_event)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -34,10 +34,11 @@ Term = Callable[[], torch.Tensor | Measured]
 
 
 class StepLoss(Protocol[Row_contra]):
-    def terms(self, batch: Sequence[Row_contra]) -> list[Term]:
+    def terms(self, batch: Sequence[Row_contra]) -> Iterable[Term]:
         """This process's micro-batches. Over all processes, what they return adds up to the step's loss.
 
-        It is called before the previous step's update, so it must not run the model.
+        It is called before the previous step's update, so it must not run the model. A generator may, since its body
+        runs only after that update. So a step can sample before its loss.
         """
         ...
 
@@ -52,13 +53,12 @@ def train_steps(
 ) -> Iterator[Step]:
     """Yields after each update. A step depends only on its number and the engine's state, so resuming is exact."""
 
-    def prepare(step: int) -> tuple[int, list[Term]]:
-        batch = batch_of(step)
-        return sum(map(len, batch)), loss.terms(batch)
+    def prepare(step: int) -> tuple[Sequence[Sized], Iterable[Term]]:
+        return (batch := batch_of(step)), loss.terms(batch)
 
     started, coming = time.perf_counter(), None
     for step in range(steps_done + 1, plan.steps + 1):
-        tokens, terms = coming or prepare(step)
+        batch, terms = coming or prepare(step)
         _seed_dropout([plan.seed, step, world.rank], world.device)
         own_loss, own_metrics = _backward(engine, terms, world.device)
         # The host has only queued that work, and has time until a GPU is done. In a thread, this would hold up the
@@ -70,7 +70,7 @@ def train_steps(
             loss=_finite(world.total(own_loss), "loss", step),
             lr=plan.lr_at(step),
             grad_norm=_finite(grad_norm, "gradient", step),
-            tokens=tokens,
+            tokens=sum(map(len, batch)),
             seconds=time.perf_counter() - started,
             peak_memory=world.peak_memory(),
             metrics={name: world.total(part) for name, part in own_metrics.items()} or None,
@@ -78,13 +78,13 @@ def train_steps(
         started = time.perf_counter()
 
 
-def _backward(engine: AnyEngine, terms: list[Term], device: torch.device) -> Measured:
+def _backward(engine: AnyEngine, terms: Iterable[Term], device: torch.device) -> Measured:
     """Returns this process's sums."""
     loss, metrics = torch.zeros((), device=device), dict[str, torch.Tensor]()
     for term in terms:
         measured = Measured.of(term())
         loss += engine.backward(measured.loss)
-        metrics = {name: metrics.get(name, 0) + part.detach() for name, part in measured.metrics.items()}
+        metrics |= {name: metrics.get(name, 0) + part.detach() for name, part in measured.metrics.items()}
         del measured  # Its graph holds gathered weights and a chunk's gradient.
     return Measured(loss, metrics)
 

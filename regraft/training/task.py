@@ -5,8 +5,8 @@ Each shortcut is taken only if it gives the plain path's numbers.
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence, Sized
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -78,10 +78,10 @@ class TrainingTask(ExitStack, ABC):
         super().__init__()
         self._trainable, self._plain, self._examples, self._world = trainable, plain, examples, world
         self.longest_row, self._activation_memory = len(examples[0]), self._activation_memory_on(plain)
-        self._free_memory = world.free_memory()
+        self._free_memory, self._path_in_use = world.free_memory(), ExitStack()
         self._is_all_fused = trainable.is_sharded and fuses_every_matrix(trainable.model)
         # With dropout, each row draws its own noise for a prefix.
-        self._has_dropout = trainable.has_dropout
+        self._has_dropout, self._is_compiled = trainable.has_dropout, False
 
     @abstractmethod
     def batch(self, step: int) -> Sequence[Sized]: ...
@@ -121,6 +121,14 @@ class TrainingTask(ExitStack, ABC):
             log.warning("Training takes the plain path, because %s.", fallback_reason := chosen)
         self.enter_context(self._checkpointing(self._plain))
         return self._use_path(self._plain, plain_because=fallback_reason)
+
+    @contextmanager
+    def off_the_path(self, path: AnyPath) -> Iterator[None]:
+        """Inside, the model takes its own inputs again, as generation needs. Nothing is compiled for those."""
+        self._path_in_use.close()
+        with torch.compiler.set_stance("force_eager") if self._is_compiled else nullcontext():
+            yield
+        self._path_in_use.enter_context(path.in_use())
 
     def _choose_packed(self, reference: Reference) -> tuple[Any, EngineSettings] | str:
         """Or the reason to fall back."""
@@ -262,8 +270,9 @@ class TrainingTask(ExitStack, ABC):
         plain_because: str | None = None,
         padded_because: str | None = None,
     ) -> tuple[AnyPath, EngineSettings]:
-        self.enter_context(path.in_use())
-        tokens, checkpointing = self._sizes(path)
+        self._path_in_use.enter_context(path.in_use())
+        self.push(self._path_in_use)
+        self._is_compiled, (tokens, checkpointing) = compiled, self._sizes(path)
         return path, EngineSettings(
             zero=self._trainable.setup.zero,
             fast_path=plain_because is None,

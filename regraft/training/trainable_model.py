@@ -2,11 +2,13 @@
 
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
 
 from regraft.lora.adapter import Adapter, split
 from regraft.lora.apply_adapter import add_updates, attach_adapter, write_rows
@@ -55,6 +57,20 @@ class TrainableModel:
     @property
     def has_dropout(self) -> bool:
         return self.engine is None and bool(self.model.peft_config["default"].lora_dropout)
+
+    def switch_dropout(self, is_on: bool) -> None:
+        """LoRA's own. It is off until training begins."""
+        for layer in self.model.modules() if self.has_dropout else ():
+            if isinstance(layer, LoraLayer) and isinstance(layer, nn.Module):
+                layer.lora_dropout.train(is_on)
+                layer.training = is_on  # DoRA asks the layer. Its `train` would reach the base's layer too.
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        """During training."""
+        self.switch_dropout(False)
+        yield
+        self.switch_dropout(True)
 
 
 def load_trainable(job: TrainJob, precision: Precision, world: World) -> TrainableModel:

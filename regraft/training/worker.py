@@ -8,15 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
-from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
-from torch import nn
 
 from regraft.errors import StoppedError
 from regraft.forward.losses import CHUNK
 from regraft.lora.adapter import trained_part
 from regraft.lora.files import ADAPTER_WEIGHTS
-from regraft.models.loading import Model
 from regraft.models.metadata import METADATA_FILE, ModelMetadata
 from regraft.runs.folder import checkpoint_path
 from regraft.system import folders
@@ -105,7 +102,7 @@ def train_worker(job: TrainJob) -> Iterator[EngineSettings | Step]:
         if world.is_first:
             yield engine_settings
         keep_freed_memory()
-        enable_lora_dropout(worker.trainable.model)
+        worker.trainable.switch_dropout(True)
         steps = train_steps(worker.engine, task.loss(path, engine_settings), task.batch, job.plan, world, state.steps)
         saver = Saver(job, worker)
         due = islice(steps, job.last_step - state.steps)
@@ -140,13 +137,6 @@ def _record(steps: Iterator[Step], job: TrainJob, state: TrainingState, saver: S
 
 def _devices(world: World) -> str:
     return "GPU" + "s" * (world.size > 1) if world.device.type == "cuda" else "CPU process" + "es" * (world.size > 1)
-
-
-def enable_lora_dropout(model: Model) -> None:
-    for layer in model.modules():
-        if isinstance(layer, LoraLayer) and isinstance(layer, nn.Module):
-            layer.lora_dropout.train()
-            layer.training = True  # DoRA asks the layer. Its `train` would reach the base's layer too.
 
 
 def _start_engine(job: TrainJob, trainable: TrainableModel, world: World) -> tuple[AnyEngine, TrainingState]:
@@ -215,7 +205,7 @@ def time_worker(job: TimingJob) -> Iterator[Timing]:
     with started_worker(job.training) as worker:
         path, engine_settings = worker.task.choose_path()
         keep_freed_memory()
-        enable_lora_dropout(worker.trainable.model)
+        worker.trainable.switch_dropout(True)
         # A run captures the graph of each length only once, so that time is left out.
         order = [*job.warm_up, *job.timed * (2 if engine_settings.cuda_graphs else 1)]
         plan, loss = job.training.plan.model_copy(update={"steps": len(order)}), worker.task.loss(path, engine_settings)

@@ -68,7 +68,8 @@ def test_tokens_are_drawn_with_the_probabilities_that_transformers_gives_them(te
     logits = torch.tensor([1.0, -1.0, 2.0, 0.0, 1.5, -torch.inf])
     expected = TopPLogitsWarper(top_p)(None, logits[None] / temperature)[0].softmax(0)
     sampling = Sampling(max_new_tokens=1, temperature=temperature, top_p=top_p, seed=1)
-    drawn = Counter(sample(logits, sampling, step) for step in range(3000))
+    drafts = [Draft([], sampling, ids=[0] * step) for step in range(3000)]
+    drawn = Counter(sample(logits.expand(3000, -1), drafts).tolist())
     assert set(drawn) == set(expected.nonzero().flatten().tolist())
     assert [drawn[token] / 3000 for token in range(6)] == pytest.approx(expected.tolist(), abs=0.03)
 

@@ -8,7 +8,8 @@ from pydantic import Field, PrivateAttr, model_validator
 from regraft.config.schema.classification import ClassificationConfig
 from regraft.config.schema.embedding import EmbeddingConfig
 from regraft.config.schema.evaluation import EvaluateConfig, GateConfig
-from regraft.config.schema.preference import PreferenceConfig
+from regraft.config.schema.preference import PreferenceConfig, RewardModelConfig
+from regraft.config.schema.rl import RlConfig
 from regraft.config.schema.training import (
     PROMPT_KEYS,
     DataConfig,
@@ -20,13 +21,15 @@ from regraft.config.schema.training import (
     TrainConfig,
     TuneConfig,
 )
-from regraft.config.schema.types import NAME_PATTERN, Count, Section, Task, Templated, Text
+from regraft.config.schema.types import NAME_PATTERN, Count, Section, Task, Templated, Text, check_templates
 from regraft.config.yaml_text import map_text
 from regraft.errors import suggest
 from regraft.redaction import redact, redact_tokens
 
-TASK_SECTIONS = {"embedding": ["corpus"], "classification": [], "preference": []}
+TASK_SECTIONS = {"embedding": ["corpus"], "classification": [], "preference": [], "reward_model": [], "rl": []}
 """The tasks that have a section of their name, and the keys of `data` that only they read."""
+_WITHOUT_ANSWERS = ("rl",)
+"""The tasks whose rows need only a prompt."""
 
 
 class Config(Section):
@@ -35,8 +38,8 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The random seed for the adapter's initial weights, the order of the rows, and dropout."""
     task: Task | None = None
-    """What to train: `text`, `completion`, `chat`, `preference`, `classification` or `embedding`. By default it is
-    inferred from the data, but a classifier has to be asked for."""
+    """What to train: `text`, `completion`, `chat`, `preference`, `reward_model`, `rl`, `classification` or
+    `embedding`. By default it is inferred from the data, but a classifier and a reward model have to be asked for."""
     storage: Text | None = None
     """A folder or fsspec URL to [copy checkpoints to](scheduling.md#machines-that-vanish), to resume elsewhere."""
     keep_runs: Count | Literal["all"] = 3
@@ -46,6 +49,8 @@ class Config(Section):
     classification: ClassificationConfig = ClassificationConfig()
     embedding: EmbeddingConfig = EmbeddingConfig()
     preference: PreferenceConfig = PreferenceConfig()
+    reward_model: RewardModelConfig = RewardModelConfig()
+    rl: RlConfig = RlConfig()
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     merge: MergeConfig = MergeConfig()
@@ -70,7 +75,12 @@ class Config(Section):
         for key, task in self._keys_of_one_task():
             if task != self.stated_task:
                 raise ValueError(f"{key} has no effect on the task '{self.stated_task}'. Remove it")
+        for key, section in self._templated().items():
+            check_templates(key, section, needs_answers=self.stated_task not in _WITHOUT_ANSWERS)
         return self
+
+    def _templated(self) -> dict[str, Templated]:
+        return {**{f"evaluate.sets.{name}": one for name, one in self.evaluate.sets.items()}, "data": self.data}
 
     @property
     def stated_task(self) -> str | None:
@@ -81,9 +91,7 @@ class Config(Section):
         for task, data_keys in TASK_SECTIONS.items():
             yield from ((f"{task}.{key}", task) for key in getattr(self, task).model_dump(exclude_defaults=True))
             yield from ((f"data.{key}", task) for key in data_keys if getattr(self.data, key))
-        sections: dict[str, Templated] = {f"evaluate.sets.{name}": one for name, one in self.evaluate.sets.items()}
-        sections["data"] = self.data
-        for key, section in sections.items():
+        for key, section in self._templated().items():
             if isinstance(section.prompt, list):
                 yield f"A list in {key}.prompt", "classification"
 
@@ -109,4 +117,10 @@ class Config(Section):
 
 
 def _with_prompts(content: dict[str, Any]) -> list[dict[str, Any]]:
-    return [*(content[name] for name in ("data", "evaluate", *TASK_SECTIONS)), *content["evaluate"]["sets"].values()]
+    evaluate = content["evaluate"]
+    return [
+        *(content[name] for name in ("data", *TASK_SECTIONS)),
+        evaluate,
+        evaluate["judge"],
+        *evaluate["sets"].values(),
+    ]

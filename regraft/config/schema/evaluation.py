@@ -11,6 +11,7 @@ from regraft.config.schema.types import (
     NAME_RULE,
     Auto,
     Count,
+    FreeForm,
     Listed,
     Paths,
     Prompt,
@@ -19,7 +20,6 @@ from regraft.config.schema.types import (
     Task,
     Templated,
     Text,
-    check_templates,
 )
 from regraft.errors import suggest
 
@@ -27,23 +27,44 @@ BUILT_IN_METRICS = (
     *("loss", "perplexity", "loss_per_byte"),
     *("exact_match", "token_f1", "rouge_l", "bleu", "chrf", "final_number", "json_valid", "tool_call"),
     *("macro_f1", "choice_accuracy", "ece"),
-    *("empty_answers", "repetition", "answer_length", "preference_accuracy", "base_loss"),
+    *("empty_answers", "repetition", "answer_length", "preference_accuracy", "base_loss", "reward", "win_rate"),
     *("ndcg_at_10", "mrr_at_10", "recall_at_100", "spearman"),
 )
 OWN_TEMPLATE, DATA_TEMPLATE = "trained", "data"
 """Among `evaluate.templates`, the names of the prompt that a model was trained with, and of `data.prompt`."""
 
+JUDGE = "judge"
+"""The name of `evaluate.judge` as a reward."""
+
 _FUNCTION = re.compile(r"(.+\.py|\w+(\.\w+)*):\w+")
 
 
+def names_a_model(metric: str) -> bool:
+    """A reward model or a classifier, with a label after `#`. Any hub id, address or path has a slash."""
+    return "/" in metric and not _FUNCTION.fullmatch(metric)
+
+
+def names_a_function(metric: str) -> bool:
+    return bool(_FUNCTION.fullmatch(metric))
+
+
+def model_and_label(metric: str) -> tuple[str, str | None]:
+    model, _, label = metric.partition("#")
+    return model, label or None
+
+
 def metric_name(metric: str) -> str:
-    """What a metric is called in results. A function in a file loses its folder, which differs between machines."""
+    """What a metric is called in results: without a folder, which differs between machines, and fit for MLflow."""
+    if names_a_model(metric):
+        model, label = model_and_label(metric)
+        name = model.removeprefix("models:").strip("/") if model.startswith("models:") else PurePath(model).name
+        return re.sub(r"[^\w.:-]", "_", re.sub("[@/]", ":", name) + (f":{label}" if label else ""))
     file, in_file, function = metric.rpartition(".py:")
     return f"{PurePath(file).name}:{function}" if in_file else metric
 
 
 def _check_metric(metric: str) -> str:
-    if metric not in BUILT_IN_METRICS and not _FUNCTION.fullmatch(metric):
+    if not (metric in BUILT_IN_METRICS or names_a_function(metric) or names_a_model(metric)):
         raise ValueError(
             f"'{metric}' is no metric. {suggest(metric, BUILT_IN_METRICS)} Name your own function as module:function"
         )
@@ -62,7 +83,7 @@ class SetConfig(Templated):
     path: Paths
     """The evaluation set's rows: a file, folder, glob, URL, `{sql, url}`, or a list of those."""
     task: Task | None = None
-    """The task of this set's rows: `text`, `completion`, `chat`, `preference`, `classification` or `embedding`."""
+    """The task of this set's rows, like `task`."""
     prompt: Prompt | None = None
     """The template for the model's input in this set, like `data.prompt`."""
     completion: Text | None = None
@@ -83,18 +104,50 @@ class SetConfig(Templated):
     """Score only this many of the set's rows. By default, `evaluate.limit`."""
 
 
+class JudgeConfig(Section):
+    model: Text | None = None
+    """The [judge](judges.md): a model's name on the server at `url`, or without that a hub id, a folder or an address
+    in the registry."""
+    url: Text | None = None
+    """An OpenAI-compatible server, such as `http://127.0.0.1:8000/v1`. Prompts and answers are sent to it, with the key
+    in `REGRAFT_JUDGE_KEY` if that is set."""
+    rubric: Text | None = None
+    """What makes an answer good, in your own words. A judge needs it."""
+    options: FreeForm = {}
+    """More fields for the server's requests, such as `{max_tokens: 500}`. `temperature` is 0 unless you set it here, or
+    remove it with `null`."""
+    max_unreadable: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """The share of verdicts that may be unreadable. More block the promotion."""
+    concurrency: Annotated[int, Field(gt=0, le=256)] = 4
+    """How many requests each process has open at once."""
+    timeout_seconds: Annotated[float, Field(gt=0, le=86_400)] = 300.0
+    """How long to wait for one verdict."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.model_dump(exclude_defaults=True) and not (self.model and self.rubric):
+            raise ValueError("evaluate.judge needs a model and a rubric. Set both, or remove the judge")
+        if self.url and not re.match(r"https?://[^/\s]", self.url):
+            raise ValueError("evaluate.judge.url is no web address. Write it as in http://127.0.0.1:8000/v1")
+        if self.options and not self.url:
+            raise ValueError("evaluate.judge.options are for a server. Set evaluate.judge.url, or remove them")
+        return self
+
+
 class EvaluateConfig(Section):
     """How models are [scored](evaluation.md). Changing these keys does not repeat the training."""
 
     metrics: Metrics | None = None
-    """The [metrics](evaluation.md#metrics) to compute, or your own as `module:function`. The default is `exact_match`,
-    with `macro_f1` and `ece` for a classifier; or `perplexity` for text, or all of an
-    [embedder's metrics](embedders.md#evaluation). The gate's metrics are always added, and so is `loss`, except on an
-    embedder's scored pairs."""
+    """The [metrics](evaluation.md#metrics) to compute, your own as `module:function`, or a
+    [reward model or classifier](rewards.md#rewards). The default is `exact_match`, with `macro_f1` and `ece` for a
+    classifier and `win_rate` with a judge; or `perplexity` for text, or all of an
+    [embedder's metrics](embedders.md#evaluation). The gate's metrics are always added, and so is `loss` where the rows
+    have one."""
     labels: Annotated[list[Text], Listed] = []
     """Valid labels that no evaluation row has as its answer, for `macro_f1` and `choice_accuracy`."""
     max_new_tokens: Count | Auto = "auto"
-    """The maximum number of tokens in a generated answer. `auto` is the longest reference plus 8, up to 512."""
+    """The maximum number of tokens in a generated answer. `auto` is the longest reference plus 8, up to 512, or
+    `rl.max_new_tokens`."""
     limit: Count | None = None
     """Score only this many rows. They are chosen by a hash of their prompt, not from the top of the file."""
     sets: Annotated[dict[str, SetConfig], Removable] = {}
@@ -104,6 +157,8 @@ class EvaluateConfig(Section):
     """More [prompt templates](evaluation.md#prompts) to score each model with, by name or as a list."""
     template: Text | None = None
     """The name of the template that counts for a model with no prompt format of its own. By default, the best."""
+    judge: JudgeConfig = JudgeConfig()
+    """A model that [judges answers](judges.md), for `win_rate` or as a reward."""
     log_text: bool = True
     """Send the evaluation rows and the answers to MLflow. With `false`, it gets the scores without that text."""
 
@@ -112,8 +167,6 @@ class EvaluateConfig(Section):
         for key, named in (("sets", self.sets), ("templates", self.templates)):
             if wrong := [name for name in named if not re.fullmatch(NAME_PATTERN, name) or len(name) > 100]:
                 raise ValueError(f"evaluate.{key}: '{wrong[0]}' cannot be a name. {NAME_RULE}")
-        for name, settings in self.sets.items():
-            check_templates(f"evaluate.sets.{name}", settings.prompt, settings.completion, settings.text)
         if taken := {OWN_TEMPLATE, DATA_TEMPLATE}.intersection(self.templates):
             raise ValueError(f"evaluate.templates: results use the name '{min(taken)}' already. Choose another")
         if self.template not in (None, *(known := [DATA_TEMPLATE, *self.templates])):
@@ -140,6 +193,8 @@ class Guard(Section):
     def _has_a_limit(self) -> Self:
         if self.floor is None and self.ceiling is None and self.max_drop is None:
             raise ValueError(f"gate.guards: the guard on {self.metric} has no limit. Set floor, ceiling or max_drop")
+        if self.metric == "win_rate" and self.against == "base":
+            raise ValueError("gate.guards: win_rate is always against the champion. Remove 'against'")
         return self
 
 
@@ -147,8 +202,9 @@ class GateConfig(Section):
     """When a model is promoted. [The gate](gate.md) explains these keys. Changing them does not repeat the training."""
 
     metric: Metric = "loss"
-    """The metric that decides promotion. For a classifier the default is `exact_match`, and for preferences
-    `preference_accuracy`. For an embedder it is `ndcg_at_10`, or `spearman` on scored pairs."""
+    """The metric that decides promotion. For a classifier the default is `exact_match`, for preferences and a reward
+    model `preference_accuracy`, and for reinforcement learning `reward`. For an embedder it is `ndcg_at_10`, or
+    `spearman` on scored pairs."""
     policy: Literal["strict", "balanced"] = "strict"
     """`strict` promotes only a model that is proved better. `balanced`, which `regraft init` writes, also takes a
     fresher model that is no worse."""
@@ -164,7 +220,7 @@ class GateConfig(Section):
     """Block a candidate whose recall of any one label is lower than the champion's by more than this, and by at least
     three rows."""
     check_answers: bool = True
-    """After training on preferences, block a candidate whose own answers have become
+    """After training on preferences or rewards, block a candidate whose own answers have become
     [empty, repetitive, far longer or unlikely](preferences.md#the-gate)."""
     approval: Literal["auto", "manual"] = "auto"
     """With `auto`, a model that passes is promoted. With `manual`, it waits as `challenger` for `regraft promote`."""

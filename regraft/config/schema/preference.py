@@ -1,4 +1,4 @@
-"""The config keys of the task `preference`."""
+"""The config keys of the tasks `preference` and `reward_model`."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -30,3 +30,10 @@ class PreferenceConfig(Section):
 
     def stated(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True)
+
+
+class RewardModelConfig(Section):
+    """How a [reward model](rewards.md#a-reward-model) reads its rows. Changing a key starts a new run."""
+
+    rejected: Text | None = None
+    """With `data.prompt` and `data.completion`, the worse answer's template. By default, the column `rejected`."""

@@ -20,7 +20,6 @@ from regraft.config.schema.types import (
     Sources,
     Templated,
     Text,
-    check_templates,
     split_commas,
 )
 from regraft.system.hardware import Dtype, Precision
@@ -31,7 +30,7 @@ SpaceByKey = Annotated[FreeForm, Removable]
 """By dotted config key: a list of choices, a range, or the one value that every trial takes."""
 
 
-PROMPT_KEYS |= {"query_prompt", "passage_prompt", "instruction", "examples", "rejected"}
+PROMPT_KEYS |= {"query_prompt", "passage_prompt", "instruction", "examples", "rejected", "rubric"}
 
 
 def _names_or(word: str) -> BeforeValidator:
@@ -121,10 +120,13 @@ class DataConfig(Templated):
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
-        check_templates("data", self.prompt, self.completion, self.text)
         if self.eval and self.split_by_date:
             raise ValueError("data.eval and data.split_by_date both choose the evaluation rows. Remove one")
         return self
+
+    @property
+    def asks_for_a_chat(self) -> bool:
+        return bool(self.system or self.chat_template or self.chat_template_args)
 
     def settings(self) -> dict[str, Any]:
         """For digests: without the sources, for which their contents stand in."""
@@ -197,16 +199,17 @@ class TrainConfig(Section):
     epochs: Positive | Auto = "auto"
     """The number of epochs, which may be a fraction. `auto` takes enough for 300 steps, up to 3 epochs; if the answers
     are [labels](performance.md#the-defaults), enough for 700 steps, up to 5 epochs. A classifier takes enough for
-    1,000 steps, up to 3 epochs, and preferences enough for 50, up to 2."""
+    1,000 steps, up to 3 epochs. Preferences and a reward model take enough for 50, up to 2, and reinforcement learning
+    enough for 50, up to 3."""
     max_steps: Count | None = None
     """The number of optimizer steps. If you set it, `train.epochs` is ignored."""
     batch_size: Count = 16
-    """The number of sequences, or of preference rows, in an optimizer step, over all processes. An epoch's last, short
-    batch is kept."""
+    """The number of sequences, of preference rows, or of prompts to sample from, in an optimizer step, over all
+    processes. An epoch's last, short batch is kept."""
     lr: Positive | Auto = "auto"
     """The peak learning rate. `auto` is 1e-3 up to a hidden size of 576, and falls to 2e-4 at 4,096. That is multiplied
-    by 2 for a language model on labels, 0.7 for a classifier, 0.3 for an embedder, 0.1 for preferences, and 0.1 for
-    full fine-tuning."""
+    by 2 for a language model on labels, 0.7 for a classifier, 0.5 for reinforcement learning, 0.3 for an embedder,
+    0.1 for preferences and a reward model, and 0.1 for full fine-tuning."""
     schedule: Schedule = "linear"
     """The learning-rate schedule after the warm-up: `linear`, `cosine` or `constant`."""
     warmup_steps: Annotated[int, Field(ge=0)] = 10

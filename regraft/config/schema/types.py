@@ -114,10 +114,8 @@ def valid_name(name: str) -> str:
     return name
 
 
-def check_templates(section: str, prompt: object, completion: str | None, text: str | None) -> None:
-    if (prompt is None) != (completion is None):
-        raise ValueError(f"{section}.prompt and {section}.completion go together. Set both, or neither")
-    if prompt and text:
-        raise ValueError(
-            f"{section}.text cannot be combined with {section}.prompt and {section}.completion. Remove one"
-        )
+def check_templates(key: str, section: Templated, needs_answers: bool) -> None:
+    if bool(section.prompt) != bool(section.completion) and (needs_answers or section.completion):
+        raise ValueError(f"{key}.prompt and {key}.completion go together. Set both, or neither")
+    if section.prompt and section.text:
+        raise ValueError(f"{key}.text cannot be combined with {key}.prompt and {key}.completion. Remove one")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from regraft.config.schema.evaluation import metric_name, names_a_model
 from regraft.evaluation.metrics import labels, text
 from regraft.evaluation.metrics.custom import custom_metric
 from regraft.evaluation.metrics.preferences import AGAINST_THE_BASE, OF_OWN_ANSWERS
@@ -13,7 +14,16 @@ from regraft.evaluation.results import Metric, Numbers, Rows, mean_metric, ratio
 
 
 def find_metric(name: str) -> Metric:
-    return BUILT_IN.get(name) or custom_metric(name)
+    return _graded(metric_name(name), span=0) if names_a_model(name) else BUILT_IN.get(name) or custom_metric(name)
+
+
+def is_graded(name: str) -> bool:
+    """Whether its scores are added to the outcomes beforehand, by a process that may load a model."""
+    return name in ("reward", "win_rate") or names_a_model(name)
+
+
+def _graded(name: str, span: float) -> Metric:
+    return mean_metric(name, lambda row: row.scores[name], span=span)
 
 
 def _likelihood(unit: str, total: Callable[[Numbers], Numbers]) -> Metric:
@@ -57,6 +67,8 @@ BUILT_IN: dict[str, Metric] = {
     "ece": Metric(
         labels.overconfidence, labels.calibration_statistics, labels.calibration_error, "answers", False, span=1
     ),
+    "reward": _graded("reward", span=0),
+    "win_rate": _graded("win_rate", span=1),
     **OF_OWN_ANSWERS,
     **AGAINST_THE_BASE,
     **OF_EMBEDDERS,

@@ -6,6 +6,7 @@ import logging
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib import util
 from pathlib import Path
@@ -26,8 +27,8 @@ _OPTIONAL = ("prompt", "row")
 
 
 def custom_metric(path: str) -> Metric:
-    function = _function(path)
-    extras = _extra_arguments(function, path)
+    function = find_function(path)
+    extras = extra_arguments(function, path)
 
     def score(outcome: Outcome) -> float:
         arguments = {name: getattr(outcome, name) for name in extras}
@@ -60,10 +61,17 @@ def source_digest(path: str) -> str | None:
 
 
 def takes_the_row(path: str) -> bool:
-    return "row" in _extra_arguments(_function(path), path)
+    return is_a_trl_reward(function := find_function(path)) or "row" in extra_arguments(function, path)
 
 
-def _function(path: str) -> Callable[..., Any]:
+def is_a_trl_reward(function: Callable[..., Any]) -> bool:
+    """Such a function takes lists, by name."""
+    with suppress(TypeError, ValueError):
+        return bool({"prompts", "completions", "completion_ids"} & inspect.signature(function).parameters.keys())
+    return False
+
+
+def find_function(path: str) -> Callable[..., Any]:
     where, _, name = path.rpartition(":")
     function: Callable[..., Any] | None = getattr(_module(where), name, None)
     if not callable(function):
@@ -100,7 +108,7 @@ def _search_also(folder: Path) -> None:
         sys.path.append(str(folder))
 
 
-def _extra_arguments(function: Callable[..., Any], path: str) -> list[str]:
+def extra_arguments(function: Callable[..., Any], path: str) -> list[str]:
     try:
         signature = inspect.signature(function)
         extras = [name for name in _OPTIONAL if name in list(signature.parameters)[2:]]

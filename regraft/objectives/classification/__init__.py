@@ -30,7 +30,7 @@ from regraft.objectives.classification import (
     serving,
     steps,
 )
-from regraft.objectives.classification.classifier import CLASSIFIER
+from regraft.objectives.classification.classifier import CLASSIFIER, Classifier
 from regraft.objectives.classification.store import LabelStore
 from regraft.objectives.interface import Objective, RowSizes, Wording
 from regraft.system.jobs import ProgressEvent
@@ -38,6 +38,7 @@ from regraft.training.launch import TrainJob
 from regraft.training.schedule import Defaults
 
 if TYPE_CHECKING:
+    from regraft.evaluation.rewards.records import AnswerScorer
     from regraft.inference.loading import LoadedModel
     from regraft.models.tokenizer import Tokenizer
     from regraft.runs.run import Run
@@ -140,6 +141,14 @@ class Classification(Objective):
         from regraft.objectives.classification.scoring import score
 
         return score(loaded, eval_job, share, shares)
+
+    def labels_to_reward(self, model: EvalModel) -> list[str]:
+        return Classifier.read(model.adapter or model.folder, model.title).labels
+
+    def answer_scorer(self, loaded: LoadedModel, label: str | None) -> AnswerScorer:
+        from regraft.objectives.classification.scoring import Runner, label_probabilities
+
+        return partial(label_probabilities, Runner(loaded), layout.LabelLayout(loaded.prompt_format), str(label))
 
     def base_adapter(self, run: Run) -> Path:
         return steps.baseline_folder(run) / steps.ADAPTER

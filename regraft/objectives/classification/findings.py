@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,20 +11,20 @@ from regraft.objectives.classification.steps import BASELINE, Baseline, baseline
 from regraft.objectives.classification.store import LabelStore
 from regraft.objectives.interface import Findings, RowTable
 from regraft.records import write_atomically
+from regraft.system.spreadsheet import for_a_spreadsheet
 
 if TYPE_CHECKING:
     from regraft.runs.run import Run
 
 MISLABELLED = "mislabelled.csv"
 _ROWS_SHOWN = 20
-_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 def findings(run: Run) -> Findings:
     classifier, suspects = Classifier.read(run.folder.adapter, run.name), _suspects(run)
     selection, abstention, file = classifier.selection, classifier.abstention, run.folder.root / MISLABELLED
     assert selection
-    write_atomically(file, _as_csv(suspects))
+    write_atomically(file, for_a_spreadsheet(suspects))
     figures: dict[str, Any] = {
         "candidate": "fine-tuned" if selection.is_fine_tuned else "frozen",
         **selection.model_dump(exclude={"is_fine_tuned"}),
@@ -79,10 +77,3 @@ def _suspects(run: Run) -> list[list[str]]:
         ]
         for one in suspects
     ]
-
-
-def _as_csv(rows: list[list[str]]) -> bytes:
-    """For a spreadsheet, which needs the byte order mark, and would run a cell that begins like a formula."""
-    text = io.StringIO()
-    csv.writer(text).writerows([f"'{c}" if c.startswith(_STARTS_A_FORMULA) else c for c in row] for row in rows)
-    return text.getvalue().encode("utf-8-sig")

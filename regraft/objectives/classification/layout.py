@@ -46,11 +46,15 @@ class LabelLayout:
         own = prompt_format.classification or LabelFormat()
         self._prompts = [Template(source, f"{section}.prompt") for source in prompt_format.prompts]
         self._label = Template(prompt_format.completion or "", f"{section}.completion")
-        self._separator = own.separator
+        self._separator, self._sources = own.separator, "".join(prompt_format.prompts)
 
     @property
     def columns(self) -> list[str]:
         return sorted({column for prompt in self._prompts for column in prompt.columns})
+
+    @property
+    def columns_as_written(self) -> list[str]:
+        return sorted(self.columns, key=lambda column: self._sources.find(f"{{{column}}}"))
 
     def texts(self, fields: Fields) -> list[str]:
         return [prompt.render(fields).strip() for prompt in self._prompts]

@@ -9,6 +9,7 @@ import numpy as np
 from regraft.data.store import EvalRow, read_eval_rows, sample
 from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.results import Outcome, Outcomes
+from regraft.evaluation.rewards.records import Attempt
 from regraft.inference.loading import LoadedModel
 from regraft.models.base import LABEL_HEAD
 from regraft.models.metadata import TrainedRows
@@ -103,3 +104,16 @@ def label_all(job: LabellingJob) -> Iterator[ProgressEvent]:
     if cut:
         log.warning("%d of %d texts are longer than the model takes, and were cut.", cut, len(labels))
     Labels(labels=labels).save(job.out)
+
+
+def label_probabilities(runner: Runner, layout: LabelLayout, label: str, attempts: Sequence[Attempt]) -> list[float]:
+    """As a reward. A classifier of two columns gets the prompt and the answer in them."""
+
+    def texts(attempt: Attempt) -> list[str]:
+        if len(layout.columns) > 2:
+            raise attempt.error(f"a classifier that reads {len(layout.columns)} columns is no reward. Name another")
+        given = [attempt.question, attempt.answer] if len(layout.columns) == 2 else [attempt.to_classify]
+        return layout.texts(dict(zip(layout.columns_as_written, given, strict=False)))
+
+    number = runner.classifier.labels.index(label)
+    return [float(line[number]) for found, _ in runner.run(list(map(texts, attempts))) for line, _ in found]

@@ -215,15 +215,54 @@ def _is_bidirectional(model: Model) -> bool:
     return bool((one - other).norm() > 1e-4 * one.norm())
 
 
-class Embedder:
+class TextPooler:
+    """For inference: tokens to pooled vectors."""
+
+    def __init__(self, loaded: LoadedModel, pooling: Pooling, max_length: int) -> None:
+        self._loaded, self._max_length, self._plain = loaded, max_length, PaddedTexts(loaded.model, pooling)
+        self._packed: PackedTexts | None = None
+        self._checked_length = 0
+
+    def embed(self, texts: list[Tokens]) -> Tensor:
+        path, found = self._path_for(texts), dict[int, Tensor]()
+        for group in path.split(texts, _FORWARD_TOKENS[self._loaded.model.device.type]):
+            found |= dict(zip(group, within_memory(partial(_vectors, path), [texts[n] for n in group]), strict=True))
+        vectors = torch.stack([found[number] for number in range(len(texts))])
+        if not vectors.isfinite().all():
+            title, dtype = self._loaded.eval_model.title, self._loaded.dtype
+            raise RegraftError(f"The vectors of {title} are not finite in {dtype}. Use fp32 (merge.dtype, or --dtype).")
+        return vectors
+
+    def _path_for(self, texts: list[Tokens]) -> EmbeddingPath:
+        """Packs are used only up to a length at which they were seen to give the vectors of the model's own pass."""
+        longest = max(texts, key=len)
+        # The check's backward pass would hold all the weights that are now fetched layer by layer.
+        if len(texts) < _FEWEST_WORTH_PACKING or any(weight.is_meta for weight in self._loaded.model.parameters()):
+            return self._plain
+        if len(longest) > self._checked_length:
+            self._checked_length = min(2 * len(longest), self._max_length)
+            self._packed = PackedTexts.of(self._loaded.model, self._plain.pooling)
+            if fallback_reason := explained(partial(self._fallback_reason_for, self._packed, longest)):
+                log.info("Evaluation takes the plain path, because %s.", fallback_reason)
+                self._packed, self._checked_length = None, self._max_length
+        return self._packed or self._plain
+
+    def _fallback_reason_for(self, packed: PackedTexts, text: Tokens) -> str | None:
+        texts = texts_to_compare(text, self._checked_length)
+        if fallback_reason := packed.fallback_reason(texts):
+            return fallback_reason
+        expected = torch.stack([_vectors(self._plain, [one])[0] for one in texts])
+        gap = float((torch.stack(_vectors(packed, texts)) - expected).norm() / expected.norm())
+        return None if gap <= TOLERANCES[packed.model.dtype] else f"on packed texts its vectors are off by {gap:.2%}"
+
+
+class Embedder(TextPooler):
     def __init__(self, loaded: LoadedModel, embedding: EmbeddingFormat) -> None:
-        self._loaded, self.format, eval_model = loaded, embedding, loaded.eval_model
+        super().__init__(loaded, embedding.pooling, embedding.max_length)
+        self.format, eval_model = embedding, loaded.eval_model
         self._encoder = TextEncoder(
             load_tokenizer(eval_model.tokenizer_folder, eval_model.trust_remote_code), embedding
         )
-        self._plain = PaddedTexts(loaded.model, embedding.pooling)
-        self._packed: PackedTexts | None = None
-        self._checked_length = 0
 
     def queries(self, texts: Sequence[Text]) -> Tensor:
         """Vectors whose dot product is the model's similarity."""
@@ -247,38 +286,6 @@ class Embedder:
 
     def _comparable(self, vectors: Tensor) -> Tensor:
         return functional.normalize(vectors) if self.format.by_cosine else vectors
-
-    def embed(self, texts: list[Tokens]) -> Tensor:
-        path, found = self._path_for(texts), dict[int, Tensor]()
-        for group in path.split(texts, _FORWARD_TOKENS[self._loaded.model.device.type]):
-            found |= dict(zip(group, within_memory(partial(_vectors, path), [texts[n] for n in group]), strict=True))
-        vectors = torch.stack([found[number] for number in range(len(texts))])
-        if not vectors.isfinite().all():
-            title, dtype = self._loaded.eval_model.title, self._loaded.dtype
-            raise RegraftError(f"The vectors of {title} are not finite in {dtype}. Use fp32 (merge.dtype, or --dtype).")
-        return vectors
-
-    def _path_for(self, texts: list[Tokens]) -> EmbeddingPath:
-        """Packs are used only up to a length at which they were seen to give the vectors of the model's own pass."""
-        longest = max(texts, key=len)
-        # The check's backward pass would hold all the weights that are now fetched layer by layer.
-        if len(texts) < _FEWEST_WORTH_PACKING or any(weight.is_meta for weight in self._loaded.model.parameters()):
-            return self._plain
-        if len(longest) > self._checked_length:
-            self._checked_length = min(2 * len(longest), self.format.max_length)
-            self._packed = PackedTexts.of(self._loaded.model, self.format.pooling)
-            if fallback_reason := explained(partial(self._fallback_reason_for, self._packed, longest)):
-                log.info("Evaluation takes the plain path, because %s.", fallback_reason)
-                self._packed, self._checked_length = None, self.format.max_length
-        return self._packed or self._plain
-
-    def _fallback_reason_for(self, packed: PackedTexts, text: Tokens) -> str | None:
-        texts = texts_to_compare(text, self._checked_length)
-        if fallback_reason := packed.fallback_reason(texts):
-            return fallback_reason
-        expected = torch.stack([_vectors(self._plain, [one])[0] for one in texts])
-        gap = float((torch.stack(_vectors(packed, texts)) - expected).norm() / expected.norm())
-        return None if gap <= TOLERANCES[packed.model.dtype] else f"on packed texts its vectors are off by {gap:.2%}"
 
 
 @torch.no_grad()

@@ -21,12 +21,14 @@ from regraft.evaluation.metrics.preferences import OF_OWN_ANSWERS
 from regraft.evaluation.results import Outcomes
 from regraft.lora.parents import Parents
 from regraft.models.base import Base
+from regraft.models.metadata import PromptFormat
 from regraft.objectives.interface import ColumnChoice, DefaultMetrics, FirstConfig, Preview, RowSizes, Wording
 from regraft.objectives.preference import evaluation, preparation, reference
 from regraft.objectives.preference.layout import TASK, PreferenceLayout
 from regraft.objectives.preference.store import PreferenceStore
 from regraft.objectives.sft import Supervised, preview
 from regraft.objectives.sft.first_config import CHAT_BASE
+from regraft.objectives.sft.preparation import task_of_parents
 from regraft.system.jobs import ProgressEvent
 from regraft.training.launch import TrainJob
 from regraft.training.schedule import Defaults
@@ -78,10 +80,10 @@ class Preference(Supervised):
         return f"{super().layout_columns(has_templates)}|{own}"
 
     def own_templates(self, config: Config) -> list[str]:
-        return [config.preference.rejected] if config.preference.rejected else []
+        return list(filter(None, [preparation.rejected_template(config)]))
 
     def data_key(self, config: Config, base: Base, files: DataFiles, parents: Parents) -> list[object]:
-        return [TASK, config.preference.rejected, config.preference.loss, preparation.task_of_parents(parents)]
+        return [TASK, config.preference.rejected, config.preference.loss, task_of_parents(parents)]
 
     def write_data(self, config: Config, base: Base, files: DataFiles, parents: Parents, out: Path) -> None:
         preparation.PreferenceBuilder(config, base, files, parents).write(out)
@@ -115,6 +117,9 @@ class Preference(Supervised):
 
     def probe_rows(self, run: Run, count: int) -> list[list[int]]:
         return list(filter(None, super().probe_rows(run, 2 * count)))[:count]
+
+    def layout_of(self, prompt_format: PromptFormat) -> PreferenceLayout:
+        return PreferenceLayout(prompt_format)
 
     def default_metrics(self, rows: RowSet) -> DefaultMetrics:
         return DefaultMetrics([_METRIC, "loss", *OF_OWN_ANSWERS, "base_loss"], [], _METRIC)

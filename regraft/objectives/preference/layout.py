@@ -7,48 +7,37 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from regraft.data.formats import WORSE, Layout, Sample
-from regraft.data.preferences import Text, column_of, read_judged, read_thumb, thumb_column
+from regraft.data.formats import WORSE, Sample
+from regraft.data.preferences import Judged, Text, column_of, read_judged, read_thumb, thumb_column
 from regraft.data.rows import Cells, Fields, RowError, Template, as_text, columns_in, plain_name, with_plain_names
 from regraft.data.tokenize import EMPTY, Encoded, Encoder, Example, ReadRow
 from regraft.models.metadata import TOKENIZATION, PreferenceFormat, PromptFormat
+from regraft.objectives.sft.own_answers import OpenLayout, supervised_format
 
 if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
 
 TASK = "preference"
 GOOD, BAD = 0, 1
-_ANSWER = "regraft_answer"
-"""Under templates, the column in which a row is given either of its answers."""
 _UNLIMITED = 2**31
 
 
-def judging(asked: PromptFormat, rejected: str | None) -> PromptFormat:
+def judging(asked: PromptFormat, rejected: str | None, task: str = TASK) -> PromptFormat:
     """The format of preference rows, for a model that is `asked` in this one."""
     own = PreferenceFormat(asked_as=asked.task, rejected=rejected)
-    return asked.model_copy(update={"task": TASK, "preference": own})
+    return asked.model_copy(update={"task": task, "preference": own})
 
 
-def models_format(of_rows: PromptFormat) -> PromptFormat:
-    assert of_rows.preference
-    return of_rows.model_copy(update={"task": of_rows.preference.asked_as, "preference": None})
-
-
-def supervised_format(of_rows: PromptFormat) -> PromptFormat:
-    """The one that reads what `PreferenceLayout.answered` gives."""
-    return models_format(of_rows).model_copy(update={"completion": of_rows.prompt and f"{{{_ANSWER}}}"})
-
-
-class PreferenceLayout(Layout):
+class PreferenceLayout(OpenLayout):
     """It reads a row with the answer on one side, or with the other if the row has no such."""
 
     def __init__(self, of_rows: PromptFormat, side: int = GOOD, section: str = "data") -> None:
         assert of_rows.preference
-        super().__init__(supervised_format(of_rows), section)
-        self._supervised, self._side = Layout(supervised_format(of_rows), section), side
+        super().__init__(of_rows, section)
+        self._side = side
         good, bad = of_rows.completion, of_rows.preference.rejected
         self._good = Template(good, f"{section}.completion", keeps_json_valid=True) if good else None
-        self._bad = Template(bad, "preference.rejected", keeps_json_valid=True) if bad else None
+        self._bad = Template(bad, f"{of_rows.task}.rejected", keeps_json_valid=True) if bad else None
         self._in_templates = set(map(plain_name, columns_in(f"{of_rows.prompt} {good}")))
 
     def answers(self, fields: Fields) -> tuple[Text | None, Text | None]:
@@ -70,12 +59,8 @@ class PreferenceLayout(Layout):
             return self._bad.render(fields) or None
         return None
 
-    def answered(self, fields: Fields, answer: Text) -> Fields:
-        if self._good:
-            return fields | {_ANSWER: answer}
-        if isinstance((judged := read_judged(fields)).prompt, list) and self._format.task != "chat":
-            raise RowError("this row is a conversation, but the model is asked in plain text. Set data.chat_template")
-        return judged.answered(answer)
+    def _judged(self, fields: Fields) -> Judged:
+        return read_judged(fields)
 
     def read_escaped(self, fields: Fields, escape: Callable[[Any], Any]) -> Sample:
         return self._supervised.read_escaped(self._own_side(fields), escape)

@@ -60,21 +60,25 @@ def needed(store: PreferenceStore, settings: PreferenceConfig) -> Mask:
 
 
 def reference_folder(run: Run) -> Path:
-    """Its name begins with a digest of the model alone, by which earlier nights' are found."""
+    return folders.cache_entry("references", _key(run))
+
+
+def _key(run: Run) -> str:
+    """It begins with a digest of the model alone, by which earlier nights' are found."""
     config, summary, is_kto = run.config, run.data.summary, run.config.preference.loss == "kto"
     start = [run.parents.identity, config.lora.identity()] if run.parents.all else None
     precision = resolve_precision(run.plan.precision)
     weights = run.base.pin.revision, config.model.rounding, start, summary.vocabulary, precision
     model = digest(regraft.__version__, *weights)[:_PREFIX]
     sequences = summary.tokens_digest, is_kto, config.preference.loss in ("dpo", "ipo")
-    return folders.cache_entry("references", model + digest(*sequences))
+    return model + digest(*sequences)
 
 
 def ensure_reference(run: Run) -> bool:
     """Returns whether it was there already."""
     target = reference_folder(run)
     with folders.locked(target):
-        return folders.ensure(target, target.name, lambda out: _build(run, _earlier_table(target), out))
+        return folders.ensure(target, _key(run), lambda out: _build(run, _earlier_table(target), out))
 
 
 def _earlier_table(target: Path) -> NDArray[np.void]:

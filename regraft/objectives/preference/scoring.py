@@ -4,7 +4,6 @@ from typing import Any
 
 from regraft.data.tokenize import Encoded, Encoder
 from regraft.inference.references import Reference
-from regraft.models.loading import max_positions
 from regraft.objectives.preference.layout import GOOD, PreferenceEncoder
 from regraft.objectives.sft.scoring import Scorer
 
@@ -13,10 +12,7 @@ class PreferenceScorer(Scorer):
     """A row's `loss` is that of its good answer."""
 
     def _make_encoder(self) -> Encoder:
-        loaded, wanted = self._loaded, self._eval_job.max_length
-        length, model = min(wanted, max_positions(loaded.model) or wanted), loaded.eval_model
-        own = model.new_tokens, model.tokenization
-        return PreferenceEncoder(loaded.tokenizer, self._eval_job.prompt_format, length, *own)
+        return self._loaded.encoder(self._eval_job.prompt_format, self._eval_job.max_length, PreferenceEncoder)
 
     def _references(self, encoded: Encoded, with_answer: bool) -> list[Reference]:
         first, *others = filter(None, encoded.examples)

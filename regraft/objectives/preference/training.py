@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from regraft.config.schema.preference import PreferenceConfig
 from regraft.data.tokenize import EMPTY, Example
 from regraft.forward.attention import moved
 from regraft.forward.packing import common_length
-from regraft.forward.paths import FastPath, ModelPath
+from regraft.forward.paths import Dividing, ModelPath
 from regraft.objectives.preference import losses
 from regraft.objectives.preference.layout import BAD, GOOD
 from regraft.objectives.preference.reference import by_kto, read_reference
@@ -40,11 +41,16 @@ class JudgedRow:
         return list(filter(None, self.answers))
 
 
+def places_of_answers(rows: Sequence[JudgedRow]) -> list[int]:
+    """Where their sequences lie in a flattened [rows, 2]."""
+    return [2 * number + side for number, row in enumerate(rows) for side in (GOOD, BAD) if row.answers[side]]
+
+
 @dataclass(frozen=True)
-class _WholeRows:
+class WholeRows:
     """Divides rows as the path divides sequences, by a stand-in for each row that costs about what its answers do."""
 
-    path: ModelPath
+    path: Dividing[Any]
 
     def shard(self, rows: Sequence[JudgedRow], shards: int) -> list[list[int]]:
         return self.path.shard(list(map(self._stand_in, rows)), shards)
@@ -56,8 +62,8 @@ class _WholeRows:
         first, *others = sorted(row.sequences, key=len, reverse=True)
         if not others:
             return first
-        second = others[0] if isinstance(self.path, FastPath) else first  # Padded, it is as long.
-        is_shared = isinstance(self.path, FastPath) and self.path.shares_prefixes
+        is_shared = getattr(self.path, "shares_prefixes", None)  # Only a path that takes packs has it.
+        second = first if is_shared is None else others[0]  # Padded, it is as long.
         start = min(common_length(first.input_ids, second.input_ids), len(second) - 1) if is_shared else 0
         return Example(first.input_ids + second.input_ids[start:], first.labels + second.labels[start:])
 
@@ -91,7 +97,7 @@ class PreferenceLoss:
 
     def terms(self, batch: Sequence[JudgedRow]) -> list[Term]:
         part = partial(self._part, _Counts.of(batch), self._baseline(batch))
-        of_rows = replace(self.dividing, path=_WholeRows(self.path), filler=JudgedRow((FILLER, EMPTY)), fewest_passes=1)
+        of_rows = replace(self.dividing, path=WholeRows(self.path), filler=JudgedRow((FILLER, EMPTY)), fewest_passes=1)
         return replace(of_rows, of_micro_batch=lambda _, own, __: part(own)).terms(batch)
 
     def _baseline(self, batch: Sequence[JudgedRow]) -> Callable[[], float]:
@@ -114,11 +120,10 @@ class PreferenceLoss:
 
     def _part(self, counts: _Counts, baseline: Callable[[], float], rows: Sequence[JudgedRow]) -> Term:
         row_losses = self.path.stage_rows([sequence for row in rows for sequence in row.sequences])
-        places = [2 * number + side for number, row in enumerate(rows) for side in (GOOD, BAD) if row.answers[side]]
         columns = [
             [*row.reference[:2], *(one.label_count for one in row.answers), bool(row.mismatched)] for row in rows
         ]
-        index, known = (moved(torch.tensor(own), self.world.device) for own in (places, columns))
+        index, known = (moved(torch.tensor(own), self.world.device) for own in (places_of_answers(rows), columns))
 
         def term() -> Measured:
             kl = baseline()

@@ -150,6 +150,9 @@ class Supervised(Objective):
 
         return Scorer(loaded, eval_job, share, shares).score()
 
+    def layout_of(self, prompt_format: PromptFormat) -> Layout:
+        return Layout(prompt_format)
+
     def stated_format(self, config: Config, model: EvalModel) -> PromptFormat | None:
         return preparation.stated_format(config.task, config.data)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from regraft.config.schema.evaluation import DATA_TEMPLATE, OWN_TEMPLATE, metric_name
 from regraft.data.formats import Layout
 from regraft.data.rows import Row, RowError, Template
+from regraft.data.split import Reading
 from regraft.data.store import RowSet, read_eval_rows
 from regraft.data.tokenize import Encoder, Question
 from regraft.errors import InputError
@@ -64,7 +65,7 @@ def _trained_format(own: PromptFormat, rows: RowSet, title: str) -> PromptFormat
     return own
 
 
-def first_unreadable(layout: Layout, rows: RowSet) -> tuple[str, str] | None:
+def first_unreadable(layout: Reading, rows: RowSet) -> tuple[str, str] | None:
     """Where it is, and what is wrong."""
     for held in read_eval_rows(rows.path):
         try:

@@ -46,7 +46,14 @@ from regraft.data.turns import Turns
 from regraft.errors import InputError
 from regraft.lora.parents import Parents
 from regraft.models.base import Base
-from regraft.models.metadata import TOKENIZATION, PromptFormat, TrainedRows, Vocabulary, save_trained_rows
+from regraft.models.metadata import (
+    TOKENIZATION,
+    PromptFormat,
+    TrainedRows,
+    Vocabulary,
+    read_metadata,
+    save_trained_rows,
+)
 from regraft.models.tokenizer import declared_stop_ids, load_tokenizer, tokenizer_digest
 from regraft.records import digest
 from regraft.redaction import may_quote, quoted
@@ -76,13 +83,29 @@ def stated_format(task: str | None, data: DataConfig) -> PromptFormat | None:
     """The format that the config gives without a look at the data, if it gives one."""
     if task in ROW_FORMATS or data.prompt or data.text:
         return format_for(task if task in ROW_FORMATS else infer_task({}, data), data)
-    return format_for("chat", data) if data.system or data.chat_template or data.chat_template_args else None
+    return format_for("chat", data) if data.asks_for_a_chat else None
 
 
 def format_for(task: Task, data: DataConfig) -> PromptFormat:
     _refuse_idle_settings(task, data)
     settings = data.model_dump(include=set(PromptFormat.model_fields))
     return PromptFormat(task=task, **settings | {"chat_template": read_chat_template(data.chat_template)})
+
+
+def task_of_parents(parents: Parents) -> str | None:
+    """How the latest of them is asked."""
+    known = filter(None, (read_metadata(parent.folder) for parent in reversed(parents.all)))
+    return next((metadata.prompt_format.asked_as for metadata in known), None)
+
+
+def prefers_chat(tokenizer: Tokenizer, parents: Parents) -> bool:
+    """For a method that improves a model: it is asked as it has been."""
+    inherited = task_of_parents(parents)
+    return inherited == "chat" if inherited else bool(tokenizer.chat_template)
+
+
+def with_templates_of(settings: SetConfig, usual: PromptFormat) -> PromptFormat:
+    return usual.model_copy(update=settings.model_dump(include={"prompt", "completion", "system"}, exclude_none=True))
 
 
 def exported_format(chosen: PromptFormat, turns: Turns | None, extensions: Collection[str]) -> PromptFormat:

@@ -54,18 +54,27 @@ class Scorer:
         labels, allowance = self._labels(), self._allowance()
         basis = digest(self._loaded.dtype, allowance, labels if self._eval_job.chooses else None)
         if new := self._take_known(basis):
-            sequences = [one.input_ids for _, own in self._all for one in own.examples if one]
-            path = choose_path(self._loaded.model, sequences)
-            yield from self._add_losses_and_answers(path, new, allowance)
-            if self._all_questions and self._eval_job.chooses:
-                yield from self._add_choices(path, new, labels)
+            yield from self._score_new(new, allowance, labels)
         return Outcomes(
             rows=list(self._outcomes()),
             too_long=self._too_long,
             labels=list(dict.fromkeys(split_thinking(label)[1] for label in labels)),
-            vocabulary=digest(self._loaded.tokenizer.get_vocab()),
+            vocabulary=self._vocabulary(),
             basis=basis,
         )
+
+    def _score_new(self, rows: Rows, allowance: int, labels: list[str]) -> Work:
+        path = self._choose_path()
+        yield from self._add_losses_and_answers(path, rows, allowance)
+        if self._all_questions and self._eval_job.chooses:
+            yield from self._add_choices(path, rows, labels)
+
+    def _choose_path(self) -> ModelPath:
+        return choose_path(self._loaded.model, [one.input_ids for _, own in self._all for one in own.examples if one])
+
+    def _vocabulary(self) -> str:
+        """Losses are compared for each token only where this is the same."""
+        return digest(self._loaded.tokenizer.get_vocab())
 
     def _labels(self) -> list[str]:
         """Those of all rows, since a limit must not make the choice easier."""

@@ -55,25 +55,24 @@ def prepare_export(metadata: ModelMetadata, source: Path, out: Path, trust_remot
 def write_mlflow_flavor(model: Path, out: Path, trust_remote_code: bool) -> None:
     metadata = read_metadata(model)
     write_environment(out)
-    _copy_tokenizer(model, metadata, out / TOKENIZER, trust_remote_code)
+    copy_tokenizer(model, out / TOKENIZER)
+    if metadata and metadata.prompt_format.task == "chat":
+        template = serving_template(metadata.prompt_format, load_tokenizer(model, trust_remote_code))
+        (out / TOKENIZER / "chat_template.jinja").write_text(str(template), encoding="utf-8")
     _describe(model, metadata, trust_remote_code).save(str(out / MLMODEL))
 
 
-def _copy_tokenizer(model: Path, metadata: ModelMetadata | None, out: Path, trust_remote_code: bool) -> None:
+def copy_tokenizer(model: Path, out: Path) -> None:
     out.mkdir(parents=True)
     for path in {path for pattern in _TOKENIZER_FILES for path in model.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, out / path.name)
-    if metadata and metadata.prompt_format.task == "chat":
-        template = serving_template(metadata.prompt_format, load_tokenizer(model, trust_remote_code))
-        (out / "chat_template.jinja").write_text(str(template), encoding="utf-8")
 
 
 def _describe(model: Path, metadata: ModelMetadata | None, trust_remote_code: bool) -> Any:
-    from mlflow import pyfunc
     from mlflow.models import Model, ModelSignature
     from mlflow.types import llm
 
-    config, prompt_format = read_json_object(model / "config.json"), metadata.prompt_format if metadata else None
+    prompt_format = metadata.prompt_format if metadata else None
     is_chat = prompt_format.task == "chat" if prompt_format else has_chat_template(model)
     task = "llm/v1/chat" if is_chat else "llm/v1/completions"
     signature = (
@@ -82,22 +81,28 @@ def _describe(model: Path, metadata: ModelMetadata | None, trust_remote_code: bo
         else ModelSignature(llm.COMPLETIONS_MODEL_INPUT_SCHEMA, llm.COMPLETIONS_MODEL_OUTPUT_SCHEMA)
     )
     described = Model(signature=signature, metadata={"task": task, **_prompt_template(prompt_format)})
+    writes_its_bos = is_chat or (metadata and _prompt_spells_bos(metadata, model, trust_remote_code))
+    kind = {"task": "text-generation", "inference_task": task, "instance_type": "TextGenerationPipeline"}
+    add_pipeline(described, model, _GREEDY | {"add_special_tokens": not writes_its_bos}, **kind)
+    return described
+
+
+def add_pipeline(described: Any, model: Path, settings: dict[str, Any], **kind: str) -> None:
+    """Has MLflow serve the folder by a pipeline of transformers, which is called with `settings`."""
+    from mlflow import pyfunc
+
+    config, metadata = read_json_object(model / "config.json"), read_metadata(model)
     described.add_flavor(
         "transformers",
         transformers_version=installed_version("transformers"),
-        task="text-generation",
-        inference_task=task,
-        instance_type="TextGenerationPipeline",
         pipeline_model_type=(config.get("architectures") or ["AutoModelForCausalLM"])[0],
         source_model_name=metadata.base.source if metadata else WEIGHTS,  # whose tokenizer reads a request's `stop`
         model_binary=WEIGHTS,
         components=["tokenizer"],
         tokenizer_type="AutoTokenizer",
+        **kind,
     )
-    writes_its_bos = is_chat or (metadata and _prompt_spells_bos(metadata, model, trust_remote_code))
-    settings = _GREEDY | {"add_special_tokens": not writes_its_bos}
     pyfunc.add_to_model(described, "mlflow.transformers", python_env="python_env.yaml", model_config=settings)
-    return described
 
 
 def _prompt_spells_bos(metadata: ModelMetadata, model: Path, trust_remote_code: bool) -> bool:

@@ -4,6 +4,7 @@ from abc import ABC
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -66,9 +67,12 @@ def _weightless(term: Term) -> Measured:
 class SequenceTask(TrainingTask, ABC):
     """The paths through a language model, whatever the loss on its sequences is."""
 
-    def __init__(self, trainable: TrainableModel, sequences: TokenStore, plan: Plan, world: World) -> None:
+    def __init__(
+        self, trainable: TrainableModel, sequences: TokenStore, plan: Plan, world: World, longest: int = 0
+    ) -> None:
+        """`longest` is for sequences that grow beyond those in the store."""
         self._sequences, self._plan = sequences, plan
-        super().__init__(trainable, PlainPath(trainable.model), _examples_to_check(sequences), world)
+        super().__init__(trainable, PlainPath(trainable.model), _examples_to_check(sequences, longest), world)
 
     def sequences_in(self, batch: Sequence[Any]) -> Sequence[Example]:
         return batch
@@ -131,7 +135,10 @@ class LanguageModelTask(SequenceTask):
         return ExampleLoss(self._of_micro_batch, path, engine_settings.micro_batch_tokens, *place)
 
 
-def _examples_to_check(store: TokenStore) -> list[Example]:
+def _examples_to_check(store: TokenStore, longest: int) -> list[Example]:
     order, lengths = store.canonical_order(), store.index["length"]
     by_length = order[lengths[order].argsort(kind="stable")][np.count_nonzero(lengths == 0) :]
-    return rows_to_compare(store[by_length[-1]].input_ids, store[by_length[len(by_length) // 4]].input_ids)
+    long, short = store[by_length[-1]].input_ids, store[by_length[len(by_length) // 4]].input_ids
+    return rows_to_compare(
+        *(list(islice(cycle(row), max(len(row), least))) for row, least in ((long, longest), (short, 2)))
+    )

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from regraft.evaluation.metrics import BUILT_IN
+from regraft.evaluation.metrics import BUILT_IN, is_graded
 from regraft.evaluation.metrics.text import split_thinking
 from regraft.evaluation.results import Outcome, read_outcomes
 from regraft.inference.loading import LoadedModel
@@ -19,16 +19,20 @@ log = logging.getLogger(__name__)
 _MOST_ROWS, _AT_ONCE, _SPARE_TOKENS = 1000, 4, 8
 _PROBE = "It's 12345.6 km to Zürich,  isn't it?\n\n\tdef f(x): return x[0]  # OK"
 _OF_ANSWERS = [
-    name for name, metric in BUILT_IN.items() if metric.needs == "answers" and name not in ("ece", "base_loss")
+    name
+    for name, metric in BUILT_IN.items()
+    if metric.needs == "answers" and name not in ("ece", "base_loss") and not is_graded(name)
 ]
-"""llama.cpp gives no confidence, and the base is not at hand."""
+"""llama.cpp gives no confidence, and neither the base nor a reward is at hand."""
 
 
 def try_file(job: GgufJob, loaded: LoadedModel) -> Iterator[ProgressEvent]:
     assert job.scores
     builder = PromptBuilder(loaded.prompt_format, lambda asked: loaded.encoder_up_to(asked, 2**62))
     outcomes = read_outcomes(job.held_out) if job.held_out else []
-    rows = sorted((one for one in outcomes if one.row and one.prediction), key=lambda one: one.row_id)
+    rows = sorted(
+        (one for one in outcomes if one.row and one.prediction and not one.is_sampled), key=lambda one: one.row_id
+    )
     rows, codec = rows[:_MOST_ROWS], builder.encoder.codec
     prompts = [builder.prompt_ids(row.row or {}, "A held-out row") for row in rows]
     longest = max((len(codec.encode(row.thinking + row.prediction)) for row in rows), default=0)

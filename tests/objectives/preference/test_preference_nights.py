@@ -219,3 +219,12 @@ def test_thumbs_become_rows_and_a_correction_a_pair(config_file, plan, own, aske
     wanted = [expected("fine", label=True), expected("poor", label=False), expected("right", rejected="wrong")]
     assert sorted(found, key=json.dumps) == sorted([*own, *wanted], key=json.dumps)
     assert plan(**settings).data.summary.counts.train_sequences == 4 + 2 * len(own)
+
+
+def test_an_answer_that_was_cut_short_is_never_the_bad_one(config_file, caplog):
+    trace({"prompt": "Q"}, "too lo", good=False, finish_reason="length")
+    trace({"prompt": "R"}, "too lo", correction="right", finish_reason="length")
+    config = load_config(config_file, {"task": "preference", "data.train": {"traces": "tiny"}, "data.eval": None})
+    found = [row.fields for file in CurrentFiles(config).train for row in rows_of(file)]
+    assert found == [{"prompt": "R", "chosen": "right", "label": True}]
+    assert "the rejected answer was cut short" in caplog.text
