@@ -1,5 +1,6 @@
 """Matrix products by the faster of torch's two CPU libraries. Its default, MKL, can run at half speed on AMD's."""
 
+import os
 from contextlib import ExitStack
 from functools import reduce
 from typing import Any
@@ -15,6 +16,10 @@ _PREFERS_ONEDNN = is_amd() and torch.backends.mkl.is_available() and torch.backe
 # oneDNN writes code for each new shape, which takes longer than a smaller product does.
 _FEWEST_PRODUCTS = 2**22
 _MOST_MEMORY_FOR_COPIES, _USUAL_ROWS = 0.1, 512
+# torch and oneDNN each keep that code for 1,024 shapes. Few packs are equally long, so it is seldom used again, and it
+# lies all over the heap, which then grows by gigabytes. One pass has a few dozen shapes.
+for _cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY") if _PREFERS_ONEDNN else ():
+    os.environ.setdefault(_cache, "64")
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
