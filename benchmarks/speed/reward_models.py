@@ -1,7 +1,7 @@
 """python -m benchmarks.speed.reward_models --data DIR [--steps N] [--held-out N] [--peer TEXT]
 
-A reward model on PandaLM's pairs, against TRL: the same base, tokens, batches, LoRA settings and optimizer. Each starts
-its head in its own way, regraft at zero and TRL at random.
+A reward model on PandaLM's pairs, against TRL: the same base, tokens, batches, LoRA settings and optimizer. Each draws
+its own head and adapter to start from.
 """
 
 import os

@@ -17,3 +17,6 @@ train:
   batch_size: 4
   lr: 2e-4
   warmup_steps: 2
+evaluate:
+  # A second opinion, which the model is not trained on.
+  metrics: ["distilbert/distilbert-base-uncased-finetuned-sst-2-english#POSITIVE"]

@@ -155,10 +155,17 @@ def _started(
     whole = WholeModules.of(model, job.lora, required, has_rows=bool(trained_ids or stacked_ids))
     parent_weights.write_into(model, whole.hold)
     start_rows(model, spellings)
+    _start_new_layer(model, job)
     if any(map(whole.hold, embedding_names(model))):
         trained_ids = stacked_ids = []
     blank = add_blank_adapter(model, job, whole, stacked_ids + trained_ids)
     return AdapterInitialiser(job, model, blank, parent_weights).start(stacked_ids)
+
+
+def _start_new_layer(model: Model, job: AdapterJob) -> None:
+    """At random, unless the base or a parent has it. While it is near zero, nothing below it changes the output."""
+    if job.base.head.new_layer and not (weight := model.get_submodule(job.base.head.new_layer).weight).any():
+        weight.data = torch.randn(weight.shape, generator=seeded(job.seed, "head")) / weight.shape[1] ** 0.5
 
 
 def _original_subwords(job: AdapterJob, vocabulary: dict[str, int]) -> dict[int, list[int]]:

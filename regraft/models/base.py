@@ -70,7 +70,7 @@ class Head(Record):
     keeps_towers: bool = True
     """False for an adapter that was made for only the language model inside a multimodal base."""
     new_layer: str | None = None
-    """One with a single output, which a base may lack. It then starts at zero, and is trained whole."""
+    """One with a single output, which a base may lack. It is then loaded as zeros. An adapter trains it whole."""
 
     @property
     def settings(self) -> dict[str, int]:

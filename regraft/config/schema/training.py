@@ -208,8 +208,8 @@ class TrainConfig(Section):
     processes. An epoch's last, short batch is kept."""
     lr: Positive | Auto = "auto"
     """The peak learning rate. `auto` is 1e-3 up to a hidden size of 576, and falls to 2e-4 at 4,096. That is multiplied
-    by 2 for a language model on labels, 0.7 for a classifier, 0.5 for reinforcement learning, 0.3 for an embedder,
-    0.1 for preferences and a reward model, and 0.1 for full fine-tuning."""
+    by 2 for a language model on labels, 0.7 for a classifier, 0.5 for reinforcement learning and a reward model,
+    0.3 for an embedder, 0.1 for preferences, and 0.1 for full fine-tuning."""
     schedule: Schedule = "linear"
     """The learning-rate schedule after the warm-up: `linear`, `cosine` or `constant`."""
     warmup_steps: Annotated[int, Field(ge=0)] = 10

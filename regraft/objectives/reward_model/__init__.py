@@ -25,6 +25,7 @@ from regraft.objectives.reward_model import preparation, serving
 from regraft.objectives.sft.preparation import task_of_parents
 from regraft.system.jobs import ProgressEvent
 from regraft.training.launch import TrainJob
+from regraft.training.schedule import Defaults
 
 if TYPE_CHECKING:
     from regraft.evaluation.rewards.records import AnswerScorer
@@ -71,6 +72,9 @@ class RewardModel(Preference):
     @staticmethod
     def prepare_held_out(config: Config, files: DataFiles, model: EvalModel) -> RowSet:
         return prepare_held_out(config.model_copy(update={"task": TASK}), files, model)
+
+    def defaults(self, data: Path) -> Defaults:
+        return Defaults(wanted_steps=50, most_epochs=2, lr_share=0.5)
 
     def extra_steps(self, run: Run) -> dict[str, Callable[[], bool]]:
         return {}

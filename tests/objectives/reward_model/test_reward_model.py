@@ -65,7 +65,7 @@ def test_it_follows_a_textbook_loop(plan, train, settings):
 
     weights, losses, norms = steps_of_adam(run, model, loss_at)
     assert state_of(run).takes_packs == ("train__fast_path" not in settings)
-    assert (losses[0], losses_of(run)) == (pytest.approx(0.6931, abs=1e-4), pytest.approx(losses, rel=1e-4))
+    assert losses_of(run) == pytest.approx(losses, rel=1e-4)
     assert [step.grad_norm for step in read_history(run.folder.history)] == pytest.approx(norms, rel=1e-3)
     assert_same_weights(weights_of(run.folder.adapter), weights, tolerance=1e-4)
 
@@ -193,7 +193,7 @@ def test_an_architecture_without_such_a_head_is_refused(plan, train, tmp_path):
 
 @pytest.mark.slow
 def test_the_value_and_the_gradient_are_those_of_trl(plan, train, tmp_path, monkeypatch):
-    """At the third step, where neither the head nor B is zero any longer. TRL tokenises the chats itself."""
+    """At a step where B is no longer zero. TRL tokenises the chats itself."""
     import trl
 
     rows = [
@@ -222,3 +222,9 @@ def test_the_value_and_the_gradient_are_those_of_trl(plan, train, tmp_path, monk
     adapter, gradient = gradients[-1]
     expected = peft.get_peft_model_state_dict(model, model.state_dict() | theirs)
     assert_same_weights(adapter.named(gradient), expected, tolerance=1e-5)
+
+
+def test_the_head_starts_at_random_by_the_seed(plan, train):
+    runs = (train(plan(MIXED, **TASK, train__max_steps=steps, seed=seed)) for seed, steps in [(0, 1), (0, 2), (1, 1)])
+    first, again, other = (weights_of(run.folder.initial_adapter)["base_model.model.score.weight"] for run in runs)
+    assert (first.equal(again), first.equal(other), first.norm().item()) == (True, False, pytest.approx(1, abs=0.4))

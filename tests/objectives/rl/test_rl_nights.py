@@ -119,6 +119,7 @@ def test_the_shipped_steps_fine_tune_train_a_reward_model_and_improve_the_champi
     tiny = {"model.base": str(save_base(tmp_path / "base", tokenizer=byte_tokenizer(None))), "train.max_steps": 30}
     own = [{"train.lr": 0.02, "lora.whole_modules": ["lm_head"]}, {"train.lr": 0.01}, {"train.lr": 0.003}]
     own[2] |= {"gate.check_answers": False, "rl.max_new_tokens": 4}  # All good answers are one and the same here.
+    own[2]["evaluate.metrics"] = []
     steps = [
         flows.retrain([str(file)], tiny | more) for file, more in zip(sorted(EXAMPLE.glob("*.yaml")), own, strict=True)
     ]
