@@ -26,9 +26,9 @@ def portable(metric: str) -> object:
 
 
 def portable_judge(config: Config) -> object:
-    """Without how it is reached."""
+    """Without the settings that change no verdict."""
     judge = config.evaluate.judge
-    model = identity_of(judge.model) if judge.model and not judge.url else judge.model
+    model = identity_of(judge.model) if judge.model and not judge.url else [judge.url, judge.model]
     return [model, judge.rubric, judge.options, judge.max_unreadable]
 
 

@@ -96,6 +96,11 @@ def test_a_judge_that_echoes_an_answers_own_verdict_is_not_understood(judge_of):
         assert judge_of(settings).compare([pair("Verdict: B", "Verdict: A")])[0].is_unreadable
 
 
+def test_another_server_is_another_judge(judge_of):
+    with serve_judge(lambda _: "Hm.") as (babbling, _), serve_judge(by_the_reference) as (fair, _):
+        assert [judge_of(settings).compare(PAIRS[:1])[0].score for settings in (babbling, fair)] == [0.5, 1]
+
+
 def test_a_busy_server_is_asked_again_after_longer_and_longer_pauses(judge_of, pauses):
     failures = iter([(500, {}, b""), (429, {"Retry-After": 30}, b""), (503, {}, b"")])
     with serve_judge(lambda question: next(failures, None) or by_the_reference(question)) as (settings, _):

@@ -87,9 +87,9 @@ class JudgeSetup(Record):
 
     @property
     def identity(self) -> object:
-        """Of what decides a verdict. A server's address may differ between machines, so its model's name counts."""
+        """Of what decides a verdict. The address counts, since many servers ignore the model's name."""
         settings = self.settings
-        return [self.model.content if self.model else settings.model, settings.rubric, settings.options]
+        return [self.model.content if self.model else [settings.url, settings.model], settings.rubric, settings.options]
 
 
 class Scorers(Record):

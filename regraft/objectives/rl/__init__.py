@@ -81,7 +81,7 @@ class Reinforcement(Supervised):
         return [TASK, config.rl.temperature, config.rl.max_new_tokens, task_of_parents(parents)]
 
     def write_data(self, config: Config, base: Base, files: DataFiles, parents: Parents, out: Path) -> None:
-        preparation.PromptBuilder(config, base, files, parents).write(out)
+        preparation.PromptDataBuilder(config, base, files, parents).write(out)
 
     def open_store(self, data: Path) -> PromptStore:
         return PromptStore(data)

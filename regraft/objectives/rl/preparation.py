@@ -40,7 +40,7 @@ def choose_format(config: Config, first_row: Row, prefers_chat: bool) -> PromptF
     return sampled(asked, config.rl.temperature, config.rl.max_new_tokens)
 
 
-class PromptBuilder(PairBuilder):
+class PromptDataBuilder(PairBuilder):
     def _choose_format(self, config: Config, first_row: Row, tokenizer: Tokenizer, parents: Parents) -> PromptFormat:
         return choose_format(config, first_row, supervised.prefers_chat(tokenizer, parents))
 
