@@ -31,17 +31,17 @@ _MICRO_BATCH_TOKENS = 512
 PAIRS_AT_ONCE = {"TRL, pair by pair": 1, "TRL, padded batches": BATCH_SIZE}
 
 
-def read_arguments(module: str) -> argparse.Namespace:
+def argument_parser(module: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.speed.{module}")
     parser.add_argument("--data", type=Path, required=True, help="has pandalm/pairs.jsonl")
     parser.add_argument("--steps", type=int, default=80, help="of one epoch, with 8 pairs each")
     parser.add_argument("--held-out", type=int, default=160, help="pairs, whose prompts are not trained on")
     parser.add_argument("--peer", default="", help="only those with this text in their name")
-    return parser.parse_args()
+    return parser
 
 
 def main() -> None:
-    arguments = read_arguments("preferences")
+    arguments = argument_parser("preferences").parse_args()
     with tempfile.TemporaryDirectory(prefix="regraft-benchmark-") as scratch:
         os.environ["REGRAFT_HOME"], folder = str(Path(scratch, "home")), Path(scratch)
         write_rows(arguments.data, folder, arguments.steps * BATCH_SIZE, arguments.held_out)
@@ -67,11 +67,10 @@ def planned(folder: Path, rows: str, task: dict[str, Any] = _DPO) -> Run:
     config = {
         "model": {"base": _BASE},
         "data": {"train": str(folder / f"{rows}.json"), "eval_fraction": 0},
-        **task,
         "lora": {"rank": RANK, "alpha": ALPHA},
         "train": steps | {"micro_batch_tokens": _MICRO_BATCH_TOKENS},
     }
-    return validate(Config.model_validate(config))
+    return validate(Config.model_validate(config | task))
 
 
 def trials_of(run: Run, folder: Path, wanted: str, module: str = "preferences") -> list[Trial]:

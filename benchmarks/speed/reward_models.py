@@ -1,7 +1,7 @@
-"""python -m benchmarks.speed.reward_models --data DIR [--steps N] [--held-out N] [--peer TEXT]
+"""python -m benchmarks.speed.reward_models --data DIR [--steps N] [--held-out N] [--peer TEXT] [--own-start]
 
-A reward model on PandaLM's pairs, against TRL: the same base, tokens, batches, LoRA settings and optimizer. Each draws
-its own head and adapter to start from.
+A reward model on PandaLM's pairs, against TRL: the same base, tokens, batches, LoRA settings and optimizer. Both start
+from the head and adapter that TRL draws, unless --own-start is given.
 """
 
 import os
@@ -12,24 +12,27 @@ from typing import Any
 
 import torch
 
-from benchmarks.speed.preferences import BATCH_SIZE, PAIRS_AT_ONCE, planned, read_arguments, trials_of, write_rows
+from benchmarks.speed.preferences import BATCH_SIZE, PAIRS_AT_ONCE, argument_parser, planned, trials_of, write_rows
 from benchmarks.speed.report import Match, table
 from benchmarks.speed.trials import ALPHA, OURS, RANK, Tick, Trial, take_turns
 from regraft.objectives.preference.store import PreferenceStore
 from regraft.runs.folder import checkpoint_path
 from regraft.runs.run import Run
 
-_TASK = {"task": "reward_model"}
+_TASK, _START = {"task": "reward_model"}, "start"
 
 
 def main() -> None:
-    arguments = read_arguments("reward_models")
+    parser = argument_parser("reward_models")
+    parser.add_argument("--own-start", action="store_true", help="regraft draws its own head and adapter")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="regraft-benchmark-") as scratch:
         os.environ["REGRAFT_HOME"], folder = str(Path(scratch, "home")), Path(scratch)
         write_rows(arguments.data, folder, arguments.steps * BATCH_SIZE, arguments.held_out)
-        ours, *peers = take_turns(
-            trials_of(run := planned(folder, "train", _TASK), folder, arguments.peer, "reward_models")
-        )
+        if not arguments.own_start:
+            _, trial, *_ = trials_of(run := _planned(folder), folder, "", "reward_models")
+            _peer(run, trial).model.save_pretrained(folder / _START)
+        ours, *peers = take_turns(trials_of(run := _planned(folder), folder, arguments.peer, "reward_models"))
         matches = [Match(workload="Reward model", ours=ours, peer=peer) for peer in peers]
         print(f"Each pair of figures is regraft's / the peer's.\n\n{table(matches)}", flush=True)
         adapters = {OURS: checkpoint_path(run.folder.checkpoints, run.plan.steps)}
@@ -37,34 +40,50 @@ def main() -> None:
             _print_held_out_scores(planned(folder, "held-out", _TASK), name, adapter)
 
 
+def _planned(folder: Path) -> Run:
+    start = str(folder / _START) if (folder / _START).exists() else None
+    return planned(folder, "train", _TASK | {"lora": {"rank": RANK, "alpha": ALPHA, "continue_from": start}})
+
+
 def train(trial: Trial, on_step: Callable[[Tick], None]) -> None:
     from benchmarks.speed.ours import take_steps
 
-    run = planned(trial.folder, "train", _TASK)
+    run = _planned(trial.folder)
     return take_steps(run.train_job, trial, on_step) if trial.trainer == OURS else _train_peer(run, trial, on_step)
 
 
 def _train_peer(run: Run, trial: Trial, on_step: Callable[[Tick], None]) -> None:
-    import datasets
-    import peft
-    import trl
-
-    from benchmarks.speed.peers import reporter, trainer_settings
-
-    class OnTokens(trl.RewardTrainer):
-        def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
-            return dataset
+    from benchmarks.speed.peers import reporter
 
     def save_and_tell(tick: Tick) -> None:
         if trainer.state.global_step == trial.steps:
             trainer.model.save_pretrained(trial.folder / trial.trainer)
         on_step(tick)
 
+    trainer, lengths = _peer(run, trial), PreferenceStore(run.data.folder).lengths
+    trainer.add_callback(reporter(save_and_tell, [int(lengths[own].sum()) for own in _batches(run)], trial.on_gpu))
+    trainer.train()
+
+
+def _batches(run: Run) -> list[list[int]]:
+    return list(map(run.plan.batch_order(PreferenceStore(run.data.folder)).positions, range(1, run.plan.steps + 1)))
+
+
+def _peer(run: Run, trial: Trial) -> Any:
+    import datasets
+    import peft
+    import trl
+
+    from benchmarks.speed.peers import trainer_settings
+
+    class OnTokens(trl.RewardTrainer):
+        def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+            return dataset
+
     store, together = PreferenceStore(run.data.folder), PAIRS_AT_ONCE[trial.trainer]
-    batches = list(map(run.plan.batch_order(store).positions, range(1, trial.steps + 1)))
     pairs = [
         {"chosen_ids": store.sequence(row, 0).input_ids, "rejected_ids": store.sequence(row, 1).input_ids}
-        for batch in batches
+        for batch in _batches(run)
         for row in batch
     ]
     sizes = {"per_device_train_batch_size": together, "gradient_accumulation_steps": BATCH_SIZE // together}
@@ -72,11 +91,7 @@ def _train_peer(run: Run, trial: Trial, on_step: Callable[[Tick], None]) -> None
         train_sampling_strategy="sequential", max_length=None, **trainer_settings(trial), **sizes
     )
     lora = peft.LoraConfig(task_type="SEQ_CLS", r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
-    trainer = OnTokens(
-        _with_a_new_head(run), settings, train_dataset=datasets.Dataset.from_list(pairs), peft_config=lora
-    )
-    trainer.add_callback(reporter(save_and_tell, [int(store.lengths[own].sum()) for own in batches], trial.on_gpu))
-    trainer.train()
+    return OnTokens(_with_a_new_head(run), settings, train_dataset=datasets.Dataset.from_list(pairs), peft_config=lora)
 
 
 def _with_a_new_head(run: Run) -> Any:
