@@ -34,7 +34,8 @@ def formats_for(model: EvalModel, eval_set: EvalSet, is_base: bool = False) -> d
 def outcomes(eval_jobs: Mapping[str, dict[str, EvalJob]]) -> dict[str, dict[str, Outcomes]]:
     """Every model is measured against the base. Against a champion, a candidate that continues it would be favoured."""
     jobs = {role: next(iter(own.values())) for role, own in eval_jobs.items()}
-    base_losses = read_by_the_base(jobs, base := base_job(jobs))
+    base = base_job(jobs)
+    base_losses = read_by_the_base(base, jobs, base)
     of_base = {row.row_id: row for row in base.outcomes().rows}
     found = {}
     for role, job in jobs.items():

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 from regraft.data.formats import WORSE, Sample
 from regraft.data.preferences import Judged, Text, column_of, read_judged, read_thumb, thumb_column
 from regraft.data.rows import Cells, Fields, RowError, Template, as_text, columns_in, plain_name, with_plain_names
-from regraft.data.tokenize import EMPTY, Encoded, Encoder, Example, ReadRow
-from regraft.models.metadata import TOKENIZATION, PreferenceFormat, PromptFormat
-from regraft.objectives.sft.own_answers import OpenLayout, supervised_format
-
-if TYPE_CHECKING:
-    from regraft.models.tokenizer import Tokenizer
+from regraft.data.tokenize import EMPTY, Encoded, Example, ReadRow
+from regraft.models.metadata import PreferenceFormat, PromptFormat
+from regraft.objectives.sft.own_answers import OpenEncoder, OpenLayout
 
 TASK = "preference"
 GOOD, BAD = 0, 1
-_UNLIMITED = 2**31
 
 
 def judging(asked: PromptFormat, rejected: str | None, task: str = TASK) -> PromptFormat:
@@ -80,33 +77,27 @@ class PreferenceLayout(OpenLayout):
         return self.answered(fields, answer)
 
 
-class PreferenceEncoder(Encoder):
+class PreferenceEncoder(OpenEncoder[PreferenceLayout]):
     """A row's examples are always two, the good one first. The side that it lacks is empty."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        of_rows: PromptFormat,
-        max_length: int,
-        own_tokens: Collection[str] = (),
-        tokenization: int = TOKENIZATION,
-    ) -> None:
-        # A chat's answer that is too long would be dropped, but its beginning can still be judged.
-        super().__init__(tokenizer, supervised_format(of_rows), _UNLIMITED, own_tokens, tokenization)
-        self.layout = self._good = PreferenceLayout(of_rows)
-        self._bad, self._limit = PreferenceLayout(of_rows, BAD), max_length
+    layout_type = PreferenceLayout
+
+    @cached_property
+    def _bad(self) -> PreferenceLayout:
+        return PreferenceLayout(self._of_rows, BAD)
 
     def encode_read(self, read: ReadRow) -> Encoded:
-        good, bad = (answer is not None for answer in self._good.answers(read.row.fields))
+        good, bad = (answer is not None for answer in self.layout.answers(read.row.fields))
         sides = [super().encode_read(read)]
         if good and bad:
             sides.append(super().encode_read(self._read_by(self._bad, read.row)))
         if reason := next(filter(None, map(self._reason_to_drop, sides)), None):
             return Encoded(dropped_because=reason)
         whole = [side.examples[0] for side in sides]
-        cut = [Example(one.input_ids[: self._limit], one.labels[: self._limit]) for one in whole]
+        # An answer that is too long can still be judged by its beginning.
+        cut = [Example(one.input_ids[: self.limit], one.labels[: self.limit]) for one in whole]
         if good and bad and cut[GOOD] == cut[BAD]:
-            how = "" if whole[GOOD] == whole[BAD] else f" within data.max_length ({self._limit} tokens)"
+            how = "" if whole[GOOD] == whole[BAD] else f" within data.max_length ({self.limit} tokens)"
             return Encoded(dropped_because=f"the two answers are equal{how}")
         first, question = sides[0], sides[0].question
         return replace(
@@ -124,6 +115,6 @@ class PreferenceEncoder(Encoder):
             return side.dropped_because
         if len(side.examples) > 1:
             return "an answer has several turns, which the chat template cannot write as one sequence"
-        if len(side.question.prompt_ids) >= self._limit:
-            return f"the prompt alone fills data.max_length ({self._limit} tokens)"
+        if len(side.question.prompt_ids) >= self.limit:
+            return f"the prompt alone fills data.max_length ({self.limit} tokens)"
         return None

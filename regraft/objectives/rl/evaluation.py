@@ -19,7 +19,7 @@ from regraft.models.metadata import PromptFormat
 from regraft.models.tokenizer import load_tokenizer
 from regraft.objectives.rl.layout import PromptEncoder, sampled
 from regraft.objectives.sft import evaluation as supervised
-from regraft.objectives.sft.own_answers import own_format, read_by_the_base
+from regraft.objectives.sft.own_answers import base_job, own_format, read_by_the_base
 
 
 def check_eval_set(eval_set: EvalSet) -> None:
@@ -65,7 +65,7 @@ def formats_for(model: EvalModel, eval_set: EvalSet, is_base: bool = False) -> d
 def outcomes(eval_jobs: Mapping[str, dict[str, EvalJob]]) -> dict[str, dict[str, Outcomes]]:
     jobs = {role: next(iter(own.values())) for role, own in eval_jobs.items()}
     found = {}
-    for role, losses in read_by_the_base(jobs).items():
+    for role, losses in read_by_the_base(base_job(jobs), jobs).items():
         own = jobs[role].outcomes()
         rows = [
             row.model_copy(update={"base_loss": losses.get(row.row_id, (0.0, 0)), "is_sampled": True})

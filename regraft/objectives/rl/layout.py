@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from regraft.data.formats import Sample
 from regraft.data.messages import has_content
 from regraft.data.preferences import Text, read_asked
 from regraft.data.rows import Cells, Fields, Template
-from regraft.data.tokenize import EMPTY, Encoded, Encoder, ReadRow
-from regraft.models.metadata import TOKENIZATION, PromptFormat, SamplingFormat
-from regraft.objectives.sft.own_answers import OpenLayout, supervised_format
-
-if TYPE_CHECKING:
-    from regraft.models.tokenizer import Tokenizer
+from regraft.data.tokenize import EMPTY, Encoded, ReadRow
+from regraft.models.metadata import PromptFormat, SamplingFormat
+from regraft.objectives.sft.own_answers import OpenEncoder, OpenLayout
 
 TASK = "rl"
-_STAND_IN, _UNLIMITED = "a", 2**31
+_STAND_IN = "a"
 
 
 def sampled(asked: PromptFormat, temperature: float, max_new_tokens: int) -> PromptFormat:
@@ -53,20 +50,10 @@ class PromptLayout(OpenLayout):
         return []  # A reward may read any.
 
 
-class PromptEncoder(Encoder):
+class PromptEncoder(OpenEncoder[PromptLayout]):
     """A row's one example is its prompt, with no label."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        of_rows: PromptFormat,
-        max_length: int,
-        own_tokens: Collection[str] = (),
-        tokenization: int = TOKENIZATION,
-    ) -> None:
-        super().__init__(tokenizer, supervised_format(of_rows), _UNLIMITED, own_tokens, tokenization)
-        self.layout = self._prompts = PromptLayout(of_rows)
-        self.limit = max_length
+    layout_type = PromptLayout
 
     def encode_read(self, read: ReadRow) -> Encoded:
         encoded = super().encode_read(read)
@@ -76,5 +63,5 @@ class PromptEncoder(Encoder):
             return Encoded(dropped_because="its answer has several turns")
         if len(question.prompt_ids) >= self.limit:
             return Encoded(dropped_because=f"the prompt alone fills data.max_length ({self.limit} tokens)")
-        question = question if self._prompts.reference(read.row.fields) else replace(question, answer="")
+        question = question if self.layout.reference(read.row.fields) else replace(question, answer="")
         return replace(encoded, examples=[EMPTY.followed_by(question.prompt_ids, [])], question=question, label_bytes=0)

@@ -1,24 +1,31 @@
 """For rows on which a model's own answer matters: how any answer is put into a row, and how the base reads it."""
 
-from collections.abc import Callable, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from regraft.config.schema.evaluation import DATA_TEMPLATE, OWN_TEMPLATE
 from regraft.data.formats import Layout
 from regraft.data.preferences import Judged, Text, read_asked
 from regraft.data.rows import Fields, Row, RowError
 from regraft.data.store import EvalRow, read_eval_rows, stored_rows
+from regraft.data.tokenize import Encoder
 from regraft.errors import InputError
 from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.runner import ensure_scored
 from regraft.inference.eval_model import EvalModel
-from regraft.models.metadata import PromptFormat
+from regraft.models.metadata import TOKENIZATION, PromptFormat
 from regraft.models.tokenizer import has_chat_template
 from regraft.objectives.sft.evaluation import first_unreadable
 
+if TYPE_CHECKING:
+    from regraft.models.tokenizer import Tokenizer
+
 _ANSWER = "regraft_answer"
 """Under templates, the column in which a row is given an answer."""
-_ROOM_FOR_AN_ANSWER = 1024
+_ROOM_FOR_AN_ANSWER, _UNLIMITED = 1024, 2**31
 BaseLosses = dict[str, tuple[float, int]]
 """By the row's id, the summed loss on an answer and its tokens."""
 
@@ -44,6 +51,27 @@ class OpenLayout(Layout):
 
     def _judged(self, fields: Fields) -> Judged:
         return read_asked(fields)
+
+
+OwnLayout = TypeVar("OwnLayout", bound=OpenLayout)
+
+
+class OpenEncoder(Encoder, Generic[OwnLayout]):
+    """It tokenises a row whole, and leaves `limit` to its subclass: a supervised one would drop a long chat."""
+
+    layout_type: type[OwnLayout]
+    layout: OwnLayout
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        of_rows: PromptFormat,
+        max_length: int,
+        own_tokens: Collection[str] = (),
+        tokenization: int = TOKENIZATION,
+    ) -> None:
+        super().__init__(tokenizer, supervised_format(of_rows), _UNLIMITED, own_tokens, tokenization)
+        self.layout, self.limit, self._of_rows = self.layout_type(of_rows), max_length, of_rows
 
 
 def own_format(
@@ -76,9 +104,8 @@ def base_job(jobs: Mapping[str, EvalJob]) -> EvalJob:
     return jobs.get("base") or jobs["candidate"].of_the_base().model_copy(update={"max_new_tokens": None})
 
 
-def read_by_the_base(jobs: Mapping[str, EvalJob], *others: EvalJob) -> dict[str, BaseLosses]:
+def read_by_the_base(base: EvalJob, jobs: Mapping[str, EvalJob], *others: EvalJob) -> dict[str, BaseLosses]:
     """By role, for the models that gave answers. The `others` are scored in the same go."""
-    base = base_job(jobs)
     readings = {role: _reading_by(base, job) for role, job in jobs.items() if job.max_new_tokens}
     ensure_scored([*others, *(job for job, _ in readings.values())])
     return {role: _losses(*reading) for role, reading in readings.items()}
@@ -86,10 +113,8 @@ def read_by_the_base(jobs: Mapping[str, EvalJob], *others: EvalJob) -> dict[str,
 
 def _reading_by(base: EvalJob, job: EvalJob) -> tuple[EvalJob, dict[str, str]]:
     """The job in which the base scores a model's own answers as references, and the id that each row has there."""
-    layout, held = (
-        base.prompt_format.objective.layout_of(base.prompt_format),
-        {one.row.id: one for one in read_eval_rows(job.rows.path)},
-    )
+    layout = base.prompt_format.objective.layout_of(base.prompt_format)
+    held = {one.row.id: one for one in read_eval_rows(job.rows.path)}
     assert isinstance(layout, OpenLayout)
     distinct, ids = dict[tuple[str, str], EvalRow](), {}
     for outcome in (one for one in job.outcomes().rows if one.prediction.strip()):
