@@ -45,7 +45,7 @@ def locate(model: str, loading: LoadOptions) -> EvalModel:
 def identity_of(model: str) -> object:
     """It changes whenever the model does, and needs no download."""
     if model.startswith("models:"):
-        return (version := find_version(model)).content or [version.name, version.number, version.created]
+        return find_version(model).identity
     if find_folder(model) or model.startswith((".", "/", "~")):
         return locate(model, LoadOptions()).content
     try:

@@ -30,7 +30,7 @@ def parents_in_a_request(own_name: str, lora: LoraConfig) -> list[object]:
         if not name.startswith("models:"):
             return _saved(name, None).content
         version = _current(name, own_name, lora)
-        return version and (version.content or [version.name, version.number, version.created])
+        return version and version.identity
 
     continued = lora.continue_from and portable(lora.continue_from)
     return [continued, list(map(portable, lora.stack_on))] if lora.parents else []

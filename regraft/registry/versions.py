@@ -59,6 +59,11 @@ class Version(Record):
     events: list[Event]
 
     @property
+    def identity(self) -> object:
+        """For digests. Not every version has its content on record."""
+        return self.content or [self.name, self.number, self.created]
+
+    @property
     def title(self) -> str:
         return f"version {self.number}"
 

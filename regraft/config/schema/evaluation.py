@@ -41,7 +41,7 @@ _FUNCTION = re.compile(r"(.+\.py|\w+(\.\w+)*):\w+")
 
 def names_a_model(metric: str) -> bool:
     """A reward model or a classifier, with a label after `#`. Any hub id, address or path has a slash."""
-    return "/" in metric and not _FUNCTION.fullmatch(metric)
+    return "/" in metric and not names_a_function(metric)
 
 
 def names_a_function(metric: str) -> bool:

@@ -22,7 +22,7 @@ from regraft.models.metadata import PromptFormat
 from regraft.models.tokenizer import has_chat_template, load_tokenizer
 from regraft.redaction import quoted
 
-ITS_DATA = "its data"
+_ITS_DATA = "its data"
 """In a message, the section that a model's own templates come from."""
 _WELL_KNOWN_ANSWERS = (["completion"], ["output"])
 CHECKED_ON_REFERENCES = {"final_number", "tool_call", *LABEL_METRICS}
@@ -49,13 +49,13 @@ def _trained_format(own: PromptFormat, rows: RowSet, title: str) -> PromptFormat
         return asked.model_copy(update=own.model_dump(include=kept))
     if asked.prompt and not own.prompt:
         has_same_truth = _columns(asked.completion) in _WELL_KNOWN_ANSWERS
-        if has_same_truth and first_unreadable(Layout(own, section=ITS_DATA), rows) is None:
+        if has_same_truth and first_unreadable(Layout(own, section=_ITS_DATA), rows) is None:
             return own
         return own.model_copy(update=asked.model_dump(include={"prompt", "completion"}))
     if own.prompt and asked.completion and _columns(own.completion) != _columns(asked.completion):
         # Other wording is the model's own affair. Another column is another truth, and holds for every model.
         own = own.model_copy(update={"completion": asked.completion})
-    if unreadable := first_unreadable(Layout(own, section=ITS_DATA), rows):
+    if unreadable := first_unreadable(Layout(own, section=_ITS_DATA), rows):
         origin, problem = unreadable
         raise InputError(
             f"{origin}: {title} cannot be asked in the format that it was trained on: {problem}. Keep its "
