@@ -442,3 +442,15 @@ def strict_copies(monkeypatch):
         return copy(self, update=update, deep=deep)
 
     monkeypatch.setattr(BaseModel, "model_copy", model_copy)
+
+
+@pytest.fixture
+def plan_images(plan, tmp_path_factory):
+    """As `plan`, on a tiny image model of one family. All rows are trained on, unless the overrides say otherwise."""
+    from pictures import image_model
+
+    def prepare(rows, model_type="idefics3", **overrides):
+        base = image_model(tmp_path_factory, model_type)
+        return plan(rows, **{"model__base": base, "data__eval_fraction": 0, "train__max_steps": 3} | overrides)
+
+    return prepare

@@ -6,9 +6,9 @@ import os
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 from rich.console import RenderableType
@@ -25,8 +25,12 @@ from regraft.objectives.registry import all_objectives
 from regraft.redaction import redact
 from regraft.system.folders import user_path, using_cache
 
+if TYPE_CHECKING:
+    from regraft.data.readers import DataFile
+
 log = logging.getLogger(__name__)
 
+_SIZE_HINT = "image_size: 512   # the longest side in pixels; fewer are faster, and more read small print"
 _BF16 = "This CPU multiplies in bf16, so train.precision: bf16 should train faster. The merged model is then bf16 too."
 _BAR, _LABELS_SHOWN = 40, 3
 
@@ -97,13 +101,28 @@ def _guess(source: str, stated: ColumnChoice, base: str | None) -> FirstConfig:
     """The default objective comes last, since it makes something of any table."""
     from regraft.data.readers import rows_of
     from regraft.data.sources import find_files
+    from regraft.images.processors import SMALL_IMAGE_MODEL
 
     named = [name for name in (*stated.inputs, stated.target) if name]
     file = find_files(source, "train", "DATA", columns=named)[0]
     (default, *others), fields = all_objectives(), next(rows_of(file)).fields
     fitting = (one for one in others if not named and one.recognises_row(fields, DataConfig()))
-    found = next(fitting, default).first_config(file, stated)
+    objective = next(fitting, default)
+    file = _with_any_images(file, stated) if objective.takes_images else file
+    found = objective.first_config(file, stated)
+    if file.image_sides:
+        return replace(found, base=SMALL_IMAGE_MODEL, hints=[*found.hints, _SIZE_HINT])
     return next(filter(None, (one.better_first_config(found, file, base) for one in others)), found)
+
+
+def _with_any_images(file: "DataFile", stated: ColumnChoice) -> "DataFile":
+    """If `--input` names only text, that alone is read."""
+    from regraft.data.image_rows import image_column, with_images
+
+    column = image_column(file, stated.inputs)
+    if stated.inputs and not column:
+        return file
+    return with_images(file, column, has_templates=bool(stated.inputs or stated.target))
 
 
 def _name_for(path: str) -> str:

@@ -125,6 +125,9 @@ def _predict_arguments(command: ArgumentParser) -> None:
     model_arguments(command)
     command.add_argument("text", nargs="?", metavar="TEXT", help="the prompt's column, or a JSON object of its columns")
     command.add_argument("--file", metavar="FILE", help="a data file of rows, or a .txt file with one TEXT a line")
+    command.add_argument(
+        "--image", action="append", default=[], metavar="PATH_OR_URL", help="beside TEXT; repeat it for several"
+    )
     command.add_argument("--max-new-tokens", type=count_argument, default=256, metavar="N", help="default: 256")
     command.add_argument("--out", type=Path, metavar="FILE", help="a .parquet file for an embedder's vectors")
     command.add_argument(
@@ -138,7 +141,9 @@ def _predict_arguments(command: ArgumentParser) -> None:
 
 @using_cache()
 def predict(arguments: Namespace) -> Output:
-    if (arguments.text is None) == (arguments.file is None):
+    if arguments.image and arguments.file:
+        raise InputError("--image goes with TEXT. A file's rows name their own images, so remove it.")
+    if (arguments.text is None and not arguments.image) == (arguments.file is None):
         raise InputError("Give either a TEXT to answer or --file. See 'regraft predict --help'.")
     if not arguments.max_new_tokens:
         raise InputError("--max-new-tokens is 0, which leaves no room for an answer. Raise it.")
@@ -148,7 +153,11 @@ def predict(arguments: Namespace) -> Output:
     version = find_version(arguments.model) if arguments.model.startswith("models:") else None
     model = of_version(version, loading_of(arguments)) if version else locate(arguments.model, loading_of(arguments))
     given = {key: getattr(arguments, key) for key in ("text", "file", "max_new_tokens", "out", "role", "dimensions")}
-    request = PredictRequest(**given, registered_as=(version.name, version.number) if version else None)
+    if arguments.image and not model.objective.takes_images:
+        raise InputError(f"{model.title} is {model.objective.head.makes}, which takes no images. Remove --image.")
+    request = PredictRequest(
+        **given, registered_as=(version.name, version.number) if version else None, images=arguments.image
+    )
     document, lines = model.objective.predict(model, request)
     return Output(document, list(map(Verbatim, lines)))
 

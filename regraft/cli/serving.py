@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 
@@ -31,14 +32,25 @@ def _serve_arguments(command: ArgumentParser) -> None:
     add("--poll", type=seconds, default=3.0, metavar="SECONDS", help="between looks at the registry (default: 3)")
     add("--max-tokens", type=count_argument, default=8192, metavar="N", help="of prompt and answer (default: 8192)")
     add("--max-queue", type=count_argument, default=256, metavar="N", help="answers under way (default: 256)")
-    add("--max-body", type=count_argument, default=2**20, metavar="BYTES", help="of a request (default: 1048576)")
+    add("--max-body", type=count_argument, metavar="BYTES", help="of a request (default: 1 MiB; 20 for an image model)")
+    add(
+        "--image-host",
+        action="append",
+        default=[],
+        metavar="HOST[:PORT]",
+        help="to fetch images from; repeat it for several",
+    )
     precision_argument(command, "as for predict")
     loading_arguments(command)
 
 
 def serve(arguments: Namespace) -> None:
-    if min(arguments.max_tokens, arguments.max_queue, arguments.max_body) == 0:
+    if 0 in (arguments.max_tokens, arguments.max_queue, arguments.max_body):
         raise InputError("A limit of 0 would refuse every request. Raise --max-tokens, --max-queue and --max-body.")
+    if wrong := [
+        host for host in arguments.image_host if not re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?", host)
+    ]:
+        raise InputError(f"--image-host {wrong[0]!r} is no host. Write it as in cdn.example.com or images.local:9000.")
     from regraft.serving import app, choosing, server
 
     api_key = os.environ.get(app.KEY_VARIABLE, "").strip() or None
@@ -49,7 +61,7 @@ def serve(arguments: Namespace) -> None:
         host=arguments.host,
         port=arguments.port,
         options=choosing.Options(arguments.engine, arguments.max_tokens, loading_of(arguments)),
-        limits=app.Limits(arguments.max_body, arguments.max_queue, api_key),
+        limits=app.Limits(arguments.max_body, arguments.max_queue, api_key, arguments.image_host),
         needs_no_key=arguments.no_api_key,
         trace_share=arguments.traces,
         shadow=arguments.shadow,

@@ -18,6 +18,7 @@ from regraft.data.messages import REASONING_FIELDS, Message, reasoning_of
 from regraft.data.rows import RowError
 from regraft.data.tool_schemas import Tool
 from regraft.errors import InputError, first_line
+from regraft.images.marks import as_parts, keys_in
 from regraft.system.encoding import read_text
 from regraft.system.folders import user_path
 
@@ -66,10 +67,15 @@ def with_fixed_date(source: str) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, source: str | None, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, source: str | None, arguments: dict[str, Any], has_images: bool = False
+    ) -> None:
         self._tokenizer, self._arguments = tokenizer, arguments
         self.models_own: str | None = tokenizer.get_chat_template() if tokenizer.chat_template else None
         self.source = self._taking_strings(source or self.models_own or built_in("default"))
+        if has_images and built_in("text_parts") not in self.source:
+            # Some write a string otherwise than a list of parts, which is what such a model has learnt.
+            self.source = built_in("text_parts") + self.source
         self._use(self.source)
         self._shows_system = self._shows_mark([{"role": "system", "content": MARK}, QUESTION])
         self._extensions = self._find_extensions()
@@ -112,7 +118,7 @@ class ChatTemplate:
     ) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
-                list(messages),
+                list(map(_with_image_parts, messages)),
                 tools=list[Any](tools) or None,
                 chat_template=self._rendered_source,
                 add_generation_prompt=for_answer,
@@ -164,6 +170,10 @@ class ChatTemplate:
 
     def _shows_mark(self, messages: list[Message], tools: Sequence[Tool] = ()) -> bool:
         return MARK in self.tried(messages, tools)
+
+
+def _with_image_parts(message: Message) -> Message:
+    return message | {"content": as_parts(message["content"])} if keys_in(message["content"]) else message
 
 
 def _with_ids(messages: list[Message], allowed: re.Pattern[str]) -> list[Message]:

@@ -9,6 +9,7 @@ from regraft.data.formats import conversation_column
 from regraft.data.messages import Message, read_messages
 from regraft.data.preferences import is_a_preference_row, read_judged
 from regraft.data.rows import Fields, RowError, as_text, is_json, look_up, normalised_hash, with_plain_names
+from regraft.images.marks import IMAGES
 from regraft.records import digest
 
 Columns = tuple[str, ...]
@@ -30,11 +31,12 @@ def leaves(value: Any) -> Iterator[str]:
 
 def input_of(fields: Fields, columns: Columns) -> list[str] | None:
     """None for a row of another layout."""
+    images = [marks] if (marks := fields.get(IMAGES)) and IMAGES not in columns else []
     with suppress(RowError):
         if columns != CHAT:
-            return [as_text(look_up(fields, column, "")) for column in columns]
+            return images + [as_text(look_up(fields, column, "")) for column in columns]
         if messages := _conversation_in(with_plain_names(fields)):
-            return [one["content"] for one in messages if one["role"] in ("user", "tool")]
+            return images + [one["content"] for one in messages if one["role"] in ("user", "tool")]
     return None
 
 

@@ -3,8 +3,10 @@
 import json
 from typing import Any, NamedTuple
 
+from regraft.data.image_places import beside_images
 from regraft.data.messages import Message, read_messages
 from regraft.data.rows import Fields, RowError, Template, as_text, is_json, look_up
+from regraft.images.marks import apart_from_images
 
 
 class Taught(NamedTuple):
@@ -53,7 +55,9 @@ def by_templates(taught: Taught, prompts: list[str], completion: str) -> Fields:
     columns = sorted({column for source in prompts for column in Template(source, "data.prompt").columns})
     template, text = Template(completion, "data.completion", keeps_json_valid=True), taught.answer_text
     answer = template.parse(text) or _cells(text, template.columns, "the answer")
-    return _cells(taught.given, columns, "the input") | answer
+    marks, given = apart_from_images(taught.given) if isinstance(taught.given, str) else ("", taught.given)
+    fields = _cells(given, columns, "the input") | answer
+    return beside_images(fields, marks) if marks else fields
 
 
 def as_a_chat(taught: Taught, usual_system: str | None) -> Fields:

@@ -8,7 +8,9 @@ from typing import Any
 
 from regraft.config.schema.training import DataConfig
 from regraft.config.schema.types import Task
+from regraft.data.image_places import placed, with_images_placed
 from regraft.data.messages import Message, is_trained, parsed, read_messages, text_in
+from regraft.data.references import REFERENCES, commonest_answer, listed_answers
 from regraft.data.rows import (
     PASSAGE,
     Cells,
@@ -18,10 +20,12 @@ from regraft.data.rows import (
     as_text,
     holds_text,
     is_bookkeeping,
+    look_up,
     plain_name,
     with_plain_names,
 )
 from regraft.data.tool_schemas import Tool, read_tools
+from regraft.images.marks import IMAGES, PLACEHOLDER, SLOT, apart_from_images
 from regraft.models.metadata import PromptFormat
 from regraft.redaction import quoted
 
@@ -38,6 +42,9 @@ BETTER, WORSE = (
     rf"({_ANSWER}_)?({side})(_{_ANSWER})?" for side in ("chosen|preferred", "rejected|(non_|dis)preferred")
 )
 _MEDIA = r"(image|video|audio)s?(_(path|url)s?)?"
+IMAGE_COLUMN = r"images?(_(path|url)s?)?"
+_ANSWER_LISTS = ("answer", "answers", "label", "references")
+"""Beside an image, a list in such a column holds several right answers, and is not one answer in JSON."""
 _PARTS_OF_A_ROW, _MOST_INNER_ITEMS = (*_CHATS, "answers", "annotations", "tools"), 20
 _VERDICTS = ("true", "false")
 LAYOUT_COLUMNS = "|".join([*_CHATS, *_BY_LAYOUT["pair"], *_BY_LAYOUT["alpaca"], *_OF_ANY_CHAT, "text"])
@@ -101,6 +108,9 @@ class Layout:
     def __init__(self, prompt_format: PromptFormat, section: str = "data") -> None:
         self._format, self._section = prompt_format, section
         self._prompt = Template(prompt_format.prompt or "{prompt}", f"{section}.prompt")
+        self._image_prompt = Template(
+            (prompt_format.prompt or "{prompt}").replace(PLACEHOLDER, SLOT), f"{section}.prompt"
+        )
         self._completion = Template(prompt_format.completion or "{completion}", f"{section}.completion", True)
         self._text = Template(prompt_format.text or "{text}", f"{section}.text")
         self._last: tuple[Fields, Sample | None] = {}, None
@@ -127,7 +137,19 @@ class Layout:
             return self._chat(fields, layout, escape)
         if layout == "chat" or (layout == "alpaca" and (fields.get("history") or fields.get("system"))):
             raise RowError("this row is a conversation, but the task is 'completion'. Set task: chat")
-        return self._pair(fields) if layout == "pair" else _alpaca_pair(fields, ending="\n\n")
+        return self._pair(fields) if layout == "pair" else _with_images(_alpaca_pair(fields, "\n\n"), fields)
+
+    def references(self, fields: Fields) -> list[str]:
+        """All the right answers of a row that lists several. `{answers.0}` stands for its whole list."""
+        if not self._format.prompt:
+            return list(fields.get(REFERENCES, []))
+        column = self._only_answer_column
+        return listed_answers(look_up(fields, column.removesuffix(".0"), "")) if column else []
+
+    @property
+    def _only_answer_column(self) -> str | None:
+        columns = self._completion.columns
+        return columns[0] if columns and (self._format.completion or "").strip() == f"{{{columns[0]}}}" else None
 
     def cells(self, fields: Fields) -> Cells:
         """A chat is known by its opening and its first answer, which stay as it grows or gets another system prompt."""
@@ -135,8 +157,11 @@ class Layout:
         if isinstance(sample, Document):
             return Cells(self._text.texts(fields), None)
         if self._format.prompt:
-            answers = self._completion.texts(fields)
-            return Cells(self._prompt.texts(fields) or answers, " ".join(answers.values()))
+            asked, answers = self._prompt.texts(fields), self._completion.texts(fields)
+            if marks := fields.get(IMAGES):  # They go with the first column, so that every row has as many.
+                first = next(iter(asked := asked or dict.fromkeys(answers, "")), "prompt")
+                asked[first] = marks + asked.get(first, "")
+            return Cells(asked or answers, " ".join(answers.values()))
         if isinstance(sample, Pair):
             return Cells({"prompt": "\n".join(sample.inputs)}, sample.completion)
         turns = [message for message in sample.messages if message["role"] != "system"]
@@ -151,6 +176,8 @@ class Layout:
         layout = _recognise(fields) or ""
         chat_column = [name for name in [conversation_column(fields)] if name] or _BY_LAYOUT["pair"]
         read = {*(chat_column if layout == "chat" else _BY_LAYOUT[layout]), *_DOCUMENT_COLUMNS - {"text"}}
+        if IMAGES in fields:
+            read.update([REFERENCES, "question", *_ANSWER_LISTS], (name for name in fields if _is_marks(fields[name])))
         read.update(_OF_ANY_CHAT if self._format.task == "chat" else ())
         if layout == "chat" and (system := _system_text(_first_filled(fields, _SYSTEM))):
             first = _conversation(fields)[:1]  # The chat's own system message takes the place of the column's.
@@ -165,18 +192,25 @@ class Layout:
         answers = self._completion.values(fields)
         if answers and answers.count(None) == len(answers):
             raise RowError(f"'{self._completion.columns[0]}' is null. Give the row an answer, or remove it")
-        # Under a fixed prompt, only their answers tell rows apart.
-        inputs = list(map(as_text, (asked := self._prompt.values(fields)) or answers))
+        has_images, column = IMAGES in fields or self._format.vision, self._only_answer_column
+        if has_images and column and plain_name(column) in _ANSWER_LISTS:
+            answers = [commonest_answer(answers[0])]
+        asked = self._prompt.values(fields)
+        # Under a fixed prompt, only their images or else their answers tell rows apart.
+        inputs = list(map(as_text, asked or ([] if fields.get(IMAGES) else answers)))
         if self._prompt.columns == ["input", "instruction"]:  # as without a template, so that the row is recognised
             inputs = [text for text in reversed(inputs) if text]
-        return Pair(inputs, self._prompt.filled(asked), self._completion.filled(answers))
+        prompt = (self._image_prompt if has_images else self._prompt).filled(asked)
+        pair = Pair(inputs, prompt, self._completion.filled(answers))
+        return _with_images(pair, fields) if has_images else pair
 
     def _chat(self, fields: Fields, layout: str, escape: Callable[[Any], Any]) -> Chat:
         if layout == "chat":
             messages = escape(_conversation(fields))  # again, since JSON held in a string can hide text in escapes
+            messages = with_images_placed(messages, fields[IMAGES]) if IMAGES in fields else messages
             inputs, own_texts = _opening(messages), list(map(_whole_text, messages))
         else:
-            pair = self._pair(fields) if layout == "pair" else _alpaca_pair(fields, ending="")
+            pair = self._pair(fields) if layout == "pair" else _with_images(_alpaca_pair(fields, ""), fields)
             history = alpaca_history(fields) if layout == "alpaca" else []
             messages, inputs = [*history, *_exchange(pair.prompt, pair.completion)], _opening(history) or pair.inputs
             own_texts = [*map(_whole_text, history), " ".join(pair.inputs), pair.completion]
@@ -189,6 +223,35 @@ class Layout:
             messages, own_texts = [{"role": "system", "content": system}, *messages], [own_system, *own_texts]
         tools = read_tools(_first_filled(extras, _TOOLS))
         return Chat(inputs, messages, escape(tools), own_texts, escape(_template_arguments(extras)))
+
+
+def _with_images(pair: Pair, fields: Fields) -> Pair:
+    """A template's place for images stays empty in a row that has none."""
+    if not (marks := fields.get(IMAGES)):
+        return Pair(pair.inputs, pair.prompt.replace(SLOT, ""), pair.completion)
+    inputs = [marks, *(text.replace(SLOT, "") for text in pair.inputs)]
+    return Pair(inputs, placed([pair.prompt], marks)[0], pair.completion)
+
+
+def _is_marks(cell: Any) -> bool:
+    return isinstance(cell, str) and not apart_from_images(cell)[1]
+
+
+def with_a_usual_layout(fields: Fields) -> Fields:
+    """Beside an image, a question with its answer needs no templates."""
+    plain = with_plain_names(fields)
+    column = next((name for name in ("answers", "answer") if name in plain), None)
+    if not (column and "question" in plain) or _recognise(plain) not in (None, "text") or "prompt" in plain:
+        return fields
+    listed = {REFERENCES: answers} if (answers := listed_answers(plain[column])) else {}
+    return fields | {"prompt": plain["question"], "completion": commonest_answer(plain[column])} | listed
+
+
+def may_have_images(fields: Fields) -> bool:
+    """Whether a row without templates is one that a language model answers. An embedder's has a query."""
+    names = with_plain_names(fields).keys()
+    has_a_prompt = names & {*_CHATS, "prompt", "instruction", "question", "input"} or any(map(is_a_verdict, names))
+    return bool(has_a_prompt) and "query" not in names
 
 
 def require_supervised(fields: Fields, templates: str) -> None:
@@ -204,10 +267,11 @@ def require_supervised(fields: Fields, templates: str) -> None:
             continue
         if re.fullmatch(WORSE, plain) and (has_a_layout or any(re.fullmatch(BETTER, plain_name(n)) for n in names)):
             raise _preference_row(name, f"name their column with {templates}")
-        if has_a_layout and re.fullmatch(_MEDIA, plain):
+        is_read = IMAGES in fields and _is_marks(fields[name])
+        if has_a_layout and re.fullmatch(_MEDIA, plain) and not is_read:
             raise RowError(
-                f"this row has {quoted(name)}, and regraft does not train on images, video or audio. Remove such "
-                f"rows, or name the text to read with {templates}"
+                f"this row has {quoted(name)}, which would not be read: regraft gives images only to a model that "
+                f"writes text, and takes no video or audio. Remove such rows, or name the text to read with {templates}"
             )
 
 
@@ -308,7 +372,7 @@ def _lists_objects(value: Any) -> bool:
 def _unrecognised(fields: Fields, task: Task | None = None, section: str = "data") -> RowError:
     if len(fields) <= 3 and (path := inner_rows(fields, is_alone=False)):
         return RowError(f"the rows seem to be in its list {quoted(path)}. Save one on each line of a .jsonl file")
-    columns = ", ".join(quoted(name) for name in fields if name != PASSAGE) or "none"
+    columns = ", ".join(quoted(name) for name in fields if name not in (PASSAGE, IMAGES)) or "none"
     return RowError(
         f"its columns ({columns}) are no known layout{f' for the task {task!r}' if task else ''}. Name the columns in "
         f'templates, as in {section}.prompt: "{{question}}\\n" and {section}.completion: "{{answer}}", '

@@ -198,8 +198,8 @@ def _unreadable(part: Any, number: int) -> RowError:
     names = [str(part.get("type", "")), *_without_none(part)] if isinstance(part, dict) else []
     if media := next(filter(_MEDIA.search, names), None):
         return RowError(
-            f"message {number} holds something other than text ({quoted(media)}), and regraft does not train on "
-            "images, audio or files. Remove such rows"
+            f"message {number} holds something other than text ({quoted(media)}). regraft takes no video, audio or "
+            "files, and gives images only to a model that writes text. Remove such rows"
         )
     return RowError(f"message {number} holds something other than text. Give its content as a string")
 

@@ -68,6 +68,11 @@ class DataFile:
     is_feedback: bool = False
     """Such rows are never held out: an approved answer is the champion's own, and a corrected one its known error."""
 
+    folder: str | None = field(default=None, repr=False)
+    """Where its images' relative paths start. A URL here may hold a secret."""
+    image_sides: tuple[int, int] | None = None
+    """If it has images: the least and the greatest of their longest sides."""
+
     @property
     def content(self) -> list[str]:
         """For the key of whatever is made from its rows."""
@@ -75,8 +80,9 @@ class DataFile:
         return [self.digest, self.suffix, _READING, *map(str, filter(None, stated))]
 
 
-def rows_of(file: DataFile) -> Iterator[Row]:
-    rows = read_rows(file.path, file.suffix, file.label, file.encoding, file.header_line)
+def rows_of(file: DataFile, binary: Callable[[bytes], str] | None = None) -> Iterator[Row]:
+    """`binary` writes a cell of bytes that are no text."""
+    rows = read_rows(file.path, file.suffix, file.label, file.encoding, file.header_line, binary)
     first = next(rows, None)
     if first is None:
         raise InputError(f"{file.label} has no rows. Export it again, or leave it out.")
@@ -119,8 +125,20 @@ def format_suffix(name: str) -> str | None:
     return match[0] if match and match[1] in SUFFIXES else None
 
 
-def read_rows(path: Path, suffix: str, label: str, encoding: str | None = None, header_line: int = 0) -> Iterator[Row]:
-    reader = (_READERS | {JOINED: _read_joined, LINES: _read_lines})[suffix.removesuffix(".gz")]
+def read_rows(
+    path: Path,
+    suffix: str,
+    label: str,
+    encoding: str | None = None,
+    header_line: int = 0,
+    binary: Callable[[bytes], str] | None = None,
+) -> Iterator[Row]:
+    others: dict[str, Callable[[File], Iterator[Row]]] = {
+        JOINED: _read_joined,
+        LINES: _read_lines,
+        ".parquet": partial(_read_parquet, binary=binary),
+    }
+    reader = (_READERS | others)[suffix.removesuffix(".gz")]
     try:
         yield from reader(File(path, label, encoding, header_line))
     except UnicodeError as error:
@@ -160,14 +178,17 @@ def _read_joined(file: File) -> Iterator[Row]:
         yield from (Row(fields, f"{file.label} {place}") for place, fields in map(json.loads, lines))
 
 
-def _read_parquet(file: File) -> Iterator[Row]:
+def _read_parquet(file: File, binary: Callable[[bytes], str] | None = None) -> Iterator[Row]:
+    def as_json(value: object) -> str:
+        return binary(value) if binary and isinstance(value, bytes) and b"\0" in value else cell_text(value)
+
     with pyarrow.parquet.ParquetFile(file.path) as table:
         groups = map(table.metadata.row_group, range(table.num_row_groups))
         file.require_plausible(file.path.stat().st_size, sum(group.total_byte_size for group in groups))
         records = (record for batch in table.iter_batches(batch_size=_PARQUET_ROWS) for record in batch.to_pylist())
         for number, record in enumerate(records, 1):
             fields = {name: _without_padding(value) for name, value in record.items()}
-            text, origin = json.dumps(fields, default=cell_text, ensure_ascii=False), f"{file.label} row {number}"
+            text, origin = json.dumps(fields, default=as_json, ensure_ascii=False), f"{file.label} row {number}"
             if len(text) > ROW_CHARACTERS:
                 raise too_large(origin)
             yield _shallow(json.loads(text), origin)

@@ -13,13 +13,13 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from fsspec.callbacks import Callback
-
 import regraft
 from regraft.config.schema.evaluation import SetConfig
 from regraft.config.schema.training import DataConfig
 from regraft.config.schema.types import Paths, Query, Source, Sources, TracesSource
 from regraft.data import beir
+from regraft.data.downloads import download, explain
+from regraft.data.image_rows import require_images, with_images
 from regraft.data.readers import (
     JOINED,
     LINES,
@@ -33,19 +33,17 @@ from regraft.data.readers import (
     with_header,
 )
 from regraft.data.rows import Row, columns_in
-from regraft.errors import InputError, RegraftError, TransientError, first_line
+from regraft.errors import InputError, RegraftError
 from regraft.records import digest, file_digest
 from regraft.redaction import redact
 from regraft.system import folders
 from regraft.system.folders import home
 from regraft.system.remote_storage import open_filesystem
-from regraft.system.silence import still_working
 
 log = logging.getLogger(__name__)
 
 _TEST_NAME = re.compile(r"(test|testset|eval|validation|valid|val|dev|devset)(?![a-z])", re.I)
 _BROKEN_LOGIN = re.compile(r"https?://[^/@:\[]+:(?!\d+/)[^/?#@]*[/?#].*@")
-_CONTENT_TAGS = ("ETag", "etag", "md5Hash", "blob_id")
 Side = Literal["train", "eval", "corpus"]
 _NOT_DATA = re.compile(r"(^|/)(\.|~\$|_temporary/)|(^|/)(readme|licen[cs]e|dataset_infos?|_success)(\.[^/]*)?$", re.I)
 _LARGEST_EMPTY_FILE = 2**16
@@ -55,8 +53,10 @@ _SPLIT_NAMES = {"train": ["train|training"], "eval": ["validation|valid|val|dev"
 class DataFiles:
     """The files that a config names. Each source is fetched or queried when it is first needed, and only once."""
 
-    def __init__(self, data: DataConfig, sets: Mapping[str, SetConfig] | None = None) -> None:
-        self._data, self._sets = data, sets or {}
+    def __init__(
+        self, data: DataConfig, sets: Mapping[str, SetConfig] | None = None, takes_images: bool = False
+    ) -> None:
+        self._data, self._sets, self._takes_images = data, sets or {}, takes_images
 
     @cached_property
     def train(self) -> list[DataFile]:
@@ -67,7 +67,7 @@ class DataFiles:
         for file in train:
             if not file.is_named and _TEST_NAME.match(PurePosixPath(file.label).name):
                 log.warning("%s looks like test data but is trained on. If it is, name it in data.eval.", file.label)
-        return train
+        return self._with_images(train, "data.train")
 
     @cached_property
     def held_out(self) -> list[DataFile]:
@@ -85,7 +85,9 @@ class DataFiles:
         """By their config key."""
         sets = {f"evaluate.sets.{name}": settings for name, settings in self._sets.items()}
         return {
-            key: find_files(own.path, "eval", key, self._data.encoding, _named_in(own) or _named_in(self._data))
+            key: self._with_images(
+                find_files(own.path, "eval", key, self._data.encoding, _named_in(own) or _named_in(self._data)), own=own
+            )
             for key, own in sets.items()
         }
 
@@ -108,7 +110,18 @@ class DataFiles:
 
     @cached_property
     def _named_in_eval(self) -> list[DataFile]:
-        return find_files(self._data.eval, "eval", encoding=self._data.encoding, columns=_named_in(self._data))
+        found = find_files(self._data.eval, "eval", encoding=self._data.encoding, columns=_named_in(self._data))
+        return self._with_images(found, "data.eval")
+
+    def _with_images(self, files: list[DataFile], key: str = "", own: SetConfig | None = None) -> list[DataFile]:
+        """With a `key`, a column that the config names must have some."""
+        if not self._takes_images:
+            return files
+        column, has_templates = self._data.images, bool(self._data.all_templates or (own and own.all_templates))
+        files = [with_images(file, column, has_templates) for file in files]
+        if column and key:
+            require_images(files, column, key)
+        return files
 
 
 def _named_in(section: DataConfig | SetConfig) -> list[str]:
@@ -171,7 +184,7 @@ def _expand(
     except RegraftError:
         raise
     except Exception as error:  # Each filesystem has its own kinds. Their text can hold the URL, hence `from None`.
-        raise _explain(error, where) from None
+        raise explain(error, where) from None
 
 
 def _with_rows(files: list[DataFile]) -> list[DataFile]:
@@ -248,41 +261,15 @@ def _export(query: Query, key: str) -> DataFile:
     return DataFile(label, digest(query.url, query.sql), True, path, ".jsonl", weight, content)
 
 
-def _explain(error: Exception, where: str) -> RegraftError:
-    cause = error.__cause__ or error
-    status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
-    if isinstance(error, PermissionError) or status in (401, 403):
-        return InputError(f"{where} may not be read. Check its name, its permissions and your credentials.")
-    # fsspec's HTTP filesystem calls every failure "not found", also a server that is down.
-    if status == 404 or (isinstance(cause, FileNotFoundError | NotADirectoryError) and status is None):
-        return InputError(f"{where} does not exist. Check the path; a relative one starts at the file that names it.")
-    return TransientError(f"{where} cannot be fetched: {first_line(cause)}. Check the server and the network.")
-
-
 def _fetch(filesystem: Any, name: str, label: str, is_named: bool, source: Source, key: str) -> DataFile:
     is_local = "file" in filesystem.protocol
     suffix = format_suffix(name.partition("?")[0] if name.startswith("http") else name)
     if not suffix:
         raise InputError(f"{key}: the format of {label} is unknown. Its name must end in {', '.join(SUFFIXES)}.")
-    path = Path(name) if is_local else _download(filesystem, name, label)
+    path = Path(name) if is_local else download(filesystem, name, label)
     address = digest(str(path.resolve()) if is_local else filesystem.unstrip_protocol(name))
-    return DataFile(label, address, is_named, path, suffix, source.weight, file_digest(path))
-
-
-def _download(filesystem: Any, name: str, label: str) -> Path:
-    """Copies a remote file into the cache, unless the store vouches that the copy there is current."""
-    details = filesystem.info(name)
-    tag = next((str(details[key]) for key in _CONTENT_TAGS if details.get(key)), None)
-    folder = home("cache", "downloads")
-    tagged = folder / digest(filesystem.unstrip_protocol(name), tag)
-    if tag and tagged.is_file():
-        tagged.touch()
-        return tagged
-    log.info("Downloading %s.", label)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        partial = Path(scratch, "download")
-        filesystem.get_file(name, str(partial), callback=Callback(hooks={"progress": still_working}))
-        return partial.replace(tagged if tag else folder / file_digest(partial))
+    folder = (name if is_local else filesystem.unstrip_protocol(name).partition("?")[0]).rpartition("/")[0]
+    return DataFile(label, address, is_named, path, suffix, source.weight, file_digest(path), folder=folder)
 
 
 def corpus_files(own: list[DataFile], data: Iterable[DataFile]) -> list[DataFile]:

@@ -1,8 +1,9 @@
 """Decides which rows are held out (those of `data.eval`, a low hash, or the newest), and which validate a sweep."""
 
+import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import groupby
@@ -16,12 +17,14 @@ from regraft.data.rows import Cells, Fields, Row, RowError, as_text, look_up, sh
 from regraft.data.sources import DataFiles
 from regraft.data.store import EvalRow
 from regraft.errors import InputError
+from regraft.images.marks import IMAGES, images_of, mark_of
 from regraft.records import digest, file_digest
 from regraft.redaction import quoted
 from regraft.system import folders
 
 _FEWEST_GROUPS = 5
 _MOST_OLD_ROWS_AMONG_THE_NEWEST, _DATES_OF_A_RECURRING_INPUT = 0.25, 3
+_CANDIDATES_FOR_A_SHOT = 100
 _SIDES = ("fit", "validation")
 
 
@@ -36,18 +39,37 @@ class Grouper:
     def __init__(self, layout: Reading, group_by: str | None, section: str = "data") -> None:
         self._layout, self._group_by, self._key = layout, group_by, f"{section}.group_by"
         self._last: tuple[Row | None, int] = None, 0
+        self._linked: dict[int, int] = {}
+        """For an image that shares a row with others, a lower one of its group."""
+
+    def link_images(self, files: Iterable[DataFile]) -> None:
+        """Images that are in one row stay on one side, and so take all their other rows along."""
+        for row in (row for file in files if file.image_sides and not self._group_by for row in rows_of(file)):
+            lowest, *others = sorted({self._lowest_with(key) for key in images_of(row.fields)}) or [0]
+            self._linked |= dict.fromkeys(others, lowest)
+
+    def _lowest_with(self, key: int) -> int:
+        while key in self._linked:
+            lower = self._linked[key]
+            self._linked[key], key = self._linked.get(lower, lower), lower
+        return key
 
     def group(self, row: Row) -> int:
         if row is not self._last[0]:
-            self._last = (
-                row,
-                short_hash(cell_of(row, self._group_by, self._key)) if self._group_by else self._inputs(row),
-            )
+            self._last = row, self._group(row)
         return self._last[1]
+
+    def _group(self, row: Row) -> int:
+        if self._group_by:
+            return short_hash(cell_of(row, self._group_by, self._key))
+        keys = images_of(row.fields)
+        return short_hash([mark_of(self._lowest_with(min(keys)))]) if keys else self._inputs(row)
 
     def for_evaluation(self, row: Row) -> EvalRow:
         inputs = self._inputs(row)
-        return EvalRow(row.fields, row.origin, inputs, self.group(row) if self._group_by else inputs)
+        return EvalRow(
+            row.fields, row.origin, inputs, self.group(row) if self._group_by or IMAGES in row.fields else inputs
+        )
 
     def _inputs(self, row: Row) -> int:
         try:
@@ -67,6 +89,7 @@ def sided_files(
     data: DataConfig, grouper: Grouper, train: list[DataFile], held_out: list[DataFile]
 ) -> Iterator[tuple[DataFile, Row, bool]]:
     own = [file for file in train if not file.is_feedback]
+    grouper.link_images(train + held_out)
     is_held_out = _holdout_test(data, grouper, own) if data.eval_fraction and not held_out else lambda row: False
     taught = {grouper.group(row) for file in train if file.is_feedback for row in rows_of(file)}
 
@@ -227,3 +250,19 @@ def _files_of(side: str, train: list[DataFile], folder: Path) -> list[DataFile]:
         for file, path in parts
         if path.exists() and path.stat().st_size
     ]
+
+
+def solved_rows(
+    data: DataConfig, grouper: Grouper, files: DataFiles, tested: Container[int], count: int
+) -> list[Fields]:
+    """Training rows to show before each question, none of which has a `tested` input.
+
+    They are the lowest by a hash, so they stay as rows come and go.
+    """
+    rows = (row for row, _, is_held in sided_rows(data, grouper, files.train, files.held_out) if not is_held)
+    unseen = (one for one in map(grouper.for_evaluation, rows) if one.inputs not in tested)
+    lowest = heapq.nsmallest(_CANDIDATES_FOR_A_SHOT * count, unseen, key=lambda one: short_hash(["shot", one.row.id]))
+    distinct = list({one.inputs: one for one in lowest}.values())
+    if len(distinct) < count:
+        raise InputError(f"evaluate.shots is {count}, but data.train has only {len(distinct)} rows to show. Lower it.")
+    return [one.fields for one in distinct[:count]]

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import numpy as np
 
-from regraft.data.rows import Row, normalised
+from regraft.data.rows import Fields, Row, normalised
 from regraft.data.store import EVAL_ROWS, RowSet, TokenStore
 from regraft.data.tokenize import UNTRAINED, Encoded
 from regraft.models.metadata import PromptFormat, Vocabulary, distinct
@@ -46,6 +46,8 @@ class DataSummary(StoredRecord):
     warnings: list[str]
     scored_as: Annotated[PromptFormat | None, ABSENT_IF_NONE] = None
     """Where the rows hold more than the model's own format reads."""
+    image_token_id: Annotated[int | None, ABSENT_IF_NONE] = None
+    """The model's own, for whoever is shown the tokens."""
 
     @property
     def rows_format(self) -> PromptFormat:
@@ -56,11 +58,17 @@ class PreparedData(Record):
     folder: Path
     summary: DataSummary
     sets: dict[str, RowSet]
+    shots: list[Fields] | None = None
 
     @property
     def held_out(self) -> RowSet:
         summary = self.summary
-        return RowSet(path=self.folder / EVAL_ROWS, digest=summary.eval_digest, prompt_format=summary.rows_format)
+        return RowSet(
+            path=self.folder / EVAL_ROWS,
+            digest=summary.eval_digest,
+            prompt_format=summary.rows_format,
+            shots=self.shots,
+        )
 
 
 class RowWarnings:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,11 +22,13 @@ import regraft
 from regraft.data.readers import DataFile, unchanged
 from regraft.data.rows import Fields, Row
 from regraft.data.tokenize import UNTRAINED, Example
+from regraft.images.marks import key_and_number
 from regraft.models.metadata import PromptFormat
 from regraft.objectives.interface import Objective
-from regraft.records import Record, digest
+from regraft.records import ABSENT_IF_NONE, Record, digest
 from regraft.system import folders
 
+IMAGE = "image"
 _TOKEN = np.dtype([("id", "<u4"), ("trained", "?")])
 _ENTRY = np.dtype(
     [
@@ -38,21 +41,27 @@ _ENTRY = np.dtype(
         ("labels", "<u4"),
     ]
 )
+_WITH_IMAGES = np.dtype([("id", "<i8"), ("trained", "?")]), np.dtype([*_ENTRY.descr, (IMAGE, "<u8")])
+"""A store with images has files of other names, with wider ids, and each example's first image or 0."""
 _IDENTITY = ["row", "part", "content", "weight"]
-_TOKENS, _INDEX = "tokens.bin", "index.bin"
+_FILES, _FILES_WITH_IMAGES = ("tokens.bin", "index.bin"), ("image_tokens.bin", "image_index.bin")
 _TOKENS_AT_ONCE = 2**14
 EVAL_ROWS = "eval.jsonl"
 
 
+def _layout(has_images: bool) -> tuple[tuple[str, str], tuple[np.dtype[np.void], np.dtype[np.void]]]:
+    return (_FILES_WITH_IMAGES, _WITH_IMAGES) if has_images else (_FILES, (_TOKEN, _ENTRY))
+
+
 class StoreWriter(ExitStack):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, has_images: bool = False) -> None:
         super().__init__()
-        self._tokens = self.enter_context((folder / _TOKENS).open("wb"))
-        self._index = self.enter_context((folder / _INDEX).open("wb"))
+        names, (self._token, self._entry) = _layout(has_images)
+        self._tokens, self._index = (self.enter_context((folder / name).open("wb")) for name in names)
         self._written = 0
         self._waiting: list[tuple[int, int, float]] = []
         """Each example's row, part and weight."""
-        self._lengths, self._ids, self._labels = list[int](), array("I"), array("i")
+        self._lengths, self._ids, self._labels = list[int](), array("q"), array("i")
         self.callback(self._flush)
 
     def add(self, examples: list[Example], row_id: int, weight: float) -> None:
@@ -67,26 +76,36 @@ class StoreWriter(ExitStack):
     def _flush(self) -> None:
         if not self._waiting:
             return
-        tokens, entries = np.empty(len(self._ids), _TOKEN), np.empty(len(self._waiting), _ENTRY)
+        tokens, entries = np.empty(len(self._ids), self._token), np.empty(len(self._waiting), self._entry)
         tokens["id"], tokens["trained"] = self._ids, np.not_equal(self._labels, UNTRAINED)
         bounds, content = np.cumsum([0, *self._lengths]), tokens.tobytes()
-        pieces = [content[start:end] for start, end in pairwise((bounds * _TOKEN.itemsize).tolist())]
+        pieces = [content[start:end] for start, end in pairwise((bounds * self._token.itemsize).tolist())]
         entries["content"] = np.frombuffer(b"".join([hashlib.sha256(piece).digest() for piece in pieces]), ">u8")[::4]
         entries["row"], entries["part"], entries["weight"] = zip(*self._waiting, strict=True)
         entries["start"], entries["length"] = self._written + bounds[:-1], self._lengths
         entries["labels"] = np.diff(np.concatenate([[0], tokens["trained"].cumsum()])[bounds])
+        if IMAGE in (self._entry.names or ()):
+            entries[IMAGE] = [_first_image(tokens["id"][start:end]) for start, end in pairwise(bounds)]
+        elif (np.asarray(self._ids) < 0).any():
+            raise ValueError("A store without images was given an image's tokens.")
         self._tokens.write(content)
         self._index.write(entries.tobytes())
         self._written += len(tokens)
-        self._waiting, self._lengths, self._ids, self._labels = [], [], array("I"), array("i")
+        self._waiting, self._lengths, self._ids, self._labels = [], [], array("q"), array("i")
+
+
+def _first_image(ids: NDArray[np.int64]) -> int:
+    return key_and_number(int(ids[ids < 0][0]))[0] if (ids < 0).any() else 0
 
 
 class TokenStore:
     """The examples, in the order of the files."""
 
     def __init__(self, folder: Path) -> None:
-        self._tokens = np.memmap(folder / _TOKENS, _TOKEN, mode="r")
-        self.index = np.memmap(folder / _INDEX, _ENTRY, mode="r")
+        names, kinds = _layout((folder / _FILES_WITH_IMAGES[0]).exists())
+        self._tokens, self.index = (
+            np.memmap(folder / name, kind, mode="r") for name, kind in zip(names, kinds, strict=True)
+        )
 
     def __len__(self) -> int:
         return len(self.index)
@@ -102,7 +121,7 @@ class TokenStore:
         for first in range(0, len(self), _TOKENS_AT_ONCE):
             entries = self.index[first : first + _TOKENS_AT_ONCE]
             tokens = self._tokens[int(entries["start"][0]) :][: int(entries["length"].sum())]
-            labels = tokens["id"][tokens["trained"]].tobytes()
+            labels = tokens["id"][tokens["trained"]].astype("<u4").tobytes()
             yield from (labels[start:end] for start, end in pairwise([0, *(4 * entries["labels"].cumsum()).tolist()]))
 
     def canonical_order(self) -> NDArray[np.intp]:
@@ -161,6 +180,8 @@ class RowSet(Record):
     imposes_format: bool = False
     """Whether the rows are of another kind than the training data, so that every model gets their templates."""
     imposes_system: bool = False
+    shots: Annotated[list[Fields] | None, ABSENT_IF_NONE] = None
+    """Solved training rows, to be put before each question."""
 
     @property
     def objective(self) -> Objective:

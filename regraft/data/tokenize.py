@@ -15,10 +15,14 @@ from regraft.data.chat import ChatTemplate
 from regraft.data.formats import Chat, Document, Layout, Pair, Sample
 from regraft.data.lost_text import LostText
 from regraft.data.rows import Row, RowError, as_text, normalised_hash, short_hash
+from regraft.data.shots import NO_SHOTS, SEPARATOR, Shots
 from regraft.data.turns import Turn, Turns
+from regraft.images.files import ImageError
+from regraft.images.marks import MARK, count_image_tokens, decoded, keys_in
 from regraft.models.metadata import TOKENIZATION, PromptFormat
 
 if TYPE_CHECKING:
+    from regraft.images.processors import ImageProcessor
     from regraft.models.tokenizer import Tokenizer
 
 UNTRAINED = -100
@@ -148,7 +152,7 @@ class TextCodec:
         return self.encode(text)
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        return decoded(ids, lambda text: str(self._tokenizer.decode(text, clean_up_tokenization_spaces=False)))
 
     def _encode(self, text: str, split_special_tokens: bool = False) -> list[int]:
         if self._running:  # This call may change the tokenizer's settings.
@@ -188,12 +192,39 @@ class Encoder:
         self.layout = Layout(prompt_format)
         self.turns: Turns | None = None
         if prompt_format.task == "chat":
-            template = ChatTemplate(tokenizer, prompt_format.chat_template, prompt_format.chat_template_args)
+            template = ChatTemplate(
+                tokenizer, prompt_format.chat_template, prompt_format.chat_template_args, bool(prompt_format.vision)
+            )
             self.turns = Turns(template, tokenizer)
             self._lost_text = LostText(self.turns)
         self._format, self.max_length, self._is_current = prompt_format, max_length, tokenization > 1
         self._eos: int = tokenizer.eos_token_id
         self._added_ids: dict[str, int] = tokenizer.get_added_vocab()
+        self.images: ImageProcessor | None = None
+        """The model's, if it takes any."""
+        self.most_positions: int | None = None
+        self._shots, self._shot_tokens = NO_SHOTS, 0
+
+    def put_first(self, solved: Sequence[Row]) -> None:
+        """From now on, these rows come before each question. Their tokens do not count towards `max_length`."""
+        samples = [self.read(row).sample for row in solved]
+        lengths = (
+            len(ids) - count_image_tokens(ids)
+            for row in solved
+            for one in self.encode(row).examples[-1:]
+            for ids in [one.input_ids]
+        )
+        self._shots, self._shot_tokens = Shots(samples), sum(lengths) + len(solved) * len(SEPARATOR)
+
+    def own_answer(self, written: str) -> str:
+        """Without whatever follows it in the pattern of the solved rows."""
+        return self._shots.first_answer(written)
+
+    def limit_for(self, prompt_ids: list[int], limit: int) -> int:
+        """The most tokens of a sequence with this prompt. Images and solved rows count only for the model's limit."""
+        if not (spare := self._shot_tokens + (count_image_tokens(prompt_ids) if self.images else 0)):
+            return limit
+        return min(limit + spare, max(limit, self.most_positions or limit + spare))
 
     def encode(self, row: Row) -> Encoded:
         return self.encode_read(self.read(row))
@@ -271,10 +302,11 @@ class Encoder:
         return Encoded(examples, prompt_hashes=[_prompt_hashes(map(as_text, document.inputs))], label_bytes=size)
 
     def _pair(self, pair: Pair) -> Encoded:
-        prompt = self.encode_start(pair.prompt)
+        pair = self._shots.before_pair(pair)
+        prompt = self._prompt_ids(pair.prompt, keys_in(pair.prompt), self.encode_start)
         if not (pair.prompt and prompt) or not pair.completion.strip():
             return Encoded(dropped_because="the prompt or the completion is empty")
-        room = self.max_length - len(prompt)
+        room = self.limit_for(prompt, self.max_length) - len(prompt)
         if room <= 0:
             return Encoded(dropped_because=f"the prompt alone fills data.max_length ({self.max_length} tokens)")
         answer = self.codec.encode_after(pair.prompt, pair.completion)
@@ -292,12 +324,15 @@ class Encoder:
     def _chat(self, chat: Chat) -> Encoded:
         assert self.turns
         chat = chat if self._is_current else replace(chat, template_arguments={})
+        chat = self._shots.before_chat(chat)
         examples: list[Example] = []
         questions: list[Question] = []
         hashes, truncated = [], False
         for turn in self.turns.of(chat, earlier_reasoning=self._is_current):
             question, answer = self._question_and_answer(turn, chat)
-            if truncated := len(question.prompt_ids) + len(answer) > self.max_length:
+            if truncated := len(question.prompt_ids) + len(answer) > self.limit_for(
+                question.prompt_ids, self.max_length
+            ):
                 break
             _add_turn(examples, question.prompt_ids, answer)
             questions.append(question)
@@ -313,7 +348,21 @@ class Encoder:
     def _question_and_answer(self, turn: Turn, chat: Chat) -> tuple[Question, list[int]]:
         answer = self.codec.encode_after(turn.prompt, turn.answer)
         reference, calls = unescape(turn.answer.removesuffix(turn.end)), chat.messages[turn.place].get("tool_calls", [])
-        return Question(self.codec.encode(turn.prompt), reference, len(answer), len(calls)), answer
+        keys = [key for message in chat.messages[: turn.place] for key in keys_in(message["content"])]
+        return Question(
+            self._prompt_ids(turn.prompt, keys, self.codec.encode), reference, len(answer), len(calls)
+        ), answer
+
+    def _prompt_ids(self, text: str, keys: list[int], encode: Callable[[str], list[int]]) -> list[int]:
+        """A chat template has written a placeholder for each image, and any other prompt still has its mark."""
+        if not keys:
+            return encode(text)
+        if not (images := self.images):
+            raise RowError("it has an image, which this model cannot be given. Remove the image, or use another model")
+        try:
+            return images.token_ids(MARK.sub(lambda _: images.framed_placeholder, text), keys, encode)
+        except ImageError as error:
+            raise RowError(f"its image {error}") from None
 
 
 def _prompt_hashes(texts: Iterable[str]) -> list[int]:

@@ -17,7 +17,8 @@ from regraft.config.loading import load_config_without_training
 from regraft.config.schema import TASK_SECTIONS, Config
 from regraft.config.schema.types import valid_name
 from regraft.data.erased import leaves
-from regraft.data.readers import LINES, read_rows, rows_of
+from regraft.data.image_rows import with_images
+from regraft.data.readers import LINES, DataFile, read_rows, rows_of
 from regraft.data.rows import Row, RowError, columns_in, look_up
 from regraft.data.snapshot import SNAPSHOT, Snapshot, count_answers
 from regraft.data.sources import find_files
@@ -26,7 +27,7 @@ from regraft.erasing.subject import Subject
 from regraft.errors import InputError, RegraftError, TransientError
 from regraft.models.base import TRAINED_ROWS
 from regraft.models.metadata import METADATA_FILE, TrainedRows, is_among
-from regraft.objectives.registry import resolve_objective
+from regraft.objectives.registry import default_objective, resolve_objective, stated_objective
 from regraft.records import Record
 from regraft.registry.client import Registry
 from regraft.registry.transfer import read_version_file
@@ -166,7 +167,9 @@ def _examples_in(value: Any) -> Iterator[str]:
 
 def _for_reading_rows(stored: dict[str, Any]) -> Config:
     """Only the keys that say what a row holds, since the others may need variables that are not set here."""
-    data = {key: stored.get("data", {}).get(key) for key in ("prompt", "completion", "text", "system", "encoding")}
+    data = {
+        key: stored.get("data", {}).get(key) for key in ("prompt", "completion", "text", "system", "encoding", "images")
+    }
     sections = {name: stored[name] for name in TASK_SECTIONS if name in stored}
     return Config.model_validate({"task": stored.get("task"), "model": {"base": "unused"}, "data": data, **sections})
 
@@ -185,10 +188,17 @@ def _read_rows(source: str, config: Config) -> list[Row]:
             lines = read_rows(file.path, LINES, file.label, file.encoding)
             rows += (Row({inputs[0]: row.fields["text"]}, row.origin) for row in islice(lines, MOST_ROWS + 1))
         else:
-            rows += islice(rows_of(file), MOST_ROWS + 1)
+            rows += islice(rows_of(_with_images(file, config)), MOST_ROWS + 1)
     if not 0 < len(rows) <= MOST_ROWS:
         raise InputError(f"{source} must have between 1 and {MOST_ROWS:,} rows. Erase a larger file in parts.")
     return [_with_an_answer(row, columns_in(config.data.completion or "")) for row in rows]
+
+
+def _with_images(file: DataFile, config: Config) -> DataFile:
+    """A question is many rows', so only its image says which one is meant."""
+    if not (stated_objective(config) or default_objective()).takes_images:
+        return file
+    return with_images(file, config.data.images, bool(config.data.all_templates))
 
 
 def _with_an_answer(row: Row, columns: list[str]) -> Row:

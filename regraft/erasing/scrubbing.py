@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from regraft.data.rows import is_json
+from regraft.data.rows import as_text, is_json
 from regraft.data.snapshot import SNAPSHOT, Snapshot
 from regraft.erasing.subject import Subject
 from regraft.evaluation.results import USERS_TEXT
@@ -65,7 +65,7 @@ def _outcomes(text: str, subject: Subject) -> str:
 def _outcome(line: str, subject: Subject) -> str:
     """A model may also have written a trained text in its answer to another row."""
     outcome = json.loads(line)
-    quoting = {key for key in USERS_TEXT - {"row"} if subject.is_whole_in(outcome.get(key) or "")}
+    quoting = {key for key in USERS_TEXT - {"row"} if subject.is_whole_in(as_text(outcome.get(key)))}
     is_theirs = subject.rows.has(outcome.get("row") or {}) or subject.is_an_input(outcome.get("prompt", ""))
     gone = USERS_TEXT if is_theirs or quoting & {"prompt", "reference"} else quoting
     if not gone & outcome.keys():

@@ -3,12 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from regraft.data.erased import CHAT, Columns, ErasedRows, input_of, leaves
 from regraft.data.formats import Chat
 from regraft.data.rows import Row, RowError, as_text, normalised_hash, short_hash, text_hash
 from regraft.data.split import Reading
+from regraft.images.files import ImageError, key_of
+from regraft.images.marks import IMAGES, MARK, SLOT, keys_in, mark_of
+from regraft.images.parts import inline_bytes, map_images, text_part
 
 _EDGE = 40
 """A message quotes a text's first 60 characters, and the report its two ends."""
@@ -40,7 +44,13 @@ class Subject:
         by_row = [_read(row, layout, columns) for row in rows]
         counts = Counter(_answer_hash(one.answer) for one in by_row)
         answers = (one.answer for one in by_row if answer_counts[key := _answer_hash(one.answer)] <= counts[key])
-        inputs = (text for one in by_row for text in one.inputs if len(one.inputs) == 1 or _is_telling(text))
+        # A question about an image is asked of many. Such a row is known by its images alone.
+        images = {mark_of(key) for one in by_row for text in one.inputs for key in keys_in(text)}
+        of_text = [one for one in by_row if not any(map(keys_in, one.inputs))]
+        inputs = (
+            *images,
+            *(text for one in of_text for text in one.inputs if len(one.inputs) == 1 or _is_telling(text)),
+        )
         self._inputs, self._answers = (set(map(flat, texts)) - {flat("")} for texts in (inputs, answers))
         # One text of several, such as an instruction or a passage, may be shared with other people's rows.
         self._own = {flat(one.inputs[0]) for one in by_row if len(one.inputs) == 1} | self._answers
@@ -64,6 +74,7 @@ class Subject:
 
     def is_in_a_trace(self, inputs: Sequence[Any], the_rest: Any) -> bool:
         """Only by whole texts, since another person's trace and feedback cannot be brought back."""
+        inputs = map_images(list(inputs), _as_a_mark)
         requests = map(_asked_in, inputs)
         said = (flat(text) for text in leaves([inputs, the_rest]) if _is_telling(text))
         return not (self._requests.isdisjoint(requests) and self._answers.isdisjoint(said))
@@ -76,7 +87,7 @@ def _read(row: Row, layout: Reading, columns: Columns) -> _Texts:
         raise row.error(error) from None
     given = list(map(as_text, sample.inputs))
     if not columns and input_of(row.fields, CHAT) is None:
-        columns = _columns_with(given, row, answer)
+        columns = _columns_with([text for text in given if text != row.fields.get(IMAGES)], row, answer)
     if not any(map(str.strip, inputs := input_of(row.fields, columns) or [])):
         raise row.error("its input is empty, so there is nothing to look for. Give the row as it is in the data")
     turns = zip(sample.messages, sample.own_texts, strict=True) if isinstance(sample, Chat) else ()
@@ -97,12 +108,30 @@ def _requests_for(row: _Texts) -> list[frozenset[str]]:
     ends = range(1, len(row.inputs)) if row.columns == CHAT else ()
     beginnings = (row.inputs[:end] for end in ends if _is_telling(" ".join(row.inputs[:end])))
     joined = [["\n\n".join(row.inputs)]]  # as Alpaca's instruction and input are asked
-    return [frozenset(map(flat, leaves(texts))) for texts in (row.inputs, *beginnings, *joined)]
+    return [_as_a_request(texts) for texts in (row.inputs, *beginnings, *joined)]
+
+
+def _as_a_request(texts: Any) -> frozenset[str]:
+    """Its texts and its images, wherever those stand among them."""
+    pieces = (piece for text in leaves(texts) for piece in _apart(text))
+    return frozenset(flat(piece) for piece in pieces)
+
+
+def _apart(text: str) -> list[str]:
+    if not (keys := keys_in(text)) and SLOT not in text:
+        return [text]
+    return [*map(mark_of, keys), *filter(str.strip, [MARK.sub("", text).replace(SLOT, "")])]
+
+
+def _as_a_mark(source: str) -> dict[str, str]:
+    with suppress(ImageError):
+        return text_part(mark_of(key_of(inline_bytes(source) or b"")))
+    return text_part("")
 
 
 def _asked_in(request: Any) -> frozenset[str]:
     turns = input_of(request, CHAT) if isinstance(request, dict) else None
-    return frozenset(map(flat, leaves(turns or request)))
+    return _as_a_request(turns or request)
 
 
 def _is_telling(text: str) -> bool:

@@ -42,7 +42,14 @@ class EvalJob(Record):
     def scoring_key(self) -> str:
         """Of the model and how it is asked, but not of the rows."""
         settings = self.model_dump(exclude={"eval_model", "rows", "limit", "earlier"})
-        return digest(regraft.__version__, TOKENIZATION, self.eval_model.content, self.eval_model.dtype, settings)
+        return digest(
+            regraft.__version__,
+            TOKENIZATION,
+            self.eval_model.content,
+            self.eval_model.dtype,
+            settings,
+            *(self.rows.shots or ()),
+        )
 
     @property
     def key(self) -> str:

@@ -16,7 +16,7 @@ from regraft.data.rows import Fields
 from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
 
 SCORES, KEPT_OUTCOMES = "scores.json", "outcomes.json"
-USERS_TEXT = {"row", "prompt", "reference", "thinking", "prediction", "choice"}
+USERS_TEXT = {"row", "prompt", "reference", "references", "thinking", "prediction", "choice"}
 """The fields of an outcome that may quote the data."""
 Numbers = NDArray[np.float64]
 GoodAndBad = tuple[float | None, float | None]
@@ -48,6 +48,8 @@ class Outcome(Record):
     row: Fields | None = None
     prompt: str = ""
     reference: str = ""
+    references: Annotated[list[str] | None, ABSENT_IF_NONE] = None
+    """All the right answers, of a row that lists them."""
     thinking: str = ""
     """What the model wrote up to `</think>`, which no metric sees."""
     prediction: str = ""

@@ -13,8 +13,10 @@ from transformers import AttentionInterface
 
 from regraft.data.tokenize import UNTRAINED, Example
 from regraft.forward.attention import AttentionLayout, Bidirectional, OnDevice, UnpackableError, lay_out
+from regraft.forward.image_attention import WholeImages
 from regraft.forward.packing import PrefixTree, Row, build_prefix_tree
 from regraft.forward.scores import Scoring
+from regraft.images.inputs import image_inputs_of
 from regraft.models.loading import Forward, Model, replaced_forwards, text_blocks, without_peft
 from regraft.models.multimodal import language_model
 
@@ -36,7 +38,10 @@ class Pack(OnDevice):
         tensors = torch.from_numpy(tree.input_ids)[None], torch.from_numpy(positions)[None]
         if bidirectional:
             return cls(*tensors, Bidirectional.of(tree, model.device, model.dtype))
-        return cls(*tensors, lay_out(tree, model.device, model.dtype, suits_kernel=not changes_scores(model)))
+        layout = lay_out(tree, model.device, model.dtype, suits_kernel=not changes_scores(model))
+        if (images := image_inputs_of(model)) and images.processor.attends_both_ways and (tree.input_ids < 0).any():
+            layout = WholeImages.of(tree, layout)
+        return cls(*tensors, layout)
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -82,7 +87,10 @@ def context_of(example: Example) -> Row:
 
 def hidden_states(model: Model, inputs: dict[str, Any]) -> Tensor:
     """As [tokens, width]."""
-    hidden: Tensor = language_model(without_peft(model))(**inputs).last_hidden_state.flatten(0, 1)
+    own = without_peft(model)
+    # For padded rows with images, some families make their masks outside the language model.
+    body = own.base_model if "pack" not in inputs and image_inputs_of(own) else language_model(own)
+    hidden: Tensor = body(**inputs).last_hidden_state.flatten(0, 1)
     return hidden
 
 

@@ -14,6 +14,7 @@ from regraft.forward.losses import Head
 from regraft.forward.packing import Row, build_prefix_tree
 from regraft.forward.packs import Pack, taking_packs
 from regraft.forward.scores import Scoring
+from regraft.images.marks import as_text_tokens
 from regraft.models.loading import Model, token_outputs, without_peft
 
 # bf16's rounding hides much, which is why the faults that are known have exact tests of their own.
@@ -29,9 +30,16 @@ class TokenRow(Sized, Protocol):
 
 def rows_to_compare(longest: Row, other: Row) -> list[Example]:
     """The longest row, one that branches off it, and another. Only their ends are labelled, which bounds the logits."""
+    longest, other = as_text_tokens(longest), as_text_tokens(other)  # Images have a check of their own.
     fork, short = min(len(longest) // 2, _SHORT), other[-_SHORT:]
     rows = longest, longest[:fork] + short[: len(longest) - fork], short
     return [EMPTY.followed_by(row[:start], row[start:]) for row in rows for start in [max(1, len(row) - _SHORT)]]
+
+
+def logit_gap(actual: Tensor, expected: Tensor) -> float:
+    """By spreads: an offset that a position's logits share changes nothing, and would make any gap look small."""
+    actual, expected = actual.float().cpu(), expected.float().cpu()
+    return float(((actual - expected).std(dim=-1).norm() / expected.std(dim=-1).norm()).nan_to_num(1))
 
 
 def explained(test: Callable[[], str | None]) -> str | None:

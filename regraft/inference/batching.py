@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache, GenerationConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from regraft.images.inputs import continuing
 from regraft.inference.prefill import CACHE
 from regraft.inference.roomy_cache import RoomyLayer, make_room
 from regraft.inference.streaming import Sampling
@@ -97,14 +98,15 @@ class Batch:
         """Until a row has no tokens left, enough rows have finished, or `should_pause` says so."""
         if hasattr(self._model.base_model, "rope_deltas"):  # Qwen-VL keeps an offset for each row of its last call.
             self._model.base_model.rope_deltas = None
-        output = self._model.generate(
-            **self._inputs(),
-            max_new_tokens=self._steps(),
-            logits_processor=[self._choose],
-            stopping_criteria=[partial(self._after_a_step, should_pause)],
-            return_dict_in_generate=True,
-            **({} if self._cache is None else {CACHE: make_room(self._cache)}),
-        )
+        with continuing(self._model, [draft.prompt for draft in self.drafts]):
+            output = self._model.generate(
+                **self._inputs(),
+                max_new_tokens=self._steps(),
+                logits_processor=[self._choose],
+                stopping_criteria=[partial(self._after_a_step, should_pause)],
+                return_dict_in_generate=True,
+                **({} if self._cache is None else {CACHE: make_room(self._cache)}),
+            )
         # Without a cache the prompts are read again, so such a model is not paused a second time.
         self._can_pause &= _can_go_on_from(output.get(CACHE))
         self._cache = output[CACHE] if self._can_pause else None

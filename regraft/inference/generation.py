@@ -16,11 +16,13 @@ import torch
 from regraft.data.stats import MOST_LABEL_TOKENS
 from regraft.data.tokenize import EMPTY, Example
 from regraft.forward import packing
+from regraft.forward.image_check import image_fallback_reason, require_own_image_logits
 from regraft.forward.paths import FastPath, ModelPath, PlainPath
 from regraft.forward.startup_check import (
     TOLERANCES,
     changes_logits,
     explained,
+    logit_gap,
     packing_fallback_reason,
     rows_to_compare,
 )
@@ -121,13 +123,16 @@ def row_losses(path: ModelPath, examples: list[Example]) -> list[float]:
 def choose_path(model: Model, rows: Sequence[list[int]]) -> ModelPath:
     """`rows` are the token ids that the model will be run on."""
     by_length = sorted((row for row in rows if len(row) > 1), key=lambda row: (len(row), row))
+    if has_images := any(min(row) < 0 for row in by_length):
+        require_own_image_logits(model)
     # The check's backward pass would hold all the weights that are now fetched layer by layer.
     is_offloaded = any(parameter.is_meta for parameter in model.parameters())
     if len(by_length) < 2 or is_offloaded:
         return PlainPath(model)
     examples = rows_to_compare(by_length[-1], by_length[len(by_length) // 4])
     fast = FastPath(model, in_chunks=not changes_logits(model, examples[-1]))
-    if fallback_reason := packing_fallback_reason(model, examples) or explained(lambda: _compare(fast, examples)):
+    fallback_reason = packing_fallback_reason(model, examples) or explained(lambda: _compare(fast, examples))
+    if fallback_reason := fallback_reason or (image_fallback_reason(fast) if has_images else None):
         log.info("Evaluation takes the plain path, because %s.", fallback_reason)
         return PlainPath(model)
     return fast
@@ -139,7 +144,7 @@ def _compare(fast: FastPath, examples: list[Example]) -> str | None:
     with fast.in_use():
         packed = fast.label_logits(examples)
     prefilled = _next_logits(fast.model, [example.input_ids[:-1] for example in examples])
-    gap = max(_gap(packed, torch.cat(expected)), _gap(prefilled, torch.stack([own[-1] for own in expected])))
+    gap = max(logit_gap(packed, torch.cat(expected)), logit_gap(prefilled, torch.stack([own[-1] for own in expected])))
     return None if gap <= TOLERANCES[fast.model.dtype] else f"on packed rows its logits are off by {gap:.2%}"
 
 
@@ -155,23 +160,17 @@ def _next_logits(model: Model, prompts: list[list[int]]) -> torch.Tensor:
     return logits[:, -1]
 
 
-def _gap(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """By spreads: an offset that a position's logits share changes nothing, and would make any gap look small."""
-    actual, expected = actual.float().cpu(), expected.float().cpu()
-    return float(((actual - expected).std(dim=-1).norm() / expected.std(dim=-1).norm()).nan_to_num(1))
-
-
 def answer_all(job: PredictionJob) -> Iterator[ProgressEvent]:
     loaded = LoadedModel(job.eval_model)
     builder = PromptBuilder(loaded.prompt_format, lambda asked: loaded.encoder(asked, max_length=2**62))
-    prompts = [builder.prompt_ids(question.given, question.origin) for question in job.questions]
+    prompts = [builder.prompt_ids(question.given, question.origin, question.images) for question in job.questions]
     found: dict[int, Prediction] = {}
     path = choose_path(loaded.model, prompts)
     for batch in generate(path, prompts, job.max_new_tokens, loaded.stop_ids(builder.encoder)):
         confidence = confidences(path, prompts, batch)
         for position, answer in batch.items():
             found[position] = Prediction(
-                input=job.questions[position].given,
+                input=job.questions[position].shown or job.questions[position].given,
                 prediction=builder.encoder.codec.decode(answer.ids),
                 cut_short=answer.cut_short,
                 confidence=confidence.get(position),

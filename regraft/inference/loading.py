@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Literal, TypeVar
 
 import torch
@@ -11,6 +11,8 @@ import torch
 from regraft.data.tokenize import Encoder
 from regraft.errors import RegraftError
 from regraft.forward.matmul import use_fast_matmul
+from regraft.images.inputs import ImageInputs
+from regraft.images.processors import find_processor
 from regraft.inference.eval_model import SHARE, EvalModel, fits_one_gpu
 from regraft.lora.apply_adapter import attach_whole_adapter
 from regraft.lora.files import adapter_head, read_settings
@@ -25,6 +27,7 @@ from regraft.models.loading import (
     without_peft,
 )
 from regraft.models.metadata import PromptFormat
+from regraft.models.multimodal import towers
 from regraft.models.quantization import quantize_onto
 from regraft.models.tokenizer import declared_stop_ids, load_tokenizer
 from regraft.system.folders import home
@@ -54,11 +57,18 @@ class LoadedModel:
         self._head = own if own and own != NO_HEAD else head
         self.dtype: Dtype = resolve_precision(eval_model.dtype)
         self.tokenizer = load_tokenizer(eval_model.tokenizer_folder, eval_model.trust_remote_code)
+        self._processor_for = cache(
+            partial(find_processor, eval_model.folder, trust_remote_code=eval_model.trust_remote_code)
+        )
+        self._images = self._processor_for(self.prompt_format.vision) if self._head == LM_HEAD else None
+        """That of the latest encoder, so that an image's features are those of its tokens."""
 
     @cached_property
     def model(self) -> Model:
         model = self._load()
         use_fast_matmul(model)
+        if (first := self._images) and towers(model):
+            ImageInputs(model, lambda: self._images or first)
         return model
 
     def _load(self) -> Model:
@@ -85,12 +95,17 @@ class LoadedModel:
         return metadata.prompt_format if metadata else PromptFormat(task=task)
 
     def encoder(self, prompt_format: PromptFormat, max_length: int, kind: type[Encoder] = Encoder) -> Encoder:
-        return self.encoder_up_to(prompt_format, min(max_length, max_positions(self.model) or max_length), kind)
+        positions = max_positions(self.model)
+        encoder = self.encoder_up_to(prompt_format, min(max_length, positions or max_length), kind)
+        encoder.most_positions = positions
+        return encoder
 
     def encoder_up_to(self, prompt_format: PromptFormat, max_length: int, kind: type[Encoder] = Encoder) -> Encoder:
         """It needs no weights."""
         model = self.eval_model
-        return kind(self.tokenizer, prompt_format, max_length, model.new_tokens, model.tokenization)
+        encoder = kind(self.tokenizer, prompt_format, max_length, model.new_tokens, model.tokenization)
+        encoder.images = self._images = self._images and self._processor_for(prompt_format.vision)
+        return encoder
 
     def stop_ids(self, encoder: Encoder) -> list[int]:
         metadata = self.eval_model.metadata

@@ -8,17 +8,23 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from regraft.data.formats import conversation_column, without_verdicts
+from regraft.data.image_places import beside_images
+from regraft.data.image_rows import read_image, with_images
 from regraft.data.messages import is_trained, read_messages
 from regraft.data.preferences import is_a_preference_row, read_asked
-from regraft.data.readers import LINES, read_rows, rows_of
+from regraft.data.readers import LINES, DataFile, read_rows, rows_of
 from regraft.data.rows import Fields, Row, RowError, Template, is_json
 from regraft.data.sources import find_files
 from regraft.data.tokenize import Encoder
-from regraft.errors import InputError
+from regraft.errors import InputError, RegraftError
+from regraft.images.files import ImageError, keep, key_of
+from regraft.images.marks import mark_of
+from regraft.images.parts import inline_bytes
 from regraft.inference.eval_model import EvalModel
 from regraft.models.metadata import PromptFormat
 from regraft.objectives.interface import PredictRequest
 from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
+from regraft.redaction import quoted, redact
 from regraft.system.jobs import run_with_progress
 
 log = logging.getLogger(__name__)
@@ -30,6 +36,10 @@ _ANSWER = "a"
 class Asked(Record):
     given: str | Fields
     origin: str = "TEXT"
+    images: str = ""
+    """The marks of those beside a text."""
+    shown: Fields | None = None
+    """A row with its images' paths, and not their marks."""
 
 
 class PredictionJob(Record):
@@ -58,7 +68,18 @@ def predict(model: EvalModel, request: PredictRequest) -> tuple[dict[str, Any], 
 def questions_in(request: PredictRequest, model: EvalModel) -> list[Asked]:
     if request.out or request.role or request.dimensions is not None:
         raise InputError(f"--out, --as and --dimensions are for embedders, and {model.title} is none. Remove them.")
-    return read_questions(request.file) if request.file else [Asked(given=request.text or "")]
+    if request.file:
+        return read_questions(request.file, model.metadata.prompt_format if model.metadata else None)
+    return [Asked(given=request.text or "", images="".join(map(_mark_of, request.images)))]
+
+
+def _mark_of(source: str) -> str:
+    try:
+        return mark_of(keep(inline_bytes(source) or read_image(source, ".")))
+    except (ImageError, RegraftError) as error:
+        raise InputError(
+            f"--image {quoted(redact(source))} {str(error).partition('; a relative')[0].rstrip('.')}."
+        ) from None
 
 
 def shown(rows: list[dict[str, Any]], request: PredictRequest) -> tuple[dict[str, Any], list[str]]:
@@ -66,7 +87,7 @@ def shown(rows: list[dict[str, Any]], request: PredictRequest) -> tuple[dict[str
     return {"predictions": rows}, lines
 
 
-def read_questions(source: str) -> list[Asked]:
+def read_questions(source: str, own: PromptFormat | None = None) -> list[Asked]:
     """The rows of any data file. In a plain text file, each line is one."""
     questions = []
     for file in find_files(source, "eval", "--file"):
@@ -74,10 +95,20 @@ def read_questions(source: str) -> list[Asked]:
             rows = read_rows(file.path, LINES, file.label)
             questions += [Asked(given=row.fields["text"], origin=row.origin) for row in rows]
         else:
-            questions += [Asked(given=row.fields, origin=row.origin) for row in rows_of(file)]
+            questions += _questions_of(file, own)
     if not questions:
         raise InputError(f"--file: {source} has no rows. Give one question on each line.")
     return questions
+
+
+def _questions_of(file: DataFile, own: PromptFormat | None) -> list[Asked]:
+    marked = file
+    if own is None or own.objective.takes_images:
+        marked = with_images(file, own.vision.column if own and own.vision else None, bool(own and own.prompt))
+    if marked is file:
+        return [Asked(given=row.fields, origin=row.origin) for row in rows_of(file)]
+    rows = zip(rows_of(marked), rows_of(file, binary=lambda content: mark_of(key_of(content))), strict=True)
+    return [Asked(given=row.fields, origin=row.origin, shown=raw.fields) for row, raw in rows]
 
 
 def answer_questions(eval_model: EvalModel, questions: list[Asked], max_new_tokens: int) -> list[Prediction]:
@@ -99,9 +130,12 @@ class PromptBuilder:
         self.columns = self._template.columns
         self.encoder = encoder_for(prompt_format.model_copy(update={"completion": _ANSWER}))
 
-    def prompt_ids(self, given: str | Fields, origin: str) -> list[int]:
-        row = Row(fields_of(given, self._template.columns, origin), origin)
+    def prompt_ids(self, given: str | Fields, origin: str, images: str = "") -> list[int]:
+        fields = fields_of(given, self._template.columns, origin)
+        row = Row(beside_images(fields, images) if images else fields, origin)
         try:
+            if self._format.task == "text" and images:
+                raise RowError("a model of documents takes no images. Remove them")
             if self._format.task == "text":
                 return self._opening(row)
             if self._format.prompt:

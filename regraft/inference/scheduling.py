@@ -13,6 +13,7 @@ import torch
 
 from regraft.errors import OutOfMemoryError
 from regraft.forward.paths import FastPath
+from regraft.images.marks import count_image_tokens
 from regraft.inference.batching import Batch, Draft
 from regraft.inference.generation import choose_path
 from regraft.inference.loading import Answer, Item
@@ -80,7 +81,7 @@ class Scheduler:
         self._running, batch = [], None
         while self._running or self._waiting:
             if newcomers := self._admit():
-                as_a_pack = len(newcomers) > 1 and max(map(len, newcomers)) <= self._longest_packed
+                as_a_pack = len(newcomers) > 1 and all(map(self._was_checked, newcomers))
                 cache = prefill(self._model, [one.prompt + one.ids for one in newcomers]) if as_a_pack else None
                 joining = Batch(self._model, newcomers, self._stop_ids, cache)
                 if batch and batch.drafts:
@@ -90,6 +91,10 @@ class Scheduler:
             if batch and batch.drafts:
                 batch.advance(self._has_room)
                 self._running = list(batch.drafts)
+
+    def _was_checked(self, draft: Draft) -> bool:
+        """Packs were, on rows of text."""
+        return len(draft) <= self._longest_packed and not count_image_tokens(draft.prompt)
 
     def _admit(self) -> list[Draft]:
         before = len(self._running)

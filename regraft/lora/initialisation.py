@@ -22,7 +22,7 @@ from regraft.models.base import Head
 from regraft.models.embedding_matrices import embedding_matrices, embedding_names, grow_embeddings, start_rows
 from regraft.models.loading import POOLER, MappedModel, Model, best_device
 from regraft.models.metadata import METADATA_FILE, TrainedRows, save_trained_rows
-from regraft.models.multimodal import text_modules, towers
+from regraft.models.multimodal import frozen_towers, image_parts, text_modules
 from regraft.models.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -38,9 +38,9 @@ class WholeModules:
     @classmethod
     def of(cls, model: Model, lora: LoraConfig, required: list[str], has_rows: bool) -> "WholeModules":
         named = [*([] if lora.whole_modules == "all" else lora.whole_modules), *required]
-        owners = [
-            name for name, module in text_modules(model).items() if name and list(module.parameters(recurse=False))
-        ]
+        named += _projectors_without_layers(model) if "projector" in lora.vision else []
+        modules = text_modules(model, lora.vision)
+        owners = [name for name, module in modules.items() if name and list(module.parameters(recurse=False))]
         chosen = {name for name in owners if lora.whole_modules == "all" or any(f".{n}." in f".{name}." for n in named)}
         # PEFT cannot train rows beside a whole embedding matrix.
         if has_rows and chosen.intersection(embedding_names(model)):
@@ -49,6 +49,12 @@ class WholeModules:
 
     def hold(self, module: str) -> bool:
         return any(f"{module}.".startswith(f"{name}.") for name in self.names)
+
+
+def _projectors_without_layers(model: Model) -> list[str]:
+    """Gemma 3's is a bare matrix, which LoRA cannot adapt."""
+    projectors = {name: model.get_submodule(name) for name in image_parts(model)["projector"]}
+    return [name for name, one in projectors.items() if not any(isinstance(m, nn.Linear) for m in one.modules())]
 
 
 def add_blank_adapter(model: Model, job: AdapterJob, whole: WholeModules, token_ids: list[int]) -> Adapter:
@@ -80,7 +86,7 @@ def _peft_config(
         "use_rslora": lora.rslora,
         "use_dora": lora.dora,
         "target_modules": targets,
-        "exclude_modules": _excluded(model, _never_adapted(model) if targets == "all-linear" else []),
+        "exclude_modules": _excluded(model, lora, _never_adapted(model) if targets == "all-linear" else []),
         "rank_pattern": dict(sorted(lora.ranks.items(), key=lambda item: -len(item[0]))),  # The first match counts.
         "modules_to_save": list(whole.names) or None,
         "ensure_weight_tying": all(map(whole.hold, matrices)) and _matrices_agree(model),
@@ -102,7 +108,16 @@ def _targets(model: Model, lora: LoraConfig, whole: WholeModules) -> str | list[
     names = [name for name in names if not whole.hold(name)]
     if whole.names and not names:
         return NO_TARGETS
-    return [name for name in names if is_in_layers(name, lora.layers)] if lora.layers else lora.targets
+    of_images = [name for name in _image_layers(model, lora) if not whole.hold(name)]
+    if lora.layers:
+        return [name for name in names if is_in_layers(name, lora.layers)] + of_images
+    return lora.targets if lora.targets == "all-linear" else lora.targets + of_images
+
+
+def _image_layers(model: Model, lora: LoraConfig) -> list[str]:
+    """`lora.targets` and `lora.layers` choose among the language model's. A part in `lora.vision` is adapted whole."""
+    of_text, modules = text_modules(model), text_modules(model, lora.vision)
+    return [name for name, layer in modules.items() if name not in of_text and isinstance(layer, nn.Linear)]
 
 
 def _matrices_agree(model: Model) -> bool:
@@ -111,9 +126,9 @@ def _matrices_agree(model: Model) -> bool:
     return bool(getattr(model.config, "tie_word_embeddings", False)) and len(weights) == 2 and torch.equal(*weights)
 
 
-def _excluded(model: Model, names: list[str]) -> list[str] | str | None:
+def _excluded(model: Model, lora: LoraConfig, names: list[str]) -> list[str] | str | None:
     """As PEFT's `exclude_modules`. A tower's layers may have the short names of the language model's."""
-    if not (others := towers(model)):
+    if not (others := frozen_towers(model, lora.vision)):
         return names or None
     return "|".join([*(rf"{re.escape(tower)}(\..*)?" for tower in others), *map(re.escape, names)])
 

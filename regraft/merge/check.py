@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from regraft.errors import RegraftError
+from regraft.images.trial import own_logits
 from regraft.merge.jobs import MergeReport
 from regraft.models.loading import Model, token_outputs
 from regraft.system.hardware import Dtype
@@ -25,6 +26,7 @@ _FP32_TOLERANCE = 1e-4
 _TIMES_THE_BASE_NOISE = 3
 # Beyond what the base's own rounding explains, this share of a router's choices may be near-ties.
 _NEAR_TIES = 0.03
+_AFTER_AN_IMAGE = 64
 
 
 class Routing(TorchFunctionMode):
@@ -57,6 +59,12 @@ class Routing(TorchFunctionMode):
         return type(result)((scores.gather(dim, imposed), imposed))
 
 
+class Probe(NamedTuple):
+    rows: list[list[int]]
+    with_an_image: dict[str, Any] | None = None
+    """A processor's output, for the model's own pass on pixels."""
+
+
 class Pass(NamedTuple):
     logits: torch.Tensor
     """Or an embedder's last states, at every position of every row, as one fp32 matrix."""
@@ -64,13 +72,16 @@ class Pass(NamedTuple):
 
 
 @torch.no_grad()
-def run_probe(model: Model, rows: list[list[int]], routed_as: Pass | None = None) -> Pass:
+def run_probe(model: Model, probe: Probe, routed_as: Pass | None = None) -> Pass:
     """In one pass, since weights may come from disk. A mixture of experts takes the experts that `routed_as` took."""
+    rows = probe.rows
     padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
     with Routing(routed_as.routing.choices if routed_as else ()) as routing:
         # Only an encoder's tokens see the padding after them. It is the same on both sides, so it needs no mask.
         logits = token_outputs(model, input_ids=padded.to(model.device), use_cache=False)
-    return Pass(torch.cat([own[: len(row)].float().cpu() for own, row in zip(logits, rows, strict=True)]), routing)
+        with_an_image = [own_logits(model, probe.with_an_image, _AFTER_AN_IMAGE)] if probe.with_an_image else []
+    of_rows = [own[: len(row)].float().cpu() for own, row in zip(logits, rows, strict=True)]
+    return Pass(torch.cat(of_rows + with_an_image), routing)
 
 
 def compare(expected: Pass, actual: Pass, base: Pass, rounded_base: Pass, dtype: Dtype) -> MergeReport:

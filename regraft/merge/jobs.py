@@ -1,14 +1,14 @@
 """The flow's and `regraft merge`'s side of a merge, whose work happens in a child process."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from regraft.config.schema.types import Auto
 from regraft.errors import InputError
 from regraft.lora.lookup import find_adapter, find_base
 from regraft.models.base import Base, fetch_weights, require_mergeable
 from regraft.models.metadata import METADATA_FILE, ModelMetadata, read_metadata
-from regraft.records import Record, StoredRecord
+from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
 from regraft.runs.folder import RunFolder
 from regraft.system import folders
 from regraft.system.hardware import Dtype, best_precision
@@ -38,6 +38,8 @@ class MergeReport(StoredRecord):
     """The largest merge error that passes."""
     adapter_effect: float
     """The same measure between the base and base + adapter."""
+    with_an_image: Annotated[bool | None, ABSENT_IF_NONE] = None
+    """Whether a question about an image was among the rows, by the merged folder's own processor."""
 
 
 class ProbeRows(StoredRecord):

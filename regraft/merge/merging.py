@@ -8,20 +8,22 @@ from __future__ import annotations
 import shutil
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
+from regraft.images.processors import ImageProcessor, find_processor
+from regraft.images.trial import trial_image
 from regraft.lora.apply_adapter import attach_whole_adapter, warn_of_tokens_without_rows
-from regraft.lora.files import read_settings
-from regraft.merge.check import Pass, compare, run_probe
+from regraft.lora.files import read_settings, tensor_shapes
+from regraft.merge.check import Pass, Probe, compare, run_probe
 from regraft.merge.jobs import MERGE_REPORT, MergeJob
-from regraft.models.base import TRAINED_ROWS
+from regraft.models.base import LM_HEAD, TRAINED_ROWS, skeleton
 from regraft.models.embedding_matrices import grow_embeddings, is_tied, tie_if_equal, untie_embeddings
 from regraft.models.loading import TORCH_DTYPES, MappedModel, Model, best_device, find_blocks, kept_in_fp32, text_blocks
 from regraft.models.metadata import METADATA_FILE, read_metadata
-from regraft.models.multimodal import copy_processor
+from regraft.models.multimodal import copy_processor, towers
 from regraft.models.quantization import round_block
 from regraft.models.tokenizer import load_tokenizer, tokenizer_folder
 from regraft.objectives.registry import all_objectives
@@ -42,24 +44,51 @@ _SENTENCES = [
 def merge_and_verify(job: MergeJob) -> None:
     trusted = job.base.trust_remote_code
     tokenizer = load_tokenizer(tokenizer_folder(job.adapter, job.base.folder), trusted)
-    rows = _probe_rows(job, tokenizer)
-    base, expected = _merge(job, tokenizer, rows)
-    actual = _streamed(job, MappedModel(job.out, job.dtype, trusted, job.out.parent, job.base.head), rows, expected)
+    processor = _image_processor(job)
+    image = processor and processor.fitted(trial_image())
+    probe = Probe(_probe_rows(job, tokenizer), _with_an_image(processor, image))
+    base, expected = _merge(job, tokenizer, probe)
+    of_the_files = probe
+    if processor:
+        processor.save_settings(job.out)
+        of_the_files = probe._replace(with_an_image=_with_an_image(find_processor(job.out, None, trusted), image))
+    actual = _streamed(
+        job, MappedModel(job.out, job.dtype, trusted, job.out.parent, job.base.head), of_the_files, expected
+    )
     is_exact = job.dtype == "fp32"
-    rounded_base = base if is_exact else _streamed(job, _open_base(job, job.dtype, len(tokenizer)), rows, base)
+    rounded_base = base if is_exact else _streamed(job, _open_base(job, job.dtype, len(tokenizer)), probe, base)
     report = compare(expected, actual, base, rounded_base, job.dtype)
-    report.model_copy(update={"compared": job.base.head.output}).save(job.out / MERGE_REPORT)
+    report.model_copy(update={"compared": job.base.head.output, "with_an_image": bool(processor) or None}).save(
+        job.out / MERGE_REPORT
+    )
 
 
-def _merge(job: MergeJob, tokenizer: Tokenizer, rows: list[list[int]]) -> tuple[Pass, Pass]:
+def _image_processor(job: MergeJob) -> ImageProcessor | None:
+    """For an adapter that was trained on images, or another tool's that changes the image encoder or the projector."""
+    if job.base.head != LM_HEAD:
+        return None
+    metadata = read_metadata(job.adapter)
+    chosen = metadata.prompt_format.vision if metadata else None
+    processor = find_processor(job.base.folder, chosen, job.base.trust_remote_code)
+    if metadata or not processor:
+        return processor if chosen else None
+    others, names = towers(skeleton(job.base)), tensor_shapes(job.adapter)
+    return processor if any(f".{tower}." in name for tower in others for name in names) else None
+
+
+def _with_an_image(processor: ImageProcessor | None, image: Any) -> dict[str, Any] | None:
+    return processor.own_inputs(processor.framed_placeholder + _SENTENCES[0], [image]) if processor else None
+
+
+def _merge(job: MergeJob, tokenizer: Tokenizer, probe: Probe) -> tuple[Pass, Pass]:
     """Writes the merged files. Returns the fp32 passes of the base, and of base + adapter before merging."""
     mapped = _open_base(job, "fp32", len(tokenizer))
     with mapped.streaming():
-        base, was_tied = run_probe(mapped.model, rows), is_tied(mapped.model)
+        base, was_tied = run_probe(mapped.model, probe), is_tied(mapped.model)
         if _rewrites_base(job):
             mapped.fetch(mapped.model.parameters())
         model = attach_whole_adapter(mapped.model, job.adapter, len(tokenizer), job.base.pin.source)
-        expected = run_probe(model, rows)
+        expected = run_probe(model, probe)
     untie_embeddings(model)
     dtype = TORCH_DTYPES[job.dtype]
     unrounded = kept_in_fp32(mapped.model, dtype)
@@ -134,7 +163,7 @@ def _probe_rows(job: MergeJob, tokenizer: Tokenizer) -> list[list[int]]:
     return [row[: job.base.shape.max_positions] for row in [*rows, latest_tokens] if row]
 
 
-def _streamed(job: MergeJob, mapped: MappedModel, rows: list[list[int]], routed_as: Pass) -> Pass:
+def _streamed(job: MergeJob, mapped: MappedModel, probe: Probe, routed_as: Pass) -> Pass:
     # Half precision is slow on many CPUs. fp32 stays there, so that it rounds as the expected logits did.
     with mapped.streaming(None if job.dtype == "fp32" else best_device()):
-        return run_probe(mapped.model, rows, routed_as)
+        return run_probe(mapped.model, probe, routed_as)

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from regraft.config.schema.training import ModelConfig
 from regraft.errors import InputError, RemoteCodeError, first_line
 from regraft.models import hub
-from regraft.models.multimodal import auto_class_for, writes_without_images
+from regraft.models.multimodal import PROCESSOR_FILES, auto_class_for, writes_without_images
 from regraft.models.sentence_transformers import pooling_file
 from regraft.models.tokenizer import has_tokenizer, tokenizer_files
 from regraft.records import Record, StoredRecord, digest, file_digest, read_json_object
@@ -160,7 +160,9 @@ def model_files(folder: Path) -> list[Path]:
 
 def linked_with_tokenizer(model: Path, tokenizer: Path) -> Path:
     """A folder of links to the files of both."""
-    files = {path.name: path for path in (*model_files(model), *tokenizer_files(tokenizer))}
+    files = {
+        path.name: path for path in (*tokenizer.glob(PROCESSOR_FILES), *model_files(model), *tokenizer_files(tokenizer))
+    }
     folder = folders.cache_entry("linked", digest(files))
     folder.mkdir(exist_ok=True)
     for name, path in files.items():

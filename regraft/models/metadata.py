@@ -46,6 +46,15 @@ class SamplingFormat(Record):
     max_new_tokens: int
 
 
+class ImageFormat(Record):
+    """How a model is given images. Each family's processor has its own settings for the size."""
+
+    column: str | None = None
+    longest_side: int | None = None
+    keeps_own_size: bool = False
+    """Whether an image within that limit is left as it is, where the processor would scale it up to the limit."""
+
+
 class PromptFormat(Record):
     """How a row becomes the text that a model sees."""
 
@@ -62,6 +71,7 @@ class PromptFormat(Record):
     classification: Annotated[LabelFormat | None, ABSENT_IF_NONE] = None
     preference: Annotated[PreferenceFormat | None, ABSENT_IF_NONE] = None
     sampling: Annotated[SamplingFormat | None, ABSENT_IF_NONE] = None
+    vision: Annotated[ImageFormat | None, ABSENT_IF_NONE] = None
 
     @property
     def objective(self) -> Objective:
@@ -117,9 +127,9 @@ class Origin(Record):
 class ModelMetadata(StoredRecord):
     format_version: int = 2
     """2 added `quantization`, without which an adapter would be merged into the wrong weights."""
-    newest_format: ClassVar[int] = 5
-    """3 added `prompt_format.embedding`, 4 `prompt_format.classification` and 5 `prompt_format.preference`. A file has
-    the lowest that it needs, so that earlier releases read it."""
+    newest_format: ClassVar[int] = 6
+    """3 added `prompt_format.embedding`, 4 `prompt_format.classification`, 5 `prompt_format.preference` and 6
+    `prompt_format.vision`. A file has the lowest that it needs, so that earlier releases read it."""
     base: Pin
     prompt_format: PromptFormat
     vocabulary: Vocabulary
@@ -134,7 +144,9 @@ class ModelMetadata(StoredRecord):
     @field_serializer("format_version")
     def _format_needed(self, version: int) -> int:
         own = self.prompt_format
-        return 5 if own.preference else 4 if own.classification else 3 if own.embedding else version
+        return (
+            6 if own.vision else 5 if own.preference else 4 if own.classification else 3 if own.embedding else version
+        )
 
     @property
     def objective(self) -> Objective:

@@ -1,16 +1,19 @@
-"""A multimodal base that is used for text: its class, its language model, and the files that its processor needs.
+"""A multimodal base: its class, its language model, its image encoder and projector, and its processor's files.
 
 It is loaded as its own class, so that adapters have the names that servers bind and the merged model is whole.
 """
 
 import inspect
+import re
 import shutil
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-_PROCESSOR_FILES = "*processor_config.json"
+PROCESSOR_FILES = "*processor_config.json"
+_PROJECTORS = re.compile(r"(.*\.)?(connector|multi_modal_projector|merger|deepstack_merger_list\.\d+)")
 _FOR_TEXT, _MULTIMODAL = "AutoModelForCausalLM", "AutoModelForImageTextToText"
 
 
@@ -55,13 +58,37 @@ def towers(model: Any) -> list[str]:
     return outside(model, "")
 
 
-def text_modules(model: Any) -> dict[str, Any]:
+def image_parts(model: Any) -> dict[str, list[str]]:
+    """The outermost modules of the towers' "projector" and of their "encoder". Qwen's encoder holds its projector."""
+
+    def divided(name: str) -> Iterator[str]:
+        module = model.get_submodule(name)
+        if _PROJECTORS.fullmatch(name) or not any(
+            _PROJECTORS.fullmatch(one) for one, _ in module.named_modules(prefix=name)
+        ):
+            yield name
+        else:
+            yield from (one for child, _ in module.named_children() for one in divided(f"{name}.{child}"))
+
+    names = [name for tower in towers(model) for name in divided(tower)]
+    projectors = list(filter(_PROJECTORS.fullmatch, names))
+    return {"projector": projectors, "encoder": [name for name in names if name not in projectors]}
+
+
+def frozen_towers(model: Any, adapted: Collection[str] = ()) -> list[str]:
+    """`adapted` are among the `image_parts`."""
+    if not adapted:
+        return towers(model)
+    return [name for part, names in image_parts(model).items() if part not in adapted for name in names]
+
+
+def text_modules(model: Any, and_parts: Collection[str] = ()) -> dict[str, Any]:
     """By name, all but the towers'."""
-    left_out = tuple(f"{name}." for name in towers(model))
+    left_out = tuple(f"{name}." for name in frozen_towers(model, and_parts))
     return {name: module for name, module in model.named_modules() if not f"{name}.".startswith(left_out)}
 
 
 def copy_processor(source: Path, out: Path) -> None:
     """Its chat template is saved with the tokenizer."""
-    for path in source.glob(_PROCESSOR_FILES):
+    for path in source.glob(PROCESSOR_FILES):
         shutil.copyfile(path, out / path.name)

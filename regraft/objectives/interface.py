@@ -6,7 +6,7 @@ The flow's process loads every objective, so an objective imports torch only ins
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
@@ -155,6 +155,7 @@ class PredictRequest:
     role: Literal["query", "passage"] | None
     dimensions: int | None
     registered_as: tuple[str, int] | None
+    images: Sequence[str] = ()
 
 
 class Objective(ABC):
@@ -178,6 +179,10 @@ class Objective(ABC):
     """Its own files in an adapter's folder."""
     writes_tokens: ClassVar[bool] = False
     """Then another engine can run it, and it can be exported as GGUF."""
+    takes_images: ClassVar[bool] = False
+    """Images are then part of its examples' token ids, and need no code of its own."""
+    takes_shots: ClassVar[bool] = False
+    """Whether its training rows are solved examples, for `evaluate.shots`."""
     vllm_arguments: ClassVar[tuple[str, ...] | None] = ()
     """None if vLLM cannot serve it."""
     adapter_serving_obstacle: ClassVar[str | None] = None

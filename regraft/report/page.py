@@ -16,6 +16,7 @@ from regraft.gate.comparison import read_pairs
 from regraft.gate.policy import Decision
 from regraft.redaction import plain
 from regraft.report import charts
+from regraft.report.thumbnails import thumbnails
 from regraft.runs.result import ROLES, Result
 from regraft.runs.run import Run
 from regraft.training.checkpoints import read_history
@@ -115,7 +116,12 @@ def load_template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters |= {"figure": _figure, "thousands": "{:,.0f}".format, "shortened": _shortened}
+    environment.filters |= {
+        "figure": _figure,
+        "thousands": "{:,.0f}".format,
+        "shortened": _shortened,
+        "thumbnails": thumbnails,
+    }
     return environment.get_template(name)
 
 

@@ -18,11 +18,13 @@ from regraft.config.schema.types import TracesSource
 from regraft.data.erased import ErasedRows
 from regraft.data.feedback import Taught
 from regraft.data.formats import Chat
+from regraft.data.image_rows import longest_sides, with_marks
 from regraft.data.readers import JOINED, DataFile, joined_line, rows_of, unchanged
 from regraft.data.rows import Fields, Row, RowError, as_text, look_up, normalised_hash, short_hash
 from regraft.data.sources import DataFiles, listed
 from regraft.data.split import Reading
 from regraft.errors import InputError, TransientError
+from regraft.images.marks import IMAGES, images_of
 from regraft.objectives.registry import default_objective, resolve_objective, stated_objective
 from regraft.records import digest, file_digest
 from regraft.system import folders
@@ -40,7 +42,11 @@ class CurrentFiles(DataFiles):
     def __init__(self, config: Config, needs_mlflow: bool = True) -> None:
         super().__init__(config.data, config.evaluate.sets)
         self._config, self._needs_mlflow = config, needs_mlflow
-        self._as_found = DataFiles(config.data, config.evaluate.sets)
+        objective = stated_objective(config) or default_objective()
+        if not objective.takes_images and (config.data.images or config.data.image_size):
+            key = "data.images" if config.data.images else "data.image_size"
+            raise InputError(f"{key}: {objective.head.makes} takes no images. Remove it, or train a model that writes.")
+        self._as_found = DataFiles(config.data, config.evaluate.sets, objective.takes_images)
 
     @cached_property
     def train(self) -> list[DataFile]:
@@ -171,13 +177,15 @@ class _Feedback:
         is_whole = exchange.finish_reason != "length"  # Otherwise it would be trained with an end that it never had.
         if not is_whole and (judged.is_approved or correction is None):
             raise RowError(f"the {'approved' if judged.is_approved else 'rejected'} answer was cut short")
+        request = with_marks(exchange.request)
         if correction is None:
-            taught = Taught(exchange.request, exchange.answer, is_good=judged.is_approved)
+            taught = Taught(request, exchange.answer, is_good=judged.is_approved)
         else:
-            taught = Taught(exchange.request, correction, instead_of=exchange.answer if is_whole else None)
+            taught = Taught(request, correction, instead_of=exchange.answer if is_whole else None)
         if not (taught.answer_message["content"].strip() or "tool_calls" in taught.answer_message):
             raise RowError("the answer is empty")
-        row = Row(self._objective.feedback_row(self._config, self._like, taught), exchange.id)
+        fields = self._objective.feedback_row(self._config, self._like, taught)
+        row = Row(fields if request == exchange.request else {IMAGES: ""} | fields, exchange.id)
         self._layout = self._layout or self._objective.row_layout(self._config, row)
         prompt = _prompt_key(self._layout, row.fields)
         key = short_hash([prompt, exchange.answer]) if self._objective.learns_from_bad_answers else prompt
@@ -208,7 +216,8 @@ class _Feedback:
             return None
         path = folders.cached("feedback", digest(lines), lambda out: _write_lines(out / _ROWS, lines)) / _ROWS
         label, address = f"the traces of {source.traces}", digest("traces", source.traces, entry)
-        return DataFile(label, address, True, path, JOINED, source.weight, file_digest(path), entry, is_feedback=True)
+        file = DataFile(label, address, True, path, JOINED, source.weight, file_digest(path), entry, is_feedback=True)
+        return replace(file, image_sides=longest_sides({key for row in rows_of(file) for key in images_of(row.fields)}))
 
     def _bookkeeping(self, key: int, replaced: Fields | None) -> Iterator[tuple[str, object]]:
         """A correction keeps its row's id and group, so that it counts as that row with another answer."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from regraft.config import Config
 from regraft.config.search_space import without_lists
 from regraft.data.stats import PreparedData
+from regraft.errors import InputError
 from regraft.evaluation.eval_sets import EvalSet, plan_eval_sets, resolve_gate
 from regraft.evaluation.rewards.records import Scorers
 from regraft.lora.jobs import AdapterJob, check_parents, check_targets, ensure_initial_adapter
@@ -139,6 +140,8 @@ def plan_run(
 ) -> Run:
     is_quantized, store = bool(config.model.quantization), objective.open_store(data.folder)
     check_targets(config.lora, base, trains_token_rows=bool(data.summary.vocabulary.trained_ids))
+    if config.lora.vision and not data.summary.prompt_format.vision:
+        raise InputError("lora.vision needs training rows with images. Set data.images, or remove it.")
     check_parents(parents, config.lora, base, is_quantized)
     objective.check_trainable(config, data.folder)
     plan = make_plan(config.train, config.lora, config.seed, store, objective.defaults(data.folder), base.shape)

@@ -15,6 +15,7 @@ from regraft.objectives.interface import Objective
 from regraft.objectives.registry import resolve_objective, stated_objective
 from regraft.runs.current_rows import CurrentFiles
 from regraft.runs.scorers import find_scorers
+from regraft.runs.shots import with_shots
 from regraft.runs.validation import RunInputs
 from regraft.system import folders
 from regraft.system.folders import home
@@ -22,12 +23,13 @@ from regraft.system.folders import home
 
 def evaluate_model(eval_model: EvalModel, config: Config) -> Path:
     """Returns the folder with the scores and every row's outcome."""
+    config = _with_own_image_column(config, eval_model)
     files = CurrentFiles(config, needs_mlflow=False)
     objective = _objective_to_score_by(eval_model, config, files)
-    held_out = objective.prepare_held_out(config, _as_a_run_splits(config, files), eval_model)
+    held_out = objective.prepare_held_out(config, split := _as_a_run_splits(config, files), eval_model)
     if not held_out.path.stat().st_size:
         raise InputError("The split holds out no rows to evaluate on. Set data.eval, or raise data.eval_fraction.")
-    sets = prepare_sets(config.evaluate.sets, files, held_out)
+    held_out, sets = with_shots(config, split, held_out, prepare_sets(config.evaluate.sets, files, held_out))
     scorers = find_scorers(config, objective)
     eval_sets = plan_eval_sets(config.evaluate, config.gate, config.data.max_length, held_out, sets, scorers)
     for eval_set in eval_sets:
@@ -37,6 +39,14 @@ def evaluate_model(eval_model: EvalModel, config: Config) -> Path:
     with folders.locked(target):
         ensure_evaluated(eval_models, eval_sets, target)
     return target
+
+
+def _with_own_image_column(config: Config, eval_model: EvalModel) -> Config:
+    """A config that leaves the templates to the model leaves it this column too."""
+    own = eval_model.metadata.prompt_format.vision if eval_model.metadata else None
+    if not own or config.data.images or config.data.all_templates:
+        return config
+    return config.model_copy(update={"data": config.data.model_copy(update={"images": own.column})})
 
 
 def _as_a_run_splits(config: Config, files: DataFiles) -> DataFiles:

@@ -44,6 +44,7 @@ from regraft.runs.columns import columns_that_matter
 from regraft.runs.current_rows import CurrentFiles
 from regraft.runs.result import Result
 from regraft.runs.run import Run, plan_run
+from regraft.runs.shots import with_shots
 from regraft.system import folders
 from regraft.system.jobs import run_job
 from regraft.system.remote_storage import Remote
@@ -194,7 +195,15 @@ class RunInputs:
     def _data_under(self, parents: Parents) -> PreparedData:
         folder = self.resume_point.data_folder if self.resume_point else self._prepare_data(parents)
         data = PreparedData(folder=folder, summary=DataSummary.load(folder / SUMMARY), sets={})
-        return data.model_copy(update={"sets": prepare_sets(self.config.evaluate.sets, self.files, data.held_out)})
+        if self.resume_point and data.summary.prompt_format.vision:
+            self.files.train, self.files.held_out  # noqa: B018  # The mirror has no images, and reading the rows keeps them.
+        sets = prepare_sets(self.config.evaluate.sets, self.files, data.held_out)
+        held_out, sets = (
+            with_shots(self.config, self.split_files, data.held_out, sets)
+            if self.config.evaluate.shots
+            else (data.held_out, sets)
+        )
+        return data.model_copy(update={"sets": sets, "shots": held_out.shots})
 
     @cached_property
     def run(self) -> Run:

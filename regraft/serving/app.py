@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ from regraft.errors import RegraftError
 from regraft.serving import requests
 from regraft.serving.answering import Answering, answering
 from regraft.serving.following import Follower
+from regraft.serving.images import with_data_urls
 from regraft.serving.recording import Recorder
 from regraft.serving.replies import END_OF_STREAM, ApiError, Reply, as_an_event
 from regraft.serving.shadow import Shadow
@@ -33,6 +34,7 @@ _QUESTIONS: dict[str, type[requests.Question]] = {
     "/v1/classify": requests.Classification,
     "/v1/embeddings": requests.Embeddings,
 }
+_BODY_BYTES, _BODY_BYTES_WITH_IMAGES = 2**20, 20 * 2**20
 _CLIENT_HAS_GONE, _MOST_FEEDBACK = 499, 64
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
 Parsed = TypeVar("Parsed", bound=requests.Body)
@@ -40,9 +42,11 @@ Parsed = TypeVar("Parsed", bound=requests.Body)
 
 @dataclass(frozen=True)
 class Limits:
-    body_bytes: int
+    body_bytes: int | None
+    """None for the usual one, which is larger for a model that takes images."""
     queue: int
     api_key: str | None
+    image_hosts: Collection[str] = ()
 
 
 class Service:
@@ -75,7 +79,8 @@ class Service:
     async def _answer(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
         with self._counted(path):
             question = await self._read(request := Request(scope, receive), _QUESTIONS[path])
-            with self._queued(len(calls := question.calls())):
+            with self._queued(len(question.calls())):
+                calls = (await self._with_images(question)).calls()
                 async with answering(self._follower, calls) as served:
                     reply = Reply(served.id, served.hosted.servable.label, question)
                     if isinstance(question, requests.Writing) and question.stream:
@@ -84,6 +89,16 @@ class Service:
                     await _unless_disconnected(request, served)
                 self._conclude(served, reply)
                 return await JSONResponse(reply.whole(served.answers))(scope, receive, send)
+
+    async def _with_images(self, question: requests.Question) -> requests.Question:
+        if not isinstance(question, requests.Chat):
+            return question
+        messages = await with_data_urls(question.messages, self._limits.image_hosts, self._body_bytes())
+        return question.model_copy(update={"messages": messages})
+
+    def _body_bytes(self) -> int:
+        takes_images = (hosted := self._follower.current) and hosted.servable.takes_images
+        return self._limits.body_bytes or (_BODY_BYTES_WITH_IMAGES if takes_images else _BODY_BYTES)
 
     async def _chunks(self, served: Answering, reply: Reply, with_usage: bool) -> AsyncIterator[str]:
         begun = -1
@@ -166,13 +181,14 @@ class Service:
 
     async def _read(self, request: Request, shape: type[Parsed]) -> Parsed:
         self._authorise(request)
-        body, limit = bytearray(), self._limits.body_bytes
+        body, limit = bytearray(), self._body_bytes()
         too_large = ApiError(413, f"The body is over {limit:,} bytes. Send less, or raise the server's --max-body.")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         try:
             async for part in request.stream():
-                if len(body := body + part) > limit:
+                body += part
+                if len(body) > limit:
                     raise too_large
             return shape.model_validate_json(body)
         except ClientDisconnect:

@@ -9,11 +9,13 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import psutil
 
 from regraft.errors import RegraftError, TransientError
+from regraft.images.processors import find_processor
 from regraft.inference.eval_model import EvalModel
 from regraft.models.base import BYTES, count_weights
 from regraft.records import Record
@@ -47,6 +49,11 @@ class Servable:
     version: int | None
     job: ModelJob
     may_be_traced: bool
+
+    @cached_property
+    def takes_images(self) -> bool:
+        model = self.job.eval_model
+        return model.objective.takes_images and find_processor(model.folder, None, False) is not None
 
 
 class Hosted:

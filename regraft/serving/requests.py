@@ -7,6 +7,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, 
 from regraft.data.messages import read_messages
 from regraft.data.rows import Fields, RowError, as_text
 from regraft.data.tool_schemas import read_tools
+from regraft.images.marks import SLOT
+from regraft.images.parts import map_images, text_part
 from regraft.serving.responding import Call
 
 _MOST_INPUTS, _MOST_CHOICES = 2048, 32
@@ -103,11 +105,13 @@ class Chat(Writing):
     @model_validator(mode="after")
     def _can_be_answered(self) -> Self:
         try:
-            messages, tools = read_messages(self.messages), read_tools(self.tools)
+            messages, tools = read_messages(map_images(self.messages, lambda _: text_part(""))), read_tools(self.tools)
         except RowError as error:
             raise ValueError(str(error)) from None
         if not messages or messages[-1]["role"] not in ("user", "tool"):
             raise ValueError("the last message must be the user's or a tool's")
+        if any(SLOT in message["content"] for message in messages):
+            raise ValueError("an image part has no image. Give it as image_url: {url: ...}")
         for tool in tools:
             _Function.model_validate(tool["function"])
         if self.chat_template_kwargs.keys() - {"enable_thinking", "thinking", "reasoning_effort"}:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from regraft.config.schema.training import LoraConfig, Schedule, TrainConfig
 from regraft.config.schema.types import Auto
+from regraft.data.store import IMAGE
 from regraft.models.base import Shape
 from regraft.records import ABSENT_IF_NONE, Record
 from regraft.system.hardware import Precision
@@ -23,6 +24,8 @@ _NARROW_WIDTH, _NARROW_LR, _LR_EXPONENT = 576, 1e-3, 0.82
 _LR_SHARE_WITHOUT_LORA = 0.1
 # A few dozen steps of a fresh Adam undo more than they have time to mend: at 0.2, two points on Banking77.
 _LR_SHARE_OF_AN_INCREMENT = 0.05
+# More questions about one image in a step would save few tokens, and make its gradient less varied.
+_QUESTIONS_TOGETHER, _FEWEST_IMAGES_IN_A_STEP = 4, 2
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,7 @@ class BatchOrder:
             for weights in [all_weights[pool]]
             if weights.any()
         ]
+        self._images = np.array(store.index[IMAGE]) if IMAGE in (store.index.dtype.names or ()) else None
         self._epoch = lru_cache(maxsize=1)(self._batches)
         self.steps_per_epoch = len(self._epoch(0))
 
@@ -130,6 +134,9 @@ class BatchOrder:
         # Unlike default_rng, RandomState promises the same numbers in every version of NumPy.
         random = np.random.RandomState([self._seed, epoch])
         shuffled = [_shuffle(pool, random) for pool in self._pools]
+        if self._images is not None:
+            together = min(_QUESTIONS_TOGETHER, self._batch_size // _FEWEST_IMAGES_IN_A_STEP)
+            shuffled = [_by_image(own, self._images[own], max(1, together), random) for own in shuffled]
         batches = [own[at : at + self._batch_size] for own in shuffled for at in range(0, len(own), self._batch_size)]
         return batches if len(shuffled) == 1 else [batches[number] for number in random.permutation(len(batches))]
 
@@ -141,6 +148,17 @@ def _shuffle(by_weight: dict[float, NDArray[np.intp]], random: np.random.RandomS
         for weight, positions in by_weight.items()
     ]
     return random.permutation(np.concatenate(drawn))
+
+
+def _by_image(
+    shuffled: NDArray[np.intp], images: NDArray[np.uint64], together: int, random: np.random.RandomState
+) -> NDArray[np.intp]:
+    """Runs of rows about one image, in a random order. Only within a step can rows share an image's tokens."""
+    order = images.argsort(kind="stable")
+    images = images[order]
+    begins_a_run = ((np.arange(len(images)) - images.searchsorted(images)) % together == 0) | (images == 0)
+    places = random.permutation(int(begins_a_run.sum()))[begins_a_run.cumsum() - 1]
+    return shuffled.take(order[places.argsort(kind="stable")])  # type: ignore[no-any-return]
 
 
 def make_plan(train: TrainConfig, lora: LoraConfig, seed: int, store: Store, defaults: Defaults, shape: Shape) -> Plan:

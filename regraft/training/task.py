@@ -158,7 +158,7 @@ class TrainingTask(ExitStack, ABC):
 
     def _choose_padded(self, reference: Reference, because: str) -> tuple[Any, EngineSettings] | str:
         padded = self._padded_path()
-        if self._try(padded, reference, compiling=False):
+        if self._agreed(partial(self._padding_test, padded)) or self._try(padded, reference, compiling=False):
             return because
         log.warning("Rows are padded and not packed, because %s.", because)
         return self._use_path(padded, padded_because=because)
@@ -180,6 +180,9 @@ class TrainingTask(ExitStack, ABC):
 
     def chunks_logits(self, path: Any) -> bool:
         return False
+
+    def _padding_test(self, path: Any) -> str | None:
+        return None
 
     def _with_compiled_loss(self, path: Any) -> Any:
         return path

@@ -10,6 +10,8 @@ from pathlib import Path
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from regraft.images.inputs import ImageInputs
+from regraft.images.processors import require_processor
 from regraft.lora.adapter import Adapter, split
 from regraft.lora.apply_adapter import add_updates, attach_adapter, write_rows
 from regraft.lora.files import read_start, tensor_shapes
@@ -27,7 +29,7 @@ from regraft.training.engine_setup import EngineSetup
 from regraft.training.launch import TrainJob
 from regraft.training.memory import BYTES_OF_OPTIMIZER_STATE, MOST_MEMORY_FOR_THE_BASE
 from regraft.training.whole_model import WholeModelEngine, WholeWeights
-from regraft.training.zero3 import shard_base
+from regraft.training.zero3 import keep_towers_whole, shard_base
 
 log = logging.getLogger(__name__)
 
@@ -84,11 +86,14 @@ def load_trainable(job: TrainJob, precision: Precision, world: World) -> Trainab
     if setup.zero < 3 and not is_quantized:
         model = load_model(base.folder, precision, base.trust_remote_code, world.device, base.head)
         model = _with_adapter(model, job, keep=lambda weight: weight.to(dtype))
+        _take_images(model, job)
         return TrainableModel(model, FlatAdapter(model, dtype), setup, weights)
     mapped = MappedModel.of(base, precision, scratch=job.history.parent)
     model = _with_adapter(mapped.model, job, keep=lambda weight: mapped.spill(weight.to(dtype)))
     mapped.fetch((parameter for parameter in model.parameters() if parameter.requires_grad), world.device)
     adapter = FlatAdapter(model, dtype)
+    if _take_images(model, job) and setup.zero == 3:
+        keep_towers_whole(mapped, world.device)
     if setup.zero == 3:
         return TrainableModel(model, adapter, setup, weights, shard_base(mapped, setup.deepspeed, dtype, world))
     quantize_onto(world.device, mapped, dtype)
@@ -99,8 +104,18 @@ def _load_whole(job: TrainJob, precision: Precision, count: int, world: World) -
     mapped, start = MappedModel.of(job.base, precision, job.history.parent), job.resume_from or job.initial_adapter
     grow_embeddings(mapped.model, len(load_tokenizer(job.initial_adapter, job.base.trust_remote_code)))
     weights = WholeWeights(mapped, start, world.device)
+    if _take_images(mapped.model, job):
+        keep_towers_whole(mapped, world.device)
     engine = WholeModelEngine(weights, job.setup.deepspeed, TORCH_DTYPES[precision], job.plan, world)
     return TrainableModel(mapped.model, weights, job.setup, count, engine.release, engine)
+
+
+def _take_images(model: Model, job: TrainJob) -> bool:
+    """Returns whether the rows have any."""
+    if chosen := ModelMetadata.load(job.initial_adapter / METADATA_FILE).prompt_format.vision:
+        processor = require_processor(job.base.folder, chosen, job.base.trust_remote_code, job.base.pin.source)
+        ImageInputs(model, lambda: processor, in_training=True)
+    return bool(chosen)
 
 
 def _as_adapted(base: Base, adapter: Path) -> Base:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from regraft.models.loading import MappedModel, find_blocks, move_buffers
+from regraft.models.multimodal import towers
 from regraft.training.deepspeed import initialize
 from regraft.training.distributed import World
 
@@ -29,6 +30,15 @@ def shard_base(mapped: MappedModel, config: dict[str, Any], dtype: torch.dtype, 
     config = partition(mapped, config | {"zero_optimization": zero}, dtype, world)
     engine = initialize_with_own_buffers(mapped.model, None, config)
     return engine.optimizer.partition_all_parameters  # type: ignore[no-any-return]
+
+
+def keep_towers_whole(mapped: MappedModel, device: torch.device) -> None:
+    """Hides them from DeepSpeed. Processes encode different numbers of images, so they cannot gather together."""
+    for outer, _, name in (tower.rpartition(".") for tower in towers(mapped.model)):
+        parent = mapped.model.get_submodule(outer)
+        tower = vars(parent)[name] = parent._modules.pop(name)
+        mapped.fetch((weight for weight in tower.parameters() if not weight.requires_grad), device)
+        move_buffers(tower, device)
 
 
 def partition(mapped: MappedModel, config: dict[str, Any], dtype: torch.dtype, world: World) -> dict[str, Any]:

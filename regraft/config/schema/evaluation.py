@@ -26,6 +26,7 @@ from regraft.errors import suggest
 BUILT_IN_METRICS = (
     *("loss", "perplexity", "loss_per_byte"),
     *("exact_match", "token_f1", "rouge_l", "bleu", "chrf", "final_number", "json_valid", "tool_call"),
+    *("vqa_accuracy", "anls", "relaxed_accuracy"),
     *("macro_f1", "choice_accuracy", "ece"),
     *("empty_answers", "repetition", "answer_length", "preference_accuracy", "base_loss", "reward", "win_rate"),
     *("ndcg_at_10", "mrr_at_10", "recall_at_100", "spearman"),
@@ -140,7 +141,7 @@ class EvaluateConfig(Section):
     metrics: Metrics | None = None
     """The [metrics](evaluation.md#metrics) to compute, your own as `module:function`, or a
     [reward model or classifier](rewards.md#rewards). The default is `exact_match`, with `macro_f1` and `ece` for a
-    classifier and `win_rate` with a judge; or `perplexity` for text, or all of an
+    classifier, `vqa_accuracy` for images and `win_rate` with a judge; or `perplexity` for text, or all of an
     [embedder's metrics](embedders.md#evaluation). The gate's metrics are always added, and so is `loss` where the rows
     have one."""
     labels: Annotated[list[Text], Listed] = []
@@ -150,6 +151,8 @@ class EvaluateConfig(Section):
     `rl.max_new_tokens`."""
     limit: Count | None = None
     """Score only this many rows. They are chosen by a hash of their prompt, not from the top of the file."""
+    shots: Annotated[int, Field(ge=0, le=64)] = 0
+    """How many [solved training rows](evaluation.md#few-shot-prompts) to put before each question, for every model."""
     sets: Annotated[dict[str, SetConfig], Removable] = {}
     """More [evaluation sets](evaluation.md#sets) by name, each a path or a mapping of the keys below. Set one to `null`
     in a later file to remove it."""

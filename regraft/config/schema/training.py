@@ -25,7 +25,7 @@ from regraft.config.schema.types import (
 from regraft.system.hardware import Dtype, Precision
 
 PROMPT_KEYS = {"system", "prompt", "completion", "text", "chat_template", "chat_template_args", "templates"}
-_METHOD_KEYS = {"layers", "ranks", "whole_modules", "rslora", "dora", "init", "lr_ratio"}
+_METHOD_KEYS = {"layers", "ranks", "whole_modules", "rslora", "dora", "init", "lr_ratio", "vision"}
 SpaceByKey = Annotated[FreeForm, Removable]
 """By dotted config key: a list of choices, a range, or the one value that every trial takes."""
 
@@ -51,6 +51,7 @@ def _short_dtype_name(value: Any) -> Any:
 
 Schedule = Literal["linear", "cosine", "constant"]
 Quantization = Literal["nf4"]
+ImagePart = Literal["projector", "encoder"]
 DtypeName = BeforeValidator(_short_dtype_name)
 
 
@@ -109,6 +110,11 @@ class DataConfig(Templated):
     """The template for the answer that the model should write, or for a classifier's label, such as `{category}`."""
     text: Text | None = None
     """The template for each document when the task is `text`. By default, `{text}`."""
+    images: Text | None = None
+    """The column with each row's [images](images.md), as paths, URLs or bytes: one, a list, or none. Without templates,
+    a column named `image` or `images` is found by itself."""
+    image_size: Annotated[int, Field(ge=16, le=8192)] | None = None
+    """The longest side, in pixels, at which the model [sees an image](images.md#size). By default, its own limit."""
     chat_template: Text | None = None
     """A chat template to use in place of the model's: a Jinja file, Jinja text, or `default` for regraft's own."""
     chat_template_args: FreeForm = {}
@@ -116,12 +122,15 @@ class DataConfig(Templated):
     allow_special_tokens: bool = False
     """Read text such as `</s>` in your rows as the special token that it spells, and not as ordinary text."""
     max_length: Annotated[int, Field(ge=2)] = 1024
-    """The maximum number of tokens in a sequence. The base model's context length also limits it."""
+    """The maximum number of tokens in a sequence. The base model's context length also limits it. An image's
+    tokens count only towards the latter."""
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
         if self.eval and self.split_by_date:
             raise ValueError("data.eval and data.split_by_date both choose the evaluation rows. Remove one")
+        if self.images and any(f"{{{self.images}}}" in template for template in self.all_templates):
+            raise ValueError(f"a template names '{self.images}', which holds images. Write <image> where they go")
         return self
 
     @property
@@ -130,7 +139,8 @@ class DataConfig(Templated):
 
     def settings(self) -> dict[str, Any]:
         """For digests: without the sources, for which their contents stand in."""
-        return self.model_dump(exclude={"train", "eval", "corpus", "id", *([] if self.encoding else ["encoding"])})
+        unset = (key for key in ("encoding", "images", "image_size") if not getattr(self, key))
+        return self.model_dump(exclude={"train", "eval", "corpus", "id", *unset})
 
 
 class LoraConfig(Section):
@@ -155,6 +165,9 @@ class LoraConfig(Section):
     wins, and alpha stays the same."""
     whole_modules: Annotated[Literal["all"] | list[Text], _names_or("all")] = []
     """Modules to train fully, without LoRA, such as `[lm_head]`. Use `all` for full fine-tuning."""
+    vision: Annotated[list[ImagePart], Listed] = []
+    """The parts of an [image model](images.md#what-is-trained) to adapt beside its language model: `projector`,
+    `encoder`, or both."""
     rslora: bool = False
     """Use rsLoRA, which scales the update by alpha / √rank."""
     dora: bool = False

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from regraft.config.schema.evaluation import metric_name, names_a_model
-from regraft.evaluation.metrics import labels, text
+from regraft.evaluation.metrics import labels, questions, text
 from regraft.evaluation.metrics.custom import custom_metric
 from regraft.evaluation.metrics.preferences import AGAINST_THE_BASE, OF_OWN_ANSWERS
 from regraft.evaluation.metrics.ranking import OF_EMBEDDERS
@@ -41,6 +41,10 @@ def _share(compare: Callable[[str, str], float]) -> Metric:
     return mean_metric(compare.__name__, lambda row: compare(row.prediction, row.reference))
 
 
+def _by_references(compare: Callable[[str, list[str]], float]) -> Metric:
+    return mean_metric(compare.__name__, lambda row: compare(row.prediction, row.references or [row.reference]))
+
+
 def _corpus(name: str) -> Metric:
     corpus = CorpusMetric(name)
     return Metric(corpus.row_scores, corpus.statistics, corpus.total, "answers", span=100)
@@ -60,6 +64,9 @@ BUILT_IN: dict[str, Metric] = {
     "final_number": _share(text.final_number),
     "json_valid": _share(text.json_valid),
     "tool_call": _share(tool_call),
+    "vqa_accuracy": _by_references(questions.vqa_accuracy),
+    "anls": _by_references(questions.anls),
+    "relaxed_accuracy": _by_references(questions.relaxed_accuracy),
     "macro_f1": Metric(_EXACT_MATCH.row_scores, labels.macro_f1_statistics, labels.macro_f1, "answers", span=1),
     "choice_accuracy": mean_metric(
         "choice_accuracy", lambda row: text.exact_match(row.choice, row.reference), needs="choices"

@@ -95,7 +95,8 @@ class PreferenceEncoder(OpenEncoder[PreferenceLayout]):
             return Encoded(dropped_because=reason)
         whole = [side.examples[0] for side in sides]
         # An answer that is too long can still be judged by its beginning.
-        cut = [Example(one.input_ids[: self.limit], one.labels[: self.limit]) for one in whole]
+        limit = self.limit_for(whole[0].input_ids, self.limit)
+        cut = [Example(one.input_ids[:limit], one.labels[:limit]) for one in whole]
         if good and bad and cut[GOOD] == cut[BAD]:
             how = "" if whole[GOOD] == whole[BAD] else f" within data.max_length ({self.limit} tokens)"
             return Encoded(dropped_because=f"the two answers are equal{how}")
@@ -115,6 +116,6 @@ class PreferenceEncoder(OpenEncoder[PreferenceLayout]):
             return side.dropped_because
         if len(side.examples) > 1:
             return "an answer has several turns, which the chat template cannot write as one sequence"
-        if len(side.question.prompt_ids) >= self.limit:
+        if len(side.question.prompt_ids) >= self.limit_for(side.question.prompt_ids, self.limit):
             return f"the prompt alone fills data.max_length ({self.limit} tokens)"
         return None

@@ -88,7 +88,7 @@ class PreferenceBuilder(PairBuilder):
 def prepare_held_out(config: Config, files: DataFiles, model: EvalModel) -> RowSet:
     first_row = next(rows_of((files.held_out if config.data.eval else files.train)[0]))
     of_rows = choose_format(config, first_row, has_chat_template(model.tokenizer_folder))
-    return supervised.held_out_rows(config, files, of_rows, PreferenceLayout(of_rows))
+    return supervised.held_out_rows(config, files, model, of_rows, PreferenceLayout(of_rows))
 
 
 def prepare_set(section: str, settings: SetConfig, files: list[DataFile], held_out: RowSet) -> RowSet:

@@ -44,7 +44,7 @@ class RewardModel(Preference):
 
     head = SCALAR_HEAD
     wording = Wording(changed_rows="Rows whose order changed", reference="Good answer", answer_of="Scores of {}")
-    gives_answers = writes_tokens = False
+    gives_answers = writes_tokens = takes_images = False
     vllm_arguments = None
     adapter_serving_obstacle = "it is a reward model's, whose head comes with the whole model"
 

@@ -61,7 +61,7 @@ class PromptEncoder(OpenEncoder[PromptLayout]):
             return Encoded(dropped_because="the prompt is empty")
         if len(encoded.prompt_hashes) > 1:
             return Encoded(dropped_because="its answer has several turns")
-        if len(question.prompt_ids) >= self.limit:
+        if len(question.prompt_ids) >= self.limit_for(question.prompt_ids, self.limit):
             return Encoded(dropped_because=f"the prompt alone fills data.max_length ({self.limit} tokens)")
         question = question if self.layout.reference(read.row.fields) else replace(question, answer="")
         return replace(encoded, examples=[EMPTY.followed_by(question.prompt_ids, [])], question=question, label_bytes=0)

@@ -39,5 +39,5 @@ class SamplingScorer(Scorer):
         assert sampling
         assert isinstance(self._encoder, PromptEncoder)
         prompt = encoded.examples[0].input_ids
-        room = min(allowance, self._encoder.limit - len(prompt))
+        room = min(allowance, self._encoder.limit_for(prompt, self._encoder.limit) - len(prompt))
         return Draft(prompt, Sampling(max_new_tokens=room, temperature=sampling.temperature, seed=held.inputs))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from regraft.data.tokenize import EMPTY, Example, TextCodec
 from regraft.forward.paths import FastPath, ModelPath, PlainPath
+from regraft.images.marks import count_image_tokens
 from regraft.inference.generation import choose_path
 from regraft.lora.files import ADAPTER_WEIGHTS
 from regraft.models.loading import without_peft
@@ -50,7 +51,7 @@ class GrpoTask(SequenceTask):
     def _path_to_sample_on(self) -> ModelPath:
         """Prompts are read as a pack if that gives the model's own logits. Sharded, all passes must be alike."""
         model, trainable = without_peft(self._trainable.model), self._trainable
-        if trainable.is_sharded or not trainable.setup.fast_path:
+        if trainable.is_sharded or not trainable.setup.fast_path or self._packing_test():
             return PlainPath(model)
         longest = int(self._store.index["length"].max())
         return choose_path(model, [example.input_ids[: max(2, longest)] for example in self._examples])
@@ -60,7 +61,7 @@ class GrpoTask(SequenceTask):
 
     def _group(self, step: int, position: int) -> Group:
         prompt, rl = self._store[position].input_ids, self._settings.rl
-        room = min(rl.max_new_tokens, self._settings.max_length - len(prompt))
+        room = min(rl.max_new_tokens, self._settings.max_length - len(prompt) + count_image_tokens(prompt))
         return Group(step, self._store.row(position), prompt, room, rl.group_size)
 
     def sequences_in(self, batch: Sequence[Group]) -> list[Example]:

@@ -13,6 +13,7 @@ from regraft.config.schema import Config
 from regraft.config.schema.training import DataConfig
 from regraft.data.feedback import Taught, as_a_chat, as_a_document, by_templates
 from regraft.data.formats import LAYOUT_COLUMNS, Layout, infer_task
+from regraft.data.references import REFERENCES
 from regraft.data.row_ids import RowIds
 from regraft.data.rows import PASSAGE, Fields, Row, RowError
 from regraft.data.sources import DataFiles
@@ -22,13 +23,14 @@ from regraft.data.tokenize import Example
 from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.results import Outcomes
+from regraft.images.marks import IMAGES, as_text_tokens
 from regraft.inference.eval_model import EvalModel
 from regraft.inference.prediction import predict
 from regraft.lora.parents import Parents
 from regraft.models.base import LM_HEAD, Base
 from regraft.models.metadata import PromptFormat
 from regraft.objectives.interface import DefaultMetrics, Objective, Preview, RowSizes, TokenCounts
-from regraft.objectives.sft import evaluation, first_config, preparation, preview, serving
+from regraft.objectives.sft import evaluation, image_config, preparation, preview, serving
 from regraft.system.jobs import ProgressEvent
 from regraft.training.launch import TrainJob
 from regraft.training.schedule import Defaults, Store
@@ -54,9 +56,9 @@ class Supervised(Objective):
     """Another objective for a language model can subclass it, and keep its data, scoring and serving."""
 
     head = LM_HEAD
-    writes_tokens = True
+    writes_tokens = takes_images = takes_shots = True
 
-    first_config = staticmethod(first_config.guess)
+    first_config = staticmethod(image_config.guess)
     prepare_set = staticmethod(preparation.prepare_set)
     check_references = staticmethod(evaluation.check_references)
     save_merged = staticmethod(serving.save_merged)
@@ -98,14 +100,14 @@ class Supervised(Objective):
         return by_templates(taught, data.prompts or ["{prompt}"], data.completion or "{completion}")
 
     def layout_columns(self, has_templates: bool) -> str:
-        return PASSAGE if has_templates else f"{PASSAGE}|{LAYOUT_COLUMNS}"
+        return f"{PASSAGE}|{IMAGES}" + ("" if has_templates else f"|{REFERENCES}|{LAYOUT_COLUMNS}")
 
     def write_data(self, config: Config, base: Base, files: DataFiles, parents: Parents, out: Path) -> None:
         preparation.DataBuilder(config, base, files, parents).write(out)
 
     def prepare_held_out(self, config: Config, files: DataFiles, model: EvalModel) -> RowSet:
         own = model.metadata.prompt_format if model.metadata and model.metadata.objective.head == self.head else None
-        return preparation.prepare_held_out(config, files, own)
+        return preparation.prepare_held_out(config, files, model, own)
 
     def open_store(self, data: Path) -> Store:
         return TokenStore(data)
@@ -131,10 +133,13 @@ class Supervised(Objective):
 
     def probe_rows(self, run: Run, count: int) -> list[list[int]]:
         store = TokenStore(run.data.folder)
-        return [store[position].input_ids for position in store.canonical_order()[:count]]
+        return [as_text_tokens(store[position].input_ids) for position in store.canonical_order()[:count]]
 
     def default_metrics(self, rows: RowSet) -> DefaultMetrics:
-        return DefaultMetrics(["loss"], ["perplexity" if rows.prompt_format.task == "text" else "exact_match"])
+        own = rows.prompt_format
+        return DefaultMetrics(
+            ["loss"], ["perplexity" if own.task == "text" else "vqa_accuracy" if own.vision else "exact_match"]
+        )
 
     def check_eval_set(self, eval_set: EvalSet) -> None:
         evaluation.check_metrics(eval_set)

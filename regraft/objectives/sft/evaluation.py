@@ -5,6 +5,7 @@ from pathlib import Path
 
 from regraft.config.schema.evaluation import DATA_TEMPLATE, OWN_TEMPLATE, metric_name
 from regraft.data.formats import Layout
+from regraft.data.image_places import without_images
 from regraft.data.rows import Row, RowError, Template
 from regraft.data.split import Reading
 from regraft.data.store import RowSet, read_eval_rows
@@ -135,5 +136,5 @@ def check_references(eval_set: EvalSet, tokenizer_folder: Path, trust_remote_cod
 
 
 def _questions(eval_set: EvalSet, encoder: Encoder) -> Iterator[tuple[Row, Question]]:
-    rows = (held.row for held in read_eval_rows(eval_set.rows.path))
+    rows = (Row(without_images(held.fields), held.origin) for held in read_eval_rows(eval_set.rows.path))
     return ((row, question) for row in rows if (question := encoder.encode(row).question))

@@ -44,14 +44,14 @@ def guess(file: DataFile, stated: ColumnChoice) -> FirstConfig:
             answers = [as_text(with_plain_names(one).get("completion")) for one in fields]
             return _first_config(task, has_labels=task == "completion" and are_labels(answers))
     usable = [column for column in columns_of(fields) if column.holds_content]
-    inputs = [_stated(name, "--input", rows) for name in stated.inputs]
-    target = _stated(stated.target, "--target", rows) if stated.target else None
+    inputs = [stated_column(name, "--input", rows) for name in stated.inputs]
+    target = stated_column(stated.target, "--target", rows) if stated.target else None
     if not (inputs or any(column.is_text for column in usable)):
         names = ", ".join(fields[0])
         raise InputError(
             f"{file.label} has no column with text in it. Its columns are: {names}. Name one with --input."
         )
-    found = _from_columns(usable, inputs, target, list(fields[0]))
+    found = from_columns(usable, inputs, target, list(fields[0]))
     _warn_of_later_items(" ".join(map(str, found.templates.values())), fields)
     return found
 
@@ -85,10 +85,6 @@ def _refuse_other_kinds(rows: list[Row], stated: ColumnChoice) -> None:
         infer_task(rows[0].fields, DataConfig())
         return
     for name, value in with_plain_names(rows[0].fields).items():
-        if name in ("image", "images") and value and not stated.inputs:
-            raise rows[0].error(
-                f"it has '{name}', and regraft does not train on images. To read text alone, use --input"
-            )
         if isinstance(value, list) and value and isinstance(value[0], dict) and {"role", "from"} & value[0].keys():
             raise rows[0].error(f"'{name}' holds a chat. Rename it to 'messages'")
     if path := inner_rows(rows[0].fields, is_alone=len(rows) == 1):
@@ -97,7 +93,7 @@ def _refuse_other_kinds(rows: list[Row], stated: ColumnChoice) -> None:
         )
 
 
-def _stated(name: str, flag: str, rows: list[Row]) -> Column:
+def stated_column(name: str, flag: str, rows: list[Row]) -> Column:
     cells = []
     for row in rows:
         try:
@@ -107,22 +103,22 @@ def _stated(name: str, flag: str, rows: list[Row]) -> Column:
     return Column(next((own for own in rows[0].fields if plain_name(own) == plain_name(name)), name), cells)
 
 
-def _from_columns(usable: list[Column], inputs: list[Column], target: Column | None, names: list[str]) -> FirstConfig:
+def from_columns(usable: list[Column], inputs: list[Column], target: Column | None, names: list[str]) -> FirstConfig:
     if target and target in inputs:
         raise InputError(f"'{target.path}' is both --input and --target. Name two columns.")
     free = [column for column in usable if column not in (*inputs, target) and not is_a_verdict(column.path)]
     main = inputs[0] if inputs else _main_input(free)
-    targets = _ranked_targets([column for column in free if column != main], main)
+    targets = ranked_targets([column for column in free if column != main], main)
     if not main:
         raise InputError("No column with text is left beside --target. Name one with --input.")
     if not (target := target or next(iter(targets), None)):
         inputs = inputs or [main]
-        return _described("text", {"text": "\n\n".join(map(_placed, inputs))}, inputs, None, usable, targets, names)
+        return _described("text", {"text": "\n\n".join(map(in_braces, inputs))}, inputs, None, usable, targets, names)
     if not inputs:
         main, target = (main, target) if target not in targets else _in_reading_order(main, target, usable)
         rest = [column for column in usable if column != target and not is_a_verdict(column.path)]
         inputs = _with_partners(main, target, rest)
-    templates = {"prompt": "\n\n".join(map(_placed, inputs)) + "\n", "completion": _placed(target)}
+    templates = {"prompt": "\n\n".join(map(in_braces, inputs)) + "\n", "completion": in_braces(target)}
     return _described("completion", templates, inputs, target, usable, targets, names)
 
 
@@ -173,7 +169,7 @@ def _main_input(columns: list[Column]) -> Column | None:
     )
 
 
-def _ranked_targets(columns: list[Column], main: Column | None) -> list[Column]:
+def ranked_targets(columns: list[Column], main: Column | None) -> list[Column]:
     """By their names. Then come labels, the last of them first, and then the longest text."""
 
     def rank(column: Column) -> tuple[object, ...]:
@@ -211,7 +207,7 @@ def _with_partners(main: Column, target: Column, columns: list[Column]) -> list[
     return sorted(chosen, key=lambda one: one.words[-1:] not in (["context"], ["passage"]))
 
 
-def _placed(column: Column) -> str:
+def in_braces(column: Column) -> str:
     name = " ".join(column.path.split())
     with suppress(InputError):
         if Template(f"{{{name}}}", "").columns == [name]:

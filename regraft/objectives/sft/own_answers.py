@@ -49,6 +49,9 @@ class OpenLayout(Layout):
             raise RowError("this row is a conversation, but the model is asked in plain text. Set data.chat_template")
         return judged.answered(answer)
 
+    def references(self, fields: Fields) -> list[str]:
+        return []
+
     def _judged(self, fields: Fields) -> Judged:
         return read_asked(fields)
 

@@ -44,6 +44,8 @@ from regraft.data.token_cache import token_cache
 from regraft.data.tokenize import Encoded, Encoder
 from regraft.data.turns import Turns
 from regraft.errors import InputError
+from regraft.images.processors import require_processor
+from regraft.inference.eval_model import EvalModel
 from regraft.lora.parents import Parents
 from regraft.models.base import Base
 from regraft.models.metadata import (
@@ -54,7 +56,7 @@ from regraft.models.metadata import (
     read_metadata,
     save_trained_rows,
 )
-from regraft.models.tokenizer import declared_stop_ids, load_tokenizer, tokenizer_digest
+from regraft.models.tokenizer import declared_stop_ids, has_chat_template, load_tokenizer, tokenizer_digest
 from regraft.records import digest
 from regraft.redaction import may_quote, quoted
 
@@ -66,6 +68,8 @@ ROW_FORMATS = ("text", "completion", "chat")
 _TASKS_BY_KEY = {
     "prompt": ["completion", "chat"],
     "text": ["text"],
+    "images": ["chat", "completion"],
+    "image_size": ["chat", "completion"],
     "system": ["chat"],
     "chat_template": ["chat"],
     "chat_template_args": ["chat"],
@@ -90,6 +94,24 @@ def format_for(task: Task, data: DataConfig) -> PromptFormat:
     _refuse_idle_settings(task, data)
     settings = data.model_dump(include=set(PromptFormat.model_fields))
     return PromptFormat(task=task, **settings | {"chat_template": read_chat_template(data.chat_template)})
+
+
+def for_images(
+    chosen: PromptFormat, config: Config, files: list[DataFile], model: Path, trust_remote_code: bool, title: str
+) -> PromptFormat:
+    """The format with the size at which this model is to see the files' images, if they have any."""
+    if not (sides := [side for file in files for side in file.image_sides or ()]):
+        if config.data.image_size:
+            raise InputError("data.image_size is set, but no row has an image. Name their column in data.images.")
+        return chosen
+    processor = require_processor(model, None, trust_remote_code, title)
+    changes: dict[str, object] = {
+        "vision": processor.choose(config.data.images, config.data.image_size, min(sides), max(sides))
+    }
+    # Such a model has learnt to find an image where its chat template puts it.
+    if chosen.task == "completion" and not config.task and has_chat_template(model):
+        changes["task"] = "chat"
+    return chosen.model_copy(update=changes)
 
 
 def task_of_parents(parents: Parents) -> str | None:
@@ -141,12 +163,24 @@ class DataBuilder:
         self._max_length = min(config.data.max_length, base.shape.max_positions or config.data.max_length)
         new_tokens = list(dict.fromkeys([*parents.tokens, *config.model.new_tokens]))
         tokenizer = load_tokenizer(parents.tokenizer or base.folder, base.trust_remote_code, new_tokens)
-        self._format = self._choose_format(config, files.first_row(), tokenizer, parents)
+        chosen = self._choose_format(config, files.first_row(), tokenizer, parents)
+        self._format = for_images(chosen, config, files.train, base.folder, base.trust_remote_code, base.pin.source)
         self._encoder = self._make_encoder(tokenizer, new_tokens)
+        if any(file.image_sides for file in (*files.train, *files.held_out)):
+            self._encoder.images = require_processor(
+                base.folder, self._format.vision, base.trust_remote_code, base.pin.source
+            )
+            self._encoder.most_positions = base.shape.max_positions
         libraries = type(tokenizer).__name__, version("transformers"), version("tokenizers")
         tokens = tokenizer_digest(parents.tokenizer or base.folder), new_tokens, TOKENIZATION, libraries
         self._encoder_key = digest(
-            regraft.__version__, config.name, tokens, self._format, self._max_length, may_quote()
+            regraft.__version__,
+            config.name,
+            tokens,
+            self._format,
+            self._max_length,
+            may_quote(),
+            *([base.pin.revision] if self._encoder.images else []),
         )
         self._tokenizer, self._base, self._new_tokens = tokenizer, base, new_tokens
         self._tokens_to_train = config.model.new_tokens
@@ -171,7 +205,7 @@ class DataBuilder:
         )
         with (
             token_cache(self._encoder, self._encoder_key) as cache,
-            StoreWriter(out) as writer,
+            StoreWriter(out, has_images=bool(self._format.vision)) as writer,
             (out / EVAL_ROWS).open("w", encoding="utf-8") as eval_lines,
         ):
             for row, (weight, held), encoded in cache.encode(rows):
@@ -242,10 +276,16 @@ class DataBuilder:
             tokens_digest=store.tokens_digest(),
             eval_digest=digest_of(read_eval_rows(out / EVAL_ROWS)),
             warnings=list(self._warnings(counts, store)),
+            image_token_id=self._encoder.images and self._encoder.images.token_id,
         )
 
     def _warnings(self, counts: DataCounts, store: TokenStore) -> Iterator[str]:
         yield from format_warnings(self._format, self._encoder.turns, self._extensions)
+        if (vision := self._format.vision) and vision.keeps_own_size:
+            yield (
+                "Some images fit one tile and some do not, so each keeps its own size. The merged folder's processor "
+                f"then has no limit: outside regraft, shrink an image to {vision.longest_side} pixels first."
+            )
         yield from self._row_warnings.sentences()
         if (clashes := self._spellings.sentences()) and has_labels(store):
             yield from clashes
@@ -259,7 +299,7 @@ class DataBuilder:
         return InputError(f"data.{side}: no rows are left. {reasons} Raise data.max_length, or correct the rows.")
 
 
-def prepare_held_out(config: Config, files: DataFiles, models_own: PromptFormat | None) -> RowSet:
+def prepare_held_out(config: Config, files: DataFiles, model: EvalModel, models_own: PromptFormat | None) -> RowSet:
     """The rows that a run of this config would hold out."""
     data = config.data
     first_row = next(rows_of((files.held_out if data.eval else files.train)[0]))
@@ -267,12 +307,18 @@ def prepare_held_out(config: Config, files: DataFiles, models_own: PromptFormat 
         prompt_format = models_own
     else:
         prompt_format = choose_format(config.task, data, first_row)
-    return held_out_rows(config, files, prompt_format, Layout(prompt_format))
+    return held_out_rows(config, files, model, prompt_format, Layout(prompt_format))
 
 
-def held_out_rows(config: Config, files: DataFiles, prompt_format: PromptFormat, layout: Layout) -> RowSet:
+def held_out_rows(
+    config: Config, files: DataFiles, model: EvalModel, prompt_format: PromptFormat, layout: Layout
+) -> RowSet:
     data, grouper = config.data, Grouper(layout, config.data.group_by)
     train, held_out = [] if data.eval else files.train, files.held_out
+    if not prompt_format.vision:
+        prompt_format = for_images(
+            prompt_format, config, train + held_out, model.folder, model.trust_remote_code, model.title
+        )
 
     def rows() -> Iterable[EvalRow]:
         return (
@@ -296,7 +342,7 @@ def prepare_set(section: str, settings: SetConfig, files: list[DataFile], held_o
 def rows_of_set(
     section: str, settings: SetConfig, files: list[DataFile], prompt_format: PromptFormat, layout: Layout
 ) -> RowSet:
-    grouper = Grouper(layout, settings.group_by, section)
+    (grouper := Grouper(layout, settings.group_by, section)).link_images(files)
 
     def rows() -> Iterable[EvalRow]:
         return (grouper.for_evaluation(row) for file in files for row in rows_of(file))

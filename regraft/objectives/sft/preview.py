@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
 from regraft.data.stats import PreparedData, count_duplicates, label_balance, length_histogram
 from regraft.data.store import TokenStore
 from regraft.data.tokenize import UNTRAINED, Example
+from regraft.images.marks import count_image_tokens, decoded
 from regraft.objectives.interface import Preview
 from regraft.redaction import visible
 
@@ -30,7 +31,7 @@ def show(
     first = {position: store[position] for position in range(min(count, len(store)))}
     examples = {title(position): example for position, example in first.items() if example}
     return Preview(
-        examples=list(map(asdict, examples.values())),
+        examples=[_as_the_model_has_it(one, data.summary.image_token_id) for one in examples.values()],
         lines=[line for name, one in examples.items() for line in _trained_example(name, one, tokenizer)],
         profile={
             "duplicate_rows": count_duplicates(store.row_ids()),
@@ -41,8 +42,16 @@ def show(
     )
 
 
+def _as_the_model_has_it(example: Example, image_token_id: int | None) -> dict[str, Any]:
+    if image_token_id is None:
+        return asdict(example)
+    ids = [image_token_id if token < 0 else token for token in example.input_ids]
+    return asdict(example) | {"input_ids": ids, "image_tokens": count_image_tokens(example.input_ids)}
+
+
 def _trained_example(title: str, example: Example, tokenizer: Tokenizer) -> list[Text]:
-    heading = f"{title}: {len(example)} tokens, {example.label_count} {_OPEN}trained{_CLOSE}"
+    of_images = f"{count} of them image tokens, " if (count := count_image_tokens(example.input_ids)) else ""
+    heading = f"{title}: {len(example)} tokens, {of_images}{example.label_count} {_OPEN}trained{_CLOSE}"
     return [Text(heading, style="bold"), _marked(example, tokenizer), Text()]
 
 
@@ -51,7 +60,9 @@ def _marked(example: Example, tokenizer: Tokenizer) -> Text:
     for is_trained, labels in groupby(example.labels, key=lambda label: label != UNTRAINED):
         end += len(list(labels))
         # Decoding from the start keeps the spaces that a tokenizer drops at the start of a text.
-        so_far = str(tokenizer.decode(example.input_ids[:end], clean_up_tokenization_spaces=False))
+        so_far = decoded(
+            example.input_ids[:end], lambda ids: str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        )
         span, shown = visible(so_far[len(shown) :]), so_far
         marked.append(f"{_OPEN}{span}{_CLOSE}" if is_trained else span, style="bold green" if is_trained else "dim")
     return marked

@@ -5,14 +5,20 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from typing import Any
 
+from regraft.data.image_places import placed
 from regraft.data.messages import Message, read_messages
 from regraft.data.rows import Fields, Template
 from regraft.data.stats import MOST_LABEL_TOKENS
 from regraft.data.tool_calls import CallFormat
 from regraft.data.tool_schemas import read_tools
 from regraft.errors import InputError
+from regraft.forward.image_check import require_own_image_logits
+from regraft.images.files import HeldImage, ImageError, hold
+from regraft.images.marks import PLACEHOLDER, SLOT, apart_from_images, count_image_tokens, keys_in
+from regraft.images.parts import inline_bytes, map_images, text_part
 from regraft.inference.loading import LoadedModel
 from regraft.inference.prediction import PromptBuilder, fields_of
 from regraft.inference.scheduling import Scheduler
@@ -40,6 +46,22 @@ def responder(loaded: LoadedModel, hosting: Hosting) -> Responder:
     return Responder(("chat/completions", "completions", "classify"), writer.respond, probe)
 
 
+class _WithImages(list[int]):
+    """A prompt that holds its images for as long as an answer to it is being written."""
+
+    def __init__(self, ids: list[int], images: list[HeldImage]) -> None:
+        super().__init__(ids)
+        self.images = images
+
+
+def _held(images: list[HeldImage], source: str) -> dict[str, str]:
+    try:
+        images.append(hold(inline_bytes(source) or b""))
+    except ImageError as error:
+        raise InputError(f"Image {len(images) + 1} {error}.") from None
+    return text_part(images[-1].mark)
+
+
 class Prompts:
     """Of requests, as training would write them."""
 
@@ -47,22 +69,40 @@ class Prompts:
         self._loaded, own = loaded, loaded.prompt_format
         self._of_texts = self._builder(own)
         self._of_chats = self._builder(own.model_copy(update={"prompt": None})) if own.task == "chat" else None
-        self._template = Template(own.prompt, "the model's prompt template") if own.prompt else None
+        self._template = (
+            Template(own.prompt.replace(PLACEHOLDER, SLOT) if own.vision else own.prompt, "the model's prompt template")
+            if own.prompt
+            else None
+        )
         self.encoder = self._of_texts.encoder
         self.example: Fields = dict.fromkeys(self._of_texts.columns, _PROBE)
         self._encoding = threading.Lock()  # A tokenizer keeps how it is to treat special tokens between calls.
 
     def of(self, call: Call) -> list[list[int]]:
+        texts = read_messages(map_images(call.messages, lambda _: text_part("")))
+        if keys_in(repr([texts, call.inputs])):
+            raise InputError("The text spells regraft's own mark for an image. Send the image itself.")
+        images: list[HeldImage] = []
+        call = call.model_copy(update={"messages": map_images(call.messages, partial(_held, images))})
+        prompts = self._of(call, bool(images))
+        return [_WithImages(one, images) for one in prompts] if images else prompts
+
+    def _of(self, call: Call, has_images: bool) -> list[list[int]]:
         is_more_than_a_text = len(call.messages) > 1 or call.tools or call.template_arguments
         with self._encoding:
-            if self._of_chats and is_more_than_a_text:
+            if self._of_chats and (is_more_than_a_text or (has_images and not self._template)):
                 return [self._of_chats.prompt_ids(self._as_a_row(call), ORIGIN)]
+            marks, text = apart_from_images(str(call.texts[0]))
+            if has_images:
+                return [self._of_texts.prompt_ids(text, ORIGIN, marks)]
             return [self._of_texts.prompt_ids(given, ORIGIN) for given in call.texts]
 
     def _as_a_row(self, call: Call) -> Fields:
         messages: list[Message] = [message | {"weight": 0} for message in read_messages(call.messages)]
         if self._template and (last := next((one for one in reversed(messages) if one["role"] == "user"), None)):
-            last["content"] = self._template.render(fields_of(last["content"], self._template.columns, ORIGIN))
+            marks, text = apart_from_images(last["content"])
+            asked = self._template.render(fields_of(text, self._template.columns, ORIGIN))
+            last["content"] = placed([asked], marks)[0] if marks else asked.replace(SLOT, "")
         return {"messages": messages, "tools": call.tools, "chat_template_kwargs": call.template_arguments}
 
     def _builder(self, prompt_format: PromptFormat) -> PromptBuilder:
@@ -72,7 +112,9 @@ class Prompts:
 class _Writer:
     def __init__(self, loaded: LoadedModel, hosting: Hosting) -> None:
         self.prompts, self._most_tokens = Prompts(loaded), hosting.most_tokens
-        encoder = self.prompts.encoder
+        encoder, self._has_outside_engine = self.prompts.encoder, bool(hosting.outside_engine)
+        if loaded.prompt_format.vision and not hosting.outside_engine:
+            require_own_image_logits(loaded.model)
         self._call_format = CallFormat.of(encoder.turns) if encoder.turns else None
         self._engine = hosting.outside_engine or Scheduler(
             loaded.model, loaded.stop_ids(encoder), encoder.codec.decode, encoder.codec.encode(_PROBE)
@@ -82,6 +124,8 @@ class _Writer:
         if call.tools and not self._call_format:
             raise InputError("This model has no chat template with tool calls that regraft can read. Remove 'tools'.")
         prompts = [(prompt, self._sampling(call, prompt)) for prompt in self.prompts.of(call)]
+        if self._has_outside_engine and any(count_image_tokens(prompt) for prompt, _ in prompts):
+            raise InputError("Only regraft's own engine is given images. Start the server without --engine.")
         yield ACCEPTED
         if call.route == "classify":
             yield from self._classify(prompts)

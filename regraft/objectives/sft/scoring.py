@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from regraft.data.rows import text_hash
+from regraft.data.rows import Row, text_hash
 from regraft.data.store import read_eval_rows, sample
 from regraft.data.tokenize import Encoded, Encoder
 from regraft.errors import RegraftError
@@ -39,6 +39,8 @@ class Scorer:
     def __init__(self, loaded: LoadedModel, eval_job: EvalJob, share: int, shares: int) -> None:
         self._loaded, self._eval_job = loaded, eval_job
         self._encoder = self._make_encoder()
+        if eval_job.rows.shots:
+            self._encoder.put_first([Row(fields, "evaluate.shots") for fields in eval_job.rows.shots])
         self._stop_ids = loaded.stop_ids(self._encoder)
         chosen = sample(read_eval_rows(eval_job.rows.path), eval_job.limit)
         self._all = [(held, encoded) for held in chosen if (encoded := self._encoder.encode(held.row)).examples]
@@ -146,7 +148,8 @@ class Scorer:
     ) -> None:
         for number, answer in answers.items():
             thinking, prediction = split_thinking(self._encoder.codec.decode(answer.ids))
-            self._found[owners[number]] |= {"prediction": prediction, "cut_short": answer.cut_short}
+            own = self._encoder.own_answer(prediction)
+            self._found[owners[number]] |= {"prediction": own, "cut_short": answer.cut_short and own == prediction}
             self._found[owners[number]] |= {"thinking": thinking} if thinking else {}
         if self._eval_job.needs_confidence:
             prompts = {number: references[number].prompt or [] for number in answers}
@@ -175,6 +178,7 @@ class Scorer:
             if question := encoded.question:
                 prompt = self._encoder.codec.decode(question.prompt_ids)
                 found |= {"row": held.fields, "prompt": prompt, "reference": split_thinking(question.answer)[1]}
+                found |= {"references": listed} if (listed := self._encoder.layout.references(held.fields)) else {}
             row_id, (*earlier_prompts, last_prompt) = held.row.id, encoded.prompt_hashes
             yield Outcome(
                 row_id=f"{row_id:016x}",

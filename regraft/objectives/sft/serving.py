@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from regraft.data.chat import with_fixed_date
 from regraft.data.rows import Template
 from regraft.data.tokenize import TextCodec
+from regraft.images.marks import PLACEHOLDER
 from regraft.merge.jobs import MergeJob
 from regraft.models.metadata import METADATA_FILE, TOKENIZATION, ModelMetadata, PromptFormat, read_metadata
 from regraft.models.tokenizer import declared_stop_ids, has_chat_template, has_tokenizer, load_tokenizer
@@ -132,12 +133,28 @@ def serving_template(prompt_format: PromptFormat, tokenizer: Tokenizer, tokeniza
     arguments = prompt_format.chat_template_args.items()
     rules = [_rule(f"{name} is not defined", name, repr(value)) for name, value in arguments if name.isidentifier()]
     if prompt_format.prompt:
-        asked = f"messages[:-1] + [{{'role': 'user', 'content': {question}}}]"
+        content = _question_in_parts(prompt_format) if prompt_format.vision else question
+        asked = f"messages[:-1] + [{{'role': 'user', 'content': {content}}}]"
         rules.append(_rule("messages[-1]['role'] == 'user'", "messages", asked))
     if prompt_format.system:
         prompted = f"[{{'role': 'system', 'content': {_literal(prompt_format.system)}}}] + messages"
         rules.append(_rule("messages[0]['role'] != 'system'", "messages", prompted))
     return "".join(rules) + with_fixed_date(prompt_format.chat_template or tokenizer.get_chat_template())
+
+
+def _question_in_parts(prompt_format: PromptFormat) -> str:
+    """The last message, as a string or as parts, with its images where training had them."""
+    given = "messages[-1]['content']"
+    parts = f"([{{'type': 'text', 'text': {given}}}] if {given} is string else {given})"
+    asked = f"({parts} | selectattr('type', 'eq', 'text') | map(attribute='text') | join)"
+    source = _SLOT.join(text_around_column(prompt_format) or ["", ""])
+    before, _, after = source.partition(PLACEHOLDER) if PLACEHOLDER in source else ("", "", source)
+    texts = (
+        f" + {asked} + ".join(map(_literal, own.replace(PLACEHOLDER, "").split(_SLOT))) if own else ""
+        for own in (before, after)
+    )
+    first, last = (f"[{{'type': 'text', 'text': {text}}}]" if text else "[]" for text in texts)
+    return f"{first} + ({parts} | rejectattr('type', 'eq', 'text') | list) + {last}"
 
 
 def text_around_column(prompt_format: PromptFormat) -> list[str] | None:

@@ -13,10 +13,12 @@ from regraft.data.store import TokenStore
 from regraft.data.tokenize import EMPTY, Example
 from regraft.forward.compiling import compiled_loss
 from regraft.forward.cuda_graphs import GraphedBlocks
+from regraft.forward.image_check import image_fallback_reason, require_own_image_logits
 from regraft.forward.packing import build_prefix_tree
 from regraft.forward.packs import changes_scores
 from regraft.forward.paths import Dividing, FastPath, LabelsOnlyPath, ModelPath, PaddedPath, PlainPath
 from regraft.forward.startup_check import changes_logits, packing_fallback_reason, rows_to_compare
+from regraft.images.inputs import image_inputs_of
 from regraft.training.distributed import World
 from regraft.training.engine_setup import EngineSettings
 from regraft.training.loop import Measured, StepLoss, Term
@@ -72,6 +74,8 @@ class SequenceTask(TrainingTask, ABC):
     ) -> None:
         """`longest` is for sequences that grow beyond those in the store."""
         self._sequences, self._plan = sequences, plan
+        require_own_image_logits(trainable.model)
+        trainable.release()
         super().__init__(trainable, PlainPath(trainable.model), _examples_to_check(sequences, longest), world)
 
     def sequences_in(self, batch: Sequence[Any]) -> Sequence[Example]:
@@ -87,7 +91,7 @@ class SequenceTask(TrainingTask, ABC):
         return replace(path, loss_kernel=compiled_loss(path.loss_kernel))
 
     def _with_cuda_graphs(self, path: FastPath, most_tokens: int) -> FastPath | None:
-        if not path.in_chunks or changes_scores(path.model):
+        if not path.in_chunks or changes_scores(path.model) or image_inputs_of(path.model):  # The host fetches images.
             return None
         return replace(path, graphs=GraphedBlocks(path.model, most_tokens))
 
@@ -95,7 +99,11 @@ class SequenceTask(TrainingTask, ABC):
         return EMPTY.followed_by(input_ids[:-1], input_ids[-1:])
 
     def _packing_test(self) -> str | None:
-        return packing_fallback_reason(self._trainable.model, self._examples)
+        model = self._trainable.model
+        return packing_fallback_reason(model, self._examples) or image_fallback_reason(FastPath(model, in_chunks=False))
+
+    def _padding_test(self, path: PaddedPath) -> str | None:
+        return image_fallback_reason(path)
 
     def _fast_path(self) -> FastPath:
         return FastPath(self._trainable.model, self._may_chunk(), shares_prefixes=not self._has_dropout)
