@@ -3,7 +3,10 @@
 import json
 import logging
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from rich.console import RenderableType
@@ -17,6 +20,8 @@ from regraft.redaction import harmless
 log = logging.getLogger(__name__)
 
 _STATUS_STYLES = {"ok": "green", "failed": "bold red", "skipped": "dim"}
+
+_MOST_LISTED = 20
 
 
 def _deploy_arguments(command: ArgumentParser) -> None:
@@ -135,10 +140,19 @@ def _show_garbage(document: dict[str, Any]) -> list[RenderableType]:
     total = decimal(document["bytes"])
     ending = f"Freed {total}." if document["deleted"] else f"Nothing was deleted. 'regraft gc --yes' frees {total}."
     return [
-        *(Text(f"{decimal(item['bytes']):>10}  {item['path']}") for item in document["paths"]),
+        *(Text(f"{decimal(size):>10}  {what}") for what, size in _by_folder(document["paths"])),
         *(Text(f"{'kept':>10}  {item['path']}: {item['reason']}", style="dim") for item in document["kept"]),
         Text(ending if document["paths"] else "There is nothing to free.", style="bold"),
     ]
+
+
+def _by_folder(items: list[dict[str, Any]]) -> Iterator[tuple[str, int]]:
+    """The cache has an entry for each image."""
+    for folder, own in groupby(items, key=lambda item: Path(item["path"]).parent):
+        if len(sizes := {item["path"]: item["bytes"] for item in own}) > _MOST_LISTED:
+            yield f"{folder} ({len(sizes):,} entries)", sum(sizes.values())
+        else:
+            yield from sizes.items()
 
 
 def _erase_arguments(command: ArgumentParser) -> None:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
 
 UNTRAINED = -100
+_ANY_LENGTH = 2**31
 # A Unicode noncharacter, set inside a special token's spelling so that the tokenizer no longer finds it.
 _ESCAPE_MARK = "\ufdd0"
 
@@ -207,14 +208,11 @@ class Encoder:
 
     def put_first(self, solved: Sequence[Row]) -> None:
         """From now on, these rows come before each question. Their tokens do not count towards `max_length`."""
-        samples = [self.read(row).sample for row in solved]
-        lengths = (
-            len(ids) - count_image_tokens(ids)
-            for row in solved
-            for one in self.encode(row).examples[-1:]
-            for ids in [one.input_ids]
-        )
-        self._shots, self._shot_tokens = Shots(samples), sum(lengths) + len(solved) * len(SEPARATOR)
+        read = list(map(self.read, solved))
+        self._shot_tokens = _ANY_LENGTH
+        whole = [self.encode_read(one).examples[-1:] for one in read]
+        lengths = (len(one) - count_image_tokens(one.input_ids) + len(SEPARATOR) for own in whole for one in own)
+        self._shots, self._shot_tokens = Shots([one.sample for one in read]), sum(lengths)
 
     def own_answer(self, written: str) -> str:
         """Without whatever follows it in the pattern of the solved rows."""

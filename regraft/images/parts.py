@@ -10,6 +10,7 @@ from regraft.images.files import ImageError
 from regraft.images.marks import SLOT
 
 _TYPES = ("image", "image_url", "input_image")
+_OF_TOOLS = ("tool", "function", "observation", "ipython", "function_call", "tool_call", "tool_response", "tool_result")
 _SOURCE_KEYS = ("bytes", "data", "base64", "image_url", "image", "source", "url", "path", "value")
 _DATA_URL = re.compile(r"data:[^,]{0,200},", re.I)
 _BASE64_OF_AN_IMAGE = re.compile(r"(/9j/|iVBORw0K|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/=\s]{40,}")
@@ -23,21 +24,30 @@ def source_in(value: Any) -> str | None:
 
 
 def map_images(value: Any, change: Callable[[str], Any]) -> Any:
-    """Each part with an image is replaced by what `change` makes of its source. TRL's has none, and becomes a slot."""
+    """In each message in `value`, a part with an image is replaced by what `change` makes of its source.
+
+    TRL's part has no source, and becomes a slot. A tool's result and a call's arguments are any JSON, and stay.
+    """
     if isinstance(value, list):
-        return [_of_a_part(item, change) for item in value]
-    return {key: map_images(item, change) for key, item in value.items()} if isinstance(value, dict) else value
+        return [map_images(item, change) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if not value.keys() & {"role", "from", "parts"}:
+        return {key: map_images(item, change) for key, item in value.items()}
+    if str(value.get("role") or value.get("from")).lower() in _OF_TOOLS:
+        return value
+    contents = (key for key in ("content", "parts", "value") if isinstance(value.get(key), list))
+    return value | {key: [_of_a_part(part, change) for part in value[key]] for key in contents}
 
 
 def _of_a_part(part: Any, change: Callable[[str], Any]) -> Any:
-    if not isinstance(part, dict):
-        return map_images(part, change)
-    inline = part.get("inlineData") or part.get("inline_data")  # Gemini's
+    fields = part if isinstance(part, dict) else {}
+    inline = fields.get("inlineData") or fields.get("inline_data")  # Gemini's
     if isinstance(inline, dict) and str(inline.get("mimeType") or inline.get("mime_type")).startswith("image/"):
-        part = {"type": "image", "source": inline}
-    if part.get("type") not in _TYPES:
-        return map_images(part, change)
-    return change(source) if (source := source_in(part)) else text_part(SLOT)
+        fields = {"type": "image", "source": inline}
+    if fields.get("type") not in _TYPES:
+        return part
+    return change(source) if (source := source_in(fields)) else text_part(SLOT)
 
 
 def text_part(text: str) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What vLLM's LoRA serving accepts, by its `PEFTHelper` of release 0.32, and the command that serves an export."""
 
+import re
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from regraft.models.base import model_files
 from regraft.models.metadata import read_metadata
 from regraft.objectives.registry import default_objective, recognise_model
 
+_OF_TEXT = re.compile(r"\.(language_model|text_model|lm_head)\.")
 _RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
 _PLAIN_TENSORS = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
 _REFUSED_SETTINGS = {
@@ -62,6 +64,8 @@ def _obstacles(adapter: Path, config: dict[str, Any]) -> Iterator[str]:
         yield "it was trained and scored on a base rounded to 4 bits, which the server would not have"
     if metadata and metadata.objective.adapter_serving_obstacle:
         yield metadata.objective.adapter_serving_obstacle
+    if metadata and metadata.prompt_format.vision and not all(map(_OF_TEXT.search, tensor_shapes(adapter))):
+        yield "it changes the image encoder or the projector, which vLLM would leave out"
     yield from unusual_traits(config)
     yield from (reason for setting, reason in _REFUSED_SETTINGS.items() if config.get(setting))
     if _highest_rank(config) > _RANK_LIMITS[-1]:

@@ -147,6 +147,7 @@ def test_one_question_about_two_images_is_two_rows(plan_images, tmp_path):
     for settings in ({}, TEMPLATES, TEMPLATES | {"data__prompt": "Describe it."}):
         run = plan_images(question_rows(3), data__eval=held_out, **settings)
         assert run.data.summary.counts.overlapping_rows == 3  # only those of the image that is in both
+        assert any(one.startswith("3 rows of the evaluation data with an image") for one in run.data.summary.warnings)
         distinct = len(np.unique(RunInputs(run.config).snapshot.cells, axis=0))
         assert distinct == (3 if settings.get("data__prompt") == "Describe it." else 9)
 
@@ -267,6 +268,14 @@ def test_what_cannot_work_is_refused_with_its_remedy(plan, plan_images, base):
     ]:
         with pytest.raises(InputError, match=message):
             plan_images(given, **settings)
+
+
+def test_json_that_only_looks_like_an_image_part_stays_text(plan):
+    found = [{"type": "image", "url": "https://example.com/cat.png"}]
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "show", "arguments": {"items": found}}]}
+    asked, answer = exchange()
+    run = plan([{"messages": [asked, call, {"role": "tool", "content": found}, answer], "attachments": found}])
+    assert run.data.summary.prompt_format.vision is None
 
 
 def test_templates_without_data_images_still_read_the_text_alone(plan):

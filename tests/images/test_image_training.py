@@ -278,3 +278,32 @@ def test_a_merge_that_loses_the_projectors_update_is_refused(plan_images, train,
 def test_only_a_model_with_images_needs_the_newest_format(plan_images, train):
     adapter = train(plan_images(question_rows(2), train__max_steps=1)).folder.adapter
     assert json.loads((adapter / "regraft.json").read_text())["format_version"] == 6
+
+
+def test_the_reference_of_preferences_is_computed_again_for_another_size(plan_images, train):
+    rows = [{"image": saved(n), "prompt": "which?", "chosen": "yes", "rejected": "no"} for n in range(3)]
+    first = train(plan_images(rows, train__max_steps=1))
+    smaller = first.data.summary.prompt_format.vision.model_copy(update={"longest_side": 8})
+    summary = first.data.summary.model_copy(
+        update={"prompt_format": first.data.summary.prompt_format.model_copy(update={"vision": smaller})}
+    )
+    second = first.model_copy(update={"data": first.data.model_copy(update={"summary": summary})})
+    assert losses_of(first) + losses_of(train(second)) == pytest.approx([0.693147] * 2, abs=1e-5)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl"])
+def test_the_gpus_path_in_bf16_gives_nearly_the_same_losses(
+    plan_images, train, flash_kernel, tracing_compiler, model_type
+):
+    settings = {"lora__vision": ["projector"], **TEMPLATES, **WHOLE_BATCHES}
+    exact = train(plan_images(mixed_rows(), model_type, **settings))
+    run = train(plan_images(mixed_rows(), model_type, train__precision="bf16", train__compile=True, **settings))
+    assert (state_of(run).compiled, state_of(run).cuda_graphs) == (True, False)
+    assert losses_of(run) == pytest.approx(losses_of(exact), abs=0.05)
+    assert not ensure_merged(run)
+
+
+def test_a_base_in_4_bits_trains_on_images_and_merges(plan_images, train):
+    run = train(plan_images(mixed_rows(), "llava", model__quantization="nf4", **TEMPLATES, **WHOLE_BATCHES))
+    assert losses_of(run)[-1] < losses_of(run)[0]
+    assert not ensure_merged(run)

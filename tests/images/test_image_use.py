@@ -12,10 +12,14 @@ import torch
 import yaml
 from PIL import Image
 
+from regraft.cli.main import main
 from regraft.data.store import TokenStore
+from regraft.errors import InputError
 from regraft.evaluation.results import read_outcomes
 from regraft.images.files import as_viewed
 from regraft.images.parts import inline_bytes
+from regraft.lora.lookup import LoadOptions
+from regraft.registry.lookup import locate
 from regraft.runs.run import ensure_merged
 from regraft.system.folders import home
 from regraft.tracking.traces import Traces
@@ -188,3 +192,23 @@ def test_a_model_of_text_refuses_an_image(regraft, base, encoder):
     assert "cannot be given" in regraft("predict", base, "why?", "--image", saved(1), status=2)
     assert "takes no images" in regraft("predict", encoder, "why?", "--image", saved(1), status=2)
     assert "'lost.png' does not exist" in regraft("predict", base, "why?", "--image", "lost.png", status=2)
+
+
+def test_exports_that_would_lose_what_was_learnt_of_images_are_refused(plan_images, train, regraft, tmp_path):
+    run = train(plan_images(question_rows(1), lora__vision="projector", train__max_steps=1))
+    export = "export", run.folder.adapter, "--out", tmp_path / "out"
+    assert "which vLLM would leave out" in regraft(*export, "--adapter", status=2)
+    assert "writes no image encoder" in regraft(*export, "--format=gguf", status=2)
+    regraft("export", train(plan_images(question_rows(1), train__max_steps=1)).folder.adapter, *export[2:], "--adapter")
+
+
+def test_a_champion_that_takes_no_images_is_found_before_training(plan_images, base):
+    run = plan_images(question_rows(9), data__eval_fraction=0.3)
+    with pytest.raises(InputError, match=r"The rows have images, which .* cannot be given"):
+        run.objective.formats_for(locate(str(base), LoadOptions()), run.eval_sets[0])
+
+
+def test_gc_lists_many_images_in_one_line(plan_images, capsys):
+    plan_images(question_rows(25, 1))
+    assert main(["gc"]) == 0
+    assert "images(25entries)" in "".join(capsys.readouterr().out.split())

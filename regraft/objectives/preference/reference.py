@@ -69,7 +69,8 @@ def _key(run: Run) -> str:
     start = [run.parents.identity, config.lora.identity()] if run.parents.all else None
     precision = resolve_precision(run.plan.precision)
     weights = run.base.pin.revision, config.model.rounding, start, summary.vocabulary, precision
-    model = digest(regraft.__version__, *weights)[:_PREFIX]
+    # An image's tokens may be the same at another size, but not its features.
+    model = digest(regraft.__version__, *weights, *filter(None, [summary.prompt_format.vision]))[:_PREFIX]
     sequences = summary.tokens_digest, is_kto, config.preference.loss in ("dpo", "ipo")
     return model + digest(*sequences)
 

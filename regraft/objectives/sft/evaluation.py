@@ -17,6 +17,7 @@ from regraft.evaluation.metrics.labels import LABEL_METRICS, closed_set
 from regraft.evaluation.metrics.preferences import AGAINST_THE_BASE
 from regraft.evaluation.metrics.ranking import OF_EMBEDDERS
 from regraft.evaluation.metrics.text import find_final_number, read_calls
+from regraft.images.processors import find_processor
 from regraft.inference.eval_model import EvalModel
 from regraft.models.base import LM_HEAD
 from regraft.models.metadata import PromptFormat
@@ -33,6 +34,10 @@ def formats_for(model: EvalModel, eval_set: EvalSet) -> dict[str, PromptFormat]:
     if model.metadata and model.objective.head != LM_HEAD and model.objective.gives_answers:
         return model.objective.formats_for(model, eval_set)
     model.require_head(LM_HEAD, model.only_objective)
+    if eval_set.rows.prompt_format.vision and not find_processor(model.folder, None, model.trust_remote_code):
+        raise InputError(
+            f"The rows have images, which {model.title} cannot be given. Give a model of images a name of its own."
+        )
     trained, asked = model.metadata.prompt_format if model.metadata else None, eval_set.rows.prompt_format
     # A format says nothing about rows of another kind.
     if trained and "text" not in (trained.task, asked.task):

@@ -44,6 +44,7 @@ from regraft.data.token_cache import token_cache
 from regraft.data.tokenize import Encoded, Encoder
 from regraft.data.turns import Turns
 from regraft.errors import InputError
+from regraft.images.marks import images_of
 from regraft.images.processors import require_processor
 from regraft.inference.eval_model import EvalModel
 from regraft.lora.parents import Parents
@@ -190,6 +191,7 @@ class DataBuilder:
         self._row_warnings, self._spellings = RowWarnings(), LabelSpellings()
         self._trained_prompts, self._held_out_prompts = array("Q"), list[list[int]]()
         self._uses_tools, self._extensions = False, set[str]()
+        self._trained_images = set[int]()
 
     def _choose_format(self, config: Config, first_row: Row, tokenizer: Tokenizer, parents: Parents) -> PromptFormat:
         return choose_format(config.task, config.data, first_row)
@@ -229,6 +231,7 @@ class DataBuilder:
     def _train_on(self, row: Row, encoded: Encoded, weight: float, writer: StoreWriter) -> None:
         writer.add(encoded.examples, row.id, weight)
         self._trained_prompts.extend(chain(*encoded.prompt_hashes))
+        self._trained_images.update(images_of(row.fields))
         self._uses_tools |= encoded.uses_tools
         self._extensions |= encoded.template_extensions
 
@@ -254,6 +257,8 @@ class DataBuilder:
             if trained.has_any(prompt):
                 count += 1
                 self._row_warnings.note(held.origin, OVERLAP)
+            if not self._trained_images.isdisjoint(images_of(held.fields)):
+                self._row_warnings.note(held.origin, "of the evaluation data with an image that is also trained on")
         return count
 
     def _summarise(self, store: TokenStore, out: Path) -> DataSummary:

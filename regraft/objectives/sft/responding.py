@@ -16,9 +16,10 @@ from regraft.data.tool_calls import CallFormat
 from regraft.data.tool_schemas import read_tools
 from regraft.errors import InputError
 from regraft.forward.image_check import require_own_image_logits
-from regraft.images.files import HeldImage, ImageError, hold
+from regraft.images.files import HeldImage, ImageError, encoded, hold
 from regraft.images.marks import PLACEHOLDER, SLOT, apart_from_images, count_image_tokens, keys_in
-from regraft.images.parts import inline_bytes, map_images, text_part
+from regraft.images.parts import as_a_data_url, inline_bytes, map_images, text_part
+from regraft.images.trial import trial_image
 from regraft.inference.loading import LoadedModel
 from regraft.inference.prediction import PromptBuilder, fields_of
 from regraft.inference.scheduling import Scheduler
@@ -43,7 +44,15 @@ _PROBE = "Is this model ready for its first question?"
 def responder(loaded: LoadedModel, hosting: Hosting) -> Responder:
     writer = _Writer(loaded, hosting)
     probe = Call(route="completions", inputs=[writer.prompts.example], max_tokens=2)
+    if loaded.prompt_format.vision and not hosting.outside_engine:
+        require_own_image_logits(loaded.model)
+        probe = _asking_about(as_a_data_url(encoded(trial_image(), "PNG")), writer.prompts.example)
     return Responder(("chat/completions", "completions", "classify"), writer.respond, probe)
+
+
+def _asking_about(url: str, columns: Fields) -> Call:
+    parts = [{"type": "image", "url": url}, text_part(json.dumps(columns) if len(columns) > 1 else _PROBE)]
+    return Call(route="chat/completions", messages=[{"role": "user", "content": parts}], max_tokens=2)
 
 
 class _WithImages(list[int]):
@@ -92,8 +101,8 @@ class Prompts:
         with self._encoding:
             if self._of_chats and (is_more_than_a_text or (has_images and not self._template)):
                 return [self._of_chats.prompt_ids(self._as_a_row(call), ORIGIN)]
-            marks, text = apart_from_images(str(call.texts[0]))
             if has_images:
+                marks, text = apart_from_images(str(call.texts[0]))
                 return [self._of_texts.prompt_ids(text, ORIGIN, marks)]
             return [self._of_texts.prompt_ids(given, ORIGIN) for given in call.texts]
 
@@ -113,8 +122,6 @@ class _Writer:
     def __init__(self, loaded: LoadedModel, hosting: Hosting) -> None:
         self.prompts, self._most_tokens = Prompts(loaded), hosting.most_tokens
         encoder, self._has_outside_engine = self.prompts.encoder, bool(hosting.outside_engine)
-        if loaded.prompt_format.vision and not hosting.outside_engine:
-            require_own_image_logits(loaded.model)
         self._call_format = CallFormat.of(encoder.turns) if encoder.turns else None
         self._engine = hosting.outside_engine or Scheduler(
             loaded.model, loaded.stop_ids(encoder), encoder.codec.decode, encoder.codec.encode(_PROBE)

@@ -30,6 +30,8 @@ def export_gguf(model: str, out: str, loading: LoadOptions, quantize: str | None
     found = of_version(version, loading) if version else locate(model, loading)
     if not found.objective.writes_tokens:
         raise InputError(f"--format gguf is for language models, and {found.title} is none. Leave it out.")
+    if found.metadata and found.metadata.prompt_format.vision:
+        raise InputError(f"--format gguf writes no image encoder, which {found.title} needs. Leave it out.")
     source = cached_whole_model(found, loading)
     stamp, place = stamp_of("gguf", source, version), target.path if target.is_local else str(target)
     name = f"{stamp.name if stamp.name and re.fullmatch(NAME_PATTERN, stamp.name) else 'model'}.gguf"
