@@ -1,5 +1,6 @@
 """Matrix products by the faster of torch's two CPU libraries. Its default, MKL, can run at half speed on AMD's."""
 
+import math
 import os
 from contextlib import ExitStack
 from functools import reduce
@@ -15,6 +16,8 @@ from regraft.system.hardware import is_amd, main_memory
 _PREFERS_ONEDNN = is_amd() and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 # oneDNN writes code for each new shape, which takes longer than a smaller product does.
 _FEWEST_PRODUCTS = 2**22
+# MKL leaves AMD's AVX-512 unused. Where there is none, it is the faster by a tenth or more on this many rows.
+_ROWS_FOR_MKL = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 512
 _MOST_MEMORY_FOR_COPIES, _USUAL_ROWS = 0.1, 512
 # torch and oneDNN each keep that code for 1,024 shapes. Few packs are equally long, so it is seldom used again, and it
 # lies all over the heap, which then grows by gigabytes. One pass has a few dozen shapes.
@@ -27,7 +30,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits_onednn(left) and left.numel():
         if torch.compiler.is_compiling():
             return _opaque(left, right, bias)  # type: ignore[no-any-return]
-        if left.numel() * right.shape[1] >= _FEWEST_PRODUCTS:
+        if left.numel() * right.shape[1] >= _FEWEST_PRODUCTS and len(left) < _ROWS_FOR_MKL:
             return _by_onednn(left, right, bias)
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
@@ -89,7 +92,7 @@ def _suits_fast_matmul(layer: Any) -> bool:
 
 class _FastMatmul(nn.Module):
     def forward(self: Any, x: Tensor) -> Tensor:
-        if not torch.is_grad_enabled() and "reordered" in vars(self) and x.numel():
+        if not torch.is_grad_enabled() and "reordered" in vars(self) and 0 < x.shape[:-1].numel() < _ROWS_FOR_MKL:
             return torch.ops.mkldnn._linear_pointwise.default(x, self.reordered, self.bias, "none", [], "")  # type: ignore[no-any-return]
         if torch.is_grad_enabled() and self.weight.requires_grad:
             return super().forward(x)  # type: ignore[no-any-return]
