@@ -9,6 +9,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import torch
 from benchmarks.speed.trials import ALPHA, LR, OURS, RANK, Measurement, Tick, Trial, take_turns
 from regraft.config import Config
 from regraft.data.store import TokenStore
+from regraft.data.tokenize import UNTRAINED
 from regraft.images.processors import SMALL_IMAGE_MODEL
 from regraft.runs.run import Run
 from regraft.runs.validation import validate
@@ -110,10 +112,20 @@ def _train_peer(trial: Trial, on_step: Callable[[Tick], None]) -> None:
         train_dataset=dataset.cast_column("image", datasets.Image()),
         processing_class=transformers.AutoProcessor.from_pretrained(run.base.folder, **one_tile),
     )
+    trainer.data_collator = partial(
+        _without_the_last_line_break, trainer.data_collator, base.generation_config.eos_token_id
+    )
     first = trainer.data_collator([trainer.train_dataset[0]])
     assert first["pixel_values"].shape[1] == 1, "The peer must have one tile too."
     trainer.add_callback(reporter(on_step, [int(store.index["length"][own].sum()) for own in batches], trial.on_gpu))
     trainer.train()
+
+
+def _without_the_last_line_break(collate: Callable[[Any], Any], eos: int, rows: Any) -> Any:
+    """The template writes one after the end of the turn. TRL would train it, and the losses could not be compared."""
+    batch = collate(rows)
+    batch["labels"][:, 1:][batch["labels"][:, :-1] == eos] = UNTRAINED
+    return batch
 
 
 def _as_trl_has_it(row: dict[str, str]) -> dict[str, Any]:
