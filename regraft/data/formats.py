@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from regraft.config.schema.training import DataConfig
 from regraft.config.schema.types import Task
-from regraft.data.image_places import placed, with_images_placed
+from regraft.data.image_places import as_an_answer, placed, with_images_placed
 from regraft.data.messages import Message, is_trained, parsed, read_messages, text_in
 from regraft.data.references import REFERENCES, commonest_answer, listed_answers
 from regraft.data.rows import (
@@ -143,8 +144,13 @@ class Layout:
         """All the right answers of a row that lists several. `{answers.0}` stands for its whole list."""
         if not self._format.prompt:
             return list(fields.get(REFERENCES, []))
-        column = self._only_answer_column
-        return listed_answers(look_up(fields, column.removesuffix(".0"), "")) if column else []
+        if not (column := self._only_answer_column):
+            return []
+        if plain_name(column) in _ANSWER_LISTS:
+            return listed_answers(look_up(fields, column, ""))
+        with suppress(RowError):  # A flattened table may have a column of that very name.
+            return listed_answers(look_up(fields, column.removesuffix(".0"), "")) if column.endswith(".0") else []
+        return []
 
     @property
     def _only_answer_column(self) -> str | None:
@@ -230,7 +236,7 @@ def _with_images(pair: Pair, fields: Fields) -> Pair:
     if not (marks := fields.get(IMAGES)):
         return Pair(pair.inputs, pair.prompt.replace(SLOT, ""), pair.completion)
     inputs = [marks, *(text.replace(SLOT, "") for text in pair.inputs)]
-    return Pair(inputs, placed([pair.prompt], marks)[0], pair.completion)
+    return Pair(inputs, placed([pair.prompt], marks)[0], as_an_answer(pair.completion))
 
 
 def _is_marks(cell: Any) -> bool:

@@ -4,7 +4,7 @@ import re
 
 from regraft.config.yaml_text import map_text
 from regraft.data.messages import Message
-from regraft.data.rows import Fields, RowError
+from regraft.data.rows import ESCAPE_MARK, Fields, RowError
 from regraft.images.marks import IMAGES, MARK, PLACEHOLDER, SLOT, keys_in, mark_of
 
 
@@ -21,11 +21,17 @@ def placed(texts: list[str], marks: str, usual: int = 0) -> list[str]:
 
 def with_images_placed(messages: list[Message], marks: str) -> list[Message]:
     first_question = next((number for number, one in enumerate(messages) if one["role"] == "user"), 0)
-    contents = placed([one["content"] for one in messages], marks, first_question)
+    texts = [as_an_answer(one["content"]) if one["role"] == "assistant" else one["content"] for one in messages]
+    contents = placed(texts, marks, first_question)
     for number, (message, content) in enumerate(zip(messages, contents, strict=True), 1):
         if message["role"] == "assistant" and MARK.search(content):
             raise RowError(f"message {number} is an answer with an image, which no model can write. Move the image")
     return [message | {"content": content} for message, content in zip(messages, contents, strict=True)]
+
+
+def as_an_answer(text: str) -> str:
+    """There `<image>` is no place for one, but text, as in a page that is transcribed."""
+    return text.replace(SLOT, PLACEHOLDER.replace("<", f"<{ESCAPE_MARK}"))
 
 
 def beside_images(fields: Fields, marks: str) -> Fields:
@@ -39,4 +45,4 @@ def without_images(fields: Fields) -> Fields:
     if IMAGES not in fields:
         return fields
     worded: Fields = map_text(fields, lambda text: MARK.sub("image", text).replace(SLOT, "image"))
-    return worded | {IMAGES: ""}
+    return worded | {name: "" for name, cell in fields.items() if cell == fields[IMAGES]}

@@ -4,6 +4,7 @@ The result is a file like any other. Its digest changes with an image's content,
 """
 
 import json
+import logging
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -31,6 +32,8 @@ from regraft.system.folders import home, user_path
 from regraft.system.remote_storage import open_filesystem
 from regraft.system.silence import still_working
 
+log = logging.getLogger(__name__)
+
 _THREADS, _ROWS_AT_ONCE, _REMEMBERED = 8, 64, 2**16
 _LARGEST_UNCACHED = 2**14
 _ANSWER = "found"
@@ -46,9 +49,20 @@ def with_images(file: DataFile, column: str | None, has_templates: bool) -> Data
         with (partial := Path(scratch, "rows")).open("w", encoding="utf-8") as lines:
             lines.writelines(f"{joined_line(file, row)}\n" for row in reader.rows())
         if not reader.sides:
-            return file
+            return _without_any(file, column) if column else file
         path = partial.replace(folder / (content := file_digest(partial)))
     return replace(file, path=path, suffix=JOINED, digest=content, image_sides=(min(reader.sides), max(reader.sides)))
+
+
+def _without_any(file: DataFile, column: str) -> DataFile:
+    """It may hold text alone. It must not be read blind because its column has another name."""
+    if other := image_column(file):
+        raise InputError(
+            f"{file.label} has its images in '{other}', and not in '{column}'. Correct data.images, or the file."
+        )
+    if plain_name(column) not in map(plain_name, next(rows_of(file)).fields):
+        log.warning("%s has no column '%s', so its rows have no images.", file.label, column)
+    return file
 
 
 def require_images(files: list[DataFile], column: str, key: str) -> None:

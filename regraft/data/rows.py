@@ -20,6 +20,8 @@ from regraft.redaction import may_quote
 Fields = dict[str, Any]
 PASSAGE = "regraft:passage"
 """The field that links a passage of a plain text file to its neighbours."""
+ESCAPE_MARK = "\ufdd0"
+"""A Unicode noncharacter, set inside a special token's spelling so that the tokenizer no longer finds it."""
 _COLUMN = r"\{(?P<column>[^\s{}\"':,][^{}\"':,\n]*)\}"
 _PLAIN = re.compile(_COLUMN)
 # JSON often holds "}}" but never "{{", so a template with "{{" is one whose author doubled the literal braces.

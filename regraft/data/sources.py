@@ -19,7 +19,7 @@ from regraft.config.schema.training import DataConfig
 from regraft.config.schema.types import Paths, Query, Source, Sources, TracesSource
 from regraft.data import beir
 from regraft.data.downloads import download, explain
-from regraft.data.image_rows import require_images, with_images
+from regraft.data.image_rows import image_column, require_images, with_images
 from regraft.data.readers import (
     JOINED,
     LINES,
@@ -118,7 +118,9 @@ class DataFiles:
         if not self._takes_images:
             return files
         column, has_templates = self._data.images, bool(self._data.all_templates or (own and own.all_templates))
-        files = [with_images(file, column, has_templates) for file in files]
+        # Beside rows whose images were found by their column's name, so are those of a set with its own templates.
+        finds_column = own and not column and any(file.image_sides for file in self._named_in_eval or self.train)
+        files = [with_images(file, image_column(file) if finds_column else column, has_templates) for file in files]
         if column and key:
             require_images(files, column, key)
         return files

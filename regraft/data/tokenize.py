@@ -14,7 +14,7 @@ from regraft.config.yaml_text import map_text
 from regraft.data.chat import ChatTemplate
 from regraft.data.formats import Chat, Document, Layout, Pair, Sample
 from regraft.data.lost_text import LostText
-from regraft.data.rows import Row, RowError, as_text, normalised_hash, short_hash
+from regraft.data.rows import ESCAPE_MARK, Row, RowError, as_text, normalised_hash, short_hash
 from regraft.data.shots import NO_SHOTS, SEPARATOR, Shots
 from regraft.data.turns import Turn, Turns
 from regraft.images.files import ImageError
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 UNTRAINED = -100
 _ANY_LENGTH = 2**31
-# A Unicode noncharacter, set inside a special token's spelling so that the tokenizer no longer finds it.
-_ESCAPE_MARK = "\ufdd0"
 
 
 @dataclass(frozen=True)
@@ -117,7 +115,7 @@ class TextCodec:
     def encode_ahead(self, pairs: Iterable[tuple[str, str]], thread: Executor) -> Future[dict[str, list[int]]]:
         """Tokenises texts, and what follows each, in one call that frees the GIL. Give its result to `known`."""
         both = ((before, before + text if self._adds_leading_space else text) for before, text in pairs)
-        texts = [text for text in dict.fromkeys(chain.from_iterable(both)) if _ESCAPE_MARK not in text]
+        texts = [text for text in dict.fromkeys(chain.from_iterable(both)) if ESCAPE_MARK not in text]
         if not self._is_set_plainly:
             self._encode("")
         self._running = thread.submit(self._encode_many, texts if _encodes_as_its_backend(self._tokenizer) else [])
@@ -130,7 +128,7 @@ class TextCodec:
     def encode(self, text: str) -> list[int]:
         if text in self.known:
             return self.known[text].copy()
-        if _ESCAPE_MARK not in text:
+        if ESCAPE_MARK not in text:
             return self._encode(text)
         ids: list[int] = []
         for number, piece in enumerate(self._special.split(text)):
@@ -165,7 +163,7 @@ class TextCodec:
         return ids
 
     def _escaped(self, token: re.Match[str]) -> str:
-        return token[0] if token[0] in self._own_tokens else token[0][0] + _ESCAPE_MARK + token[0][1:]
+        return token[0] if token[0] in self._own_tokens else token[0][0] + ESCAPE_MARK + token[0][1:]
 
 
 def _encodes_as_its_backend(tokenizer: Tokenizer) -> bool:
@@ -176,7 +174,7 @@ def _encodes_as_its_backend(tokenizer: Tokenizer) -> bool:
 
 
 def unescape(text: str) -> str:
-    return text.replace(_ESCAPE_MARK, "")
+    return text.replace(ESCAPE_MARK, "")
 
 
 class Encoder:
@@ -206,13 +204,16 @@ class Encoder:
         self.most_positions: int | None = None
         self._shots, self._shot_tokens = NO_SHOTS, 0
 
-    def put_first(self, solved: Sequence[Row]) -> None:
-        """From now on, these rows come before each question. Their tokens do not count towards `max_length`."""
+    def put_first(self, solved: Sequence[Row]) -> list[int]:
+        """From now on they come before each question, beyond `max_length`. Returns the hashes of their prompts."""
         read = list(map(self.read, solved))
         self._shot_tokens = _ANY_LENGTH
-        whole = [self.encode_read(one).examples[-1:] for one in read]
-        lengths = (len(one) - count_image_tokens(one.input_ids) + len(SEPARATOR) for own in whole for one in own)
+        whole = list(map(self.encode_read, read))
+        lengths = (
+            len(one) - count_image_tokens(one.input_ids) + len(SEPARATOR) for own in whole for one in own.examples[-1:]
+        )
         self._shots, self._shot_tokens = Shots([one.sample for one in read]), sum(lengths)
+        return [hashes[-1] for one in whole for hashes in one.prompt_hashes]
 
     def own_answer(self, written: str) -> str:
         """Without whatever follows it in the pattern of the solved rows."""

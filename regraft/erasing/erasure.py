@@ -19,7 +19,7 @@ from regraft.config.schema.types import valid_name
 from regraft.data.erased import leaves
 from regraft.data.image_rows import with_images
 from regraft.data.readers import LINES, DataFile, read_rows, rows_of
-from regraft.data.rows import Row, RowError, columns_in, look_up
+from regraft.data.rows import Row, RowError, columns_in, look_up, plain_name
 from regraft.data.snapshot import SNAPSHOT, Snapshot, count_answers
 from regraft.data.sources import find_files
 from regraft.erasing import copies, databases
@@ -191,6 +191,8 @@ def _read_rows(source: str, config: Config) -> list[Row]:
             rows += islice(rows_of(_with_images(file, config)), MOST_ROWS + 1)
     if not 0 < len(rows) <= MOST_ROWS:
         raise InputError(f"{source} must have between 1 and {MOST_ROWS:,} rows. Erase a larger file in parts.")
+    if (column := config.data.images) and plain_name(column) not in map(plain_name, rows[0].fields):
+        raise InputError(f"{source} has no column '{column}'. A row is known by its images too, so add them.")
     return [_with_an_answer(row, columns_in(config.data.completion or "")) for row in rows]
 
 

@@ -67,7 +67,9 @@ def _outcome(line: str, subject: Subject) -> str:
     outcome = json.loads(line)
     quoting = {key for key in USERS_TEXT - {"row"} if subject.is_whole_in(as_text(outcome.get(key)))}
     is_theirs = subject.rows.has(outcome.get("row") or {}) or subject.is_an_input(outcome.get("prompt", ""))
-    gone = USERS_TEXT if is_theirs or quoting & {"prompt", "reference"} else quoting
+    # As a solved row it stands in everyone's prompt, and all else in those outcomes is theirs.
+    as_a_shot = {"prompt"} if subject.is_among(outcome.get("shots") or ()) else set()
+    gone = USERS_TEXT if is_theirs or (quoting - as_a_shot) & {"prompt", "reference"} else quoting | as_a_shot
     if not gone & outcome.keys():
         return line
     kept = {key: one for key, one in outcome.items() if key not in gone | {"has_label_lists"}}
@@ -78,7 +80,7 @@ def _page(text: str, subject: Subject) -> str:
     """A table's row goes whole, with the answers beside its prompt."""
 
     def row(found: re.Match[str]) -> str:
-        cells = re.findall(r'<td class="text">([^<]*)', found[0])
+        cells = re.findall(r'<td class="text">([^<]*)', found[0]) + re.findall(r'data-image="([^"]*)', found[0])
         is_theirs = any(subject.is_quoted_in(html.unescape(cell)) for cell in cells)
         return f"<tr><td>{ERASED}</td></tr>" if is_theirs else found[0]
 

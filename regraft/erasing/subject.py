@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -65,6 +65,9 @@ class Subject:
         """Also in part. For prose, where removing too much costs nothing."""
         return (words := flat(text)) in self._quotable or any(edge in words for edge in self._edges)
 
+    def is_among(self, hashes: Iterable[str]) -> bool:
+        return not {int(one, 16) for one in hashes}.isdisjoint(self.trained_hashes)
+
     def is_an_input(self, text: str) -> bool:
         return flat(text) in self._inputs
 
@@ -87,7 +90,8 @@ def _read(row: Row, layout: Reading, columns: Columns) -> _Texts:
         raise row.error(error) from None
     given = list(map(as_text, sample.inputs))
     if not columns and input_of(row.fields, CHAT) is None:
-        columns = _columns_with([text for text in given if text != row.fields.get(IMAGES)], row, answer)
+        texts = [text for text in given if text != row.fields.get(IMAGES)]
+        columns = _columns_with(texts, row, answer) if texts or not given else (IMAGES,)
     if not any(map(str.strip, inputs := input_of(row.fields, columns) or [])):
         raise row.error("its input is empty, so there is nothing to look for. Give the row as it is in the data")
     turns = zip(sample.messages, sample.own_texts, strict=True) if isinstance(sample, Chat) else ()
@@ -98,7 +102,11 @@ def _read(row: Row, layout: Reading, columns: Columns) -> _Texts:
 
 def _columns_with(inputs: list[str], row: Row, answer: str) -> Columns:
     """In a well-known layout, in the order of the inputs. Failing that, all but the answer's."""
-    found = [next((name for name, cell in row.fields.items() if as_text(cell) == text), None) for text in inputs]
+    # A question beside an image has a copy as `prompt`, which is the one that MLflow is given.
+    cells = dict(reversed(row.fields.items())) if IMAGES in row.fields else row.fields
+    found = [
+        next((name for name, cell in cells.items() if as_text(cell).replace(SLOT, "") == text), None) for text in inputs
+    ]
     others = (name for name, cell in row.fields.items() if as_text(cell) != answer)
     return tuple(filter(None, found) if all(found) else others)
 

@@ -50,6 +50,8 @@ class Outcome(Record):
     reference: str = ""
     references: Annotated[list[str] | None, ABSENT_IF_NONE] = None
     """All the right answers, of a row that lists them."""
+    shots: Annotated[list[str] | None, ABSENT_IF_NONE] = None
+    """A hash of the input of each solved row in the prompt."""
     thinking: str = ""
     """What the model wrote up to `</think>`, which no metric sees."""
     prediction: str = ""

@@ -9,6 +9,7 @@ import numpy as np
 
 from regraft.data.changes import Difference, Shift
 from regraft.data.snapshot import count_answers
+from regraft.images.marks import keys_in
 from regraft.redaction import quoted
 
 Examples = Callable[[Iterable[int]], dict[int, tuple[str, str]]]
@@ -66,9 +67,11 @@ def _flood_of_new_rows(difference: Difference, examples: Examples) -> str | None
             continue
         flood, rivals = added[has_it[added]], (np.flatnonzero(~has_it), added[~has_it[added]])
         if not all(_differ(flood, others, examples) for others in rivals if len(others) >= _FEWEST_IN_A_FLOOD):
+            has_images = any(keys_in(text) for _, text in examples(flood[:1].tolist()).values())
+            alike = "their text does not explain that" if has_images else "they read like any other rows"
             return (
                 f"{quoted(difference.name(answer))} dominates the new rows: {share.now:.0%} of {len(added):,} have it, "
-                f"against {share.before:.0%} before, and they read like any other rows ({_first(flood, examples)})"
+                f"against {share.before:.0%} before, and {alike} ({_first(flood, examples)})"
             )
     return None
 

@@ -13,11 +13,13 @@ import pytest
 import yaml
 from PIL import Image
 
+from regraft.data.formats import Layout
 from regraft.data.store import TokenStore, read_eval_rows
 from regraft.errors import InputError
 from regraft.images import files
 from regraft.images.files import ImageError, as_viewed, size_of
-from regraft.images.marks import count_image_tokens, images_of
+from regraft.images.marks import IMAGES, count_image_tokens, images_of
+from regraft.models.metadata import PromptFormat
 from regraft.runs.run import ensure_merged
 from regraft.runs.validation import RunInputs
 
@@ -244,7 +246,12 @@ def test_what_cannot_work_is_refused_with_its_remedy(plan, plan_images, base):
     answered = [{"role": "user", "content": "Draw"}, {"role": "assistant", "content": [{"type": "image", "url": one}]}]
     for given, settings, message in [
         (rows, {"model__base": base}, "cannot give any to .*SmolVLM-256M-Instruct"),
-        (rows, TEMPLATES | {"data__images": "imgae"}, "data.images needs the column 'imgae'.*'image'"),
+        (rows, TEMPLATES | {"data__images": "imgae"}, "has its images in 'image', and not in 'imgae'"),
+        (
+            [{"photo": one, "question": "a", "answer": "b"}],
+            TEMPLATES | {"data__images": "foto"},
+            "needs the column 'foto'.*'photo'",
+        ),
         ([rows[0] | {"image": ""}], TEMPLATES, "no row has an image in the column 'image'"),
         (rows, TEMPLATES | {"data__prompt": "{image} {question}"}, "Write <image> where they go"),
         (rows, TEMPLATES | {"task": "classification"}, "a classifier takes no images"),
@@ -364,3 +371,42 @@ def test_init_writes_a_config_that_reads_the_images(regraft, tmp_path_factory, r
     assert written["model"]["base"] == "HuggingFaceTB/SmolVLM-256M-Instruct"
     shown = regraft("check", "rows.yaml", f"--model.base={image_model(tmp_path_factory)}")["examples"]
     assert shown[0]["image_tokens"] == 4
+
+
+def test_no_file_is_read_blind_in_silence(plan_images, tmp_path, caplog):
+    rows = question_rows(9)
+    renamed = write_jsonl(tmp_path / "renamed.jsonl", [{"photo": row.pop("image")} | row for row in question_rows(2)])
+    usual = write_jsonl(tmp_path / "usual.jsonl", rows)
+    plan_images(rows, data__train=[str(usual), str(renamed)], **TEMPLATES)
+    assert "renamed.jsonl has no column 'image', so its rows have no images" in caplog.text
+    with pytest.raises(InputError, match="has its images in 'image', and not in 'photo'"):
+        plan_images(
+            rows, data__train=renamed, evaluate__sets={"more": str(usual)}, **TEMPLATES | {"data__images": "photo"}
+        )
+    own = {"path": str(usual), "prompt": "Q: {question}", "completion": "{answer}"}
+    scored = plan_images(rows, evaluate__sets={"more": own}).data.sets["more"]
+    assert all(images_of(row.fields) for row in read_eval_rows(scored.path))
+
+
+def test_in_an_answer_the_word_for_an_image_is_text(plan_images, tmp_path_factory):
+    tokenizer, answer = processor_of(image_model(tmp_path_factory)).tokenizer, "a page with <image> in it"
+    asked, answered = exchange()
+    for row in ({"question": ASKED, "answer": answer}, {"messages": [asked, answered | {"content": answer}]}):
+        (example,) = tokens_of(plan_images([row | {"image": saved(1)}]))
+        trained = example.input_ids[-example.label_count :]
+        assert (tokenizer.decode(trained), 2 in trained) == (f" {answer}<end_of_utterance>", False)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "trained", "references"),
+    [
+        ("answers", ["b", "a", "a"], "a", ["b", "a", "a"]),
+        ("box", [10, 20], "[10, 20]", []),
+        ("names.0", None, "x", ["x", "y"]),
+        ("reply_v2.0", "flat", "flat", []),
+    ],
+)
+def test_a_list_is_several_answers_or_one_in_json_alike_in_training_and_scoring(column, cell, trained, references):
+    layout = Layout(PromptFormat(task="completion", prompt="why?", completion=f"{{{column}}}"))
+    fields = {IMAGES: "<image:0123456789ab>", "names": ["x", "y"]} | ({column: cell} if cell else {})
+    assert (layout.read(fields).completion, layout.references(fields)) == (trained, references)

@@ -164,9 +164,9 @@ def test_reinforcement_learning_samples_from_prompts_with_images(plan_images, fi
     (tmp_path / "rewards.py").write_text(
         "def short(completions, **_):\n    return [-len(str(one)) for one in completions]"
     )
-    rows = [{"image": saved(n), "prompt": "describe"} for n in range(20)]
+    rows = [{"image": saved(n), "prompt": "describe", "completion": "red"} for n in range(20)]
     sampling = {
-        "rl__rewards": ["rewards.py:short"],
+        "rl__rewards": ["rewards.py:short", "anls"],
         "rl__group_size": 3,
         "rl__max_new_tokens": 4,
         "data__eval_fraction": 0.3,

@@ -16,12 +16,14 @@ from regraft.cli.main import main
 from regraft.data.store import TokenStore
 from regraft.errors import InputError
 from regraft.evaluation.results import read_outcomes
-from regraft.images.files import as_viewed
+from regraft.images.files import as_viewed, key_of
+from regraft.images.marks import mark_of
 from regraft.images.parts import inline_bytes
 from regraft.lora.lookup import LoadOptions
 from regraft.registry.lookup import locate
 from regraft.runs.run import ensure_merged
 from regraft.system.folders import home
+from regraft.tracking.records import stored_runs
 from regraft.tracking.traces import Traces
 
 from pictures import (
@@ -89,8 +91,6 @@ def test_a_night_promotes_shows_thumbnails_skips_and_erases(retrain, image_confi
 
 
 def test_without_log_text_no_image_leaves_the_machine(retrain, image_config):
-    from regraft.tracking.records import stored_runs
-
     retrain({"evaluate.log_text": False})
     files = [run.read(name) for run in stored_runs("tiny") for name in run.files() if name.endswith(".html")]
     assert files
@@ -212,3 +212,29 @@ def test_gc_lists_many_images_in_one_line(plan_images, capsys):
     plan_images(question_rows(25, 1))
     assert main(["gc"]) == 0
     assert "images(25entries)" in "".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("prompt", [None, "Describe it." + " Take care." * 60])
+def test_erase_reaches_mlflow_the_report_and_the_shots(retrain, image_config, regraft, config_file, prompt):
+    config = yaml.safe_load(config_file.read_text())
+    config["data"] |= {"prompt": prompt, "system": "Be brief. " * 30} | (
+        {} if prompt else {"images": None, "completion": None}
+    )
+    config_file.write_text(yaml.safe_dump(config | {"evaluate": {"shots": 1}}))
+    result = retrain({"train.max_steps": 12})
+    first, *_ = read_outcomes(Path(result["run_dir"], "eval", "candidate.jsonl"))
+    marks = re.findall("<image:[0-9a-f]+>", first.prompt)
+    gone = [row for row in image_config if mark_of(key_of(Path(row["image"]).read_bytes())) in marks]
+
+    def holders():
+        files = {name: run.read(name) for run in stored_runs("tiny") for name in run.files()}
+        files |= {path: path.read_bytes() for path in Path(result["run_dir"]).glob("eval/*.jsonl")}
+        return [name for name, content in files.items() if any(mark[7:-1].encode() in content for mark in marks)]
+
+    assert len(holders()) >= 4
+    if prompt:
+        blind = write_jsonl(Path("blind.jsonl"), [{"question": "is item 0 even?"}])
+        assert "has no column 'image'" in regraft("erase", "tiny", blind, status=2)
+    regraft("erase", "tiny", write_jsonl(Path("gone.jsonl"), gone), "--yes")
+    assert holders() == []
+    assert read_outcomes(Path(result["run_dir"], "eval", "candidate.jsonl"))[-1].reference

@@ -8,7 +8,18 @@ from regraft.config.schema.evaluation import JUDGE, metric_name, names_a_functio
 from regraft.config.schema.types import Count, Listed, Positive, Section
 from regraft.errors import suggest
 
-WITH_A_REFERENCE = ("exact_match", "token_f1", "rouge_l", "bleu", "chrf", "final_number", "tool_call")
+WITH_A_REFERENCE = (
+    "exact_match",
+    "token_f1",
+    "rouge_l",
+    "bleu",
+    "chrf",
+    "final_number",
+    "tool_call",
+    "vqa_accuracy",
+    "anls",
+    "relaxed_accuracy",
+)
 """The built-in metrics of one answer that compare it with the row's own."""
 _BUILT_IN = (*WITH_A_REFERENCE, "json_valid", "empty_answers", "repetition", "answer_length", JUDGE)
 

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from regraft.config.schema.rl import WITH_A_REFERENCE
+from regraft.data.image_places import without_images
 from regraft.data.rows import Row
 from regraft.data.store import read_eval_rows
 from regraft.errors import InputError
@@ -41,7 +42,7 @@ def check_references(eval_set: EvalSet, tokenizer_folder: Path, trust_remote_cod
     if needy := [name for name in (*eval_set.metrics, *rewards) if name in WITH_A_REFERENCE]:
         encoder = PromptEncoder(load_tokenizer(tokenizer_folder, trust_remote_code), of_rows, eval_set.max_length)
         for held in read_eval_rows(eval_set.rows.path):
-            if question := encoder.encode(held.row).question:
+            if question := encoder.encode(Row(without_images(held.fields), held.origin)).question:
                 require_reference(needy, held.row, question.answer)
     return None
 

@@ -5,10 +5,9 @@ from dataclasses import replace
 from itertools import islice
 from statistics import median
 
-from regraft.data.formats import Layout
+from regraft.data.formats import Layout, Pair
 from regraft.data.readers import DataFile, rows_of
-from regraft.data.references import commonest_answer
-from regraft.data.rows import Row, RowError, as_text, look_up, plain_name
+from regraft.data.rows import Row, RowError, plain_name
 from regraft.images.marks import IMAGES
 from regraft.models.metadata import PromptFormat
 from regraft.objectives.interface import ColumnChoice, FirstConfig
@@ -28,7 +27,8 @@ def guess(file: DataFile, stated: ColumnChoice) -> FirstConfig:
             layout = Layout(PromptFormat(task="chat"))
             return _first_config([layout.cells(row.fields).answer or "" for row in rows])
     templates, columns, unused = _from_columns(rows, stated)
-    answers = [as_text(commonest_answer(look_up(row.fields, columns.target or "", "--target"))) for row in rows]
+    layout = Layout(PromptFormat(task="completion", prompt=templates["prompt"], completion=templates["completion"]))
+    answers = [pair.completion for row in rows if isinstance(pair := layout.read(row.fields), Pair)]
     return replace(_first_config(answers), templates=dict(templates), columns=columns, unused_columns=unused)
 
 

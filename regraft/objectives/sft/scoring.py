@@ -39,8 +39,8 @@ class Scorer:
     def __init__(self, loaded: LoadedModel, eval_job: EvalJob, share: int, shares: int) -> None:
         self._loaded, self._eval_job = loaded, eval_job
         self._encoder = self._make_encoder()
-        if eval_job.rows.shots:
-            self._encoder.put_first([Row(fields, "evaluate.shots") for fields in eval_job.rows.shots])
+        solved = [Row(fields, "evaluate.shots") for fields in eval_job.rows.shots or ()]
+        self._shots = {"shots": [f"{one:016x}" for one in self._encoder.put_first(solved)]} if solved else {}
         self._stop_ids = loaded.stop_ids(self._encoder)
         chosen = sample(read_eval_rows(eval_job.rows.path), eval_job.limit)
         self._all = [(held, encoded) for held in chosen if (encoded := self._encoder.encode(held.row)).examples]
@@ -190,7 +190,7 @@ class Scorer:
                 label_tokens=self._label_tokens(encoded),
                 label_bytes=encoded.label_bytes,
                 tokens_hash=_tokens_hash(encoded),
-                **found,
+                **found | self._shots,
             )
 
 

@@ -31,7 +31,8 @@ def try_file(job: GgufJob, loaded: LoadedModel) -> Iterator[ProgressEvent]:
     builder = PromptBuilder(loaded.prompt_format, lambda asked: loaded.encoder_up_to(asked, 2**62))
     outcomes = read_outcomes(job.held_out) if job.held_out else []
     rows = sorted(
-        (one for one in outcomes if one.row and one.prediction and not one.is_sampled), key=lambda one: one.row_id
+        (one for one in outcomes if one.row and one.prediction and not (one.is_sampled or one.shots)),
+        key=lambda one: one.row_id,
     )
     rows, codec = rows[:_MOST_ROWS], builder.encoder.codec
     prompts = [builder.prompt_ids(row.row or {}, "A held-out row") for row in rows]
