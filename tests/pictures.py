@@ -94,6 +94,11 @@ def save_image_model(folder, model_type):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     getattr(transformers, f"{processor}ImageProcessorPil")(**of_images).save_pretrained(folder)
+    if model_type == "qwen2_5_vl":  # as its published files have it
+        saved = json.loads((file := folder / "preprocessor_config.json").read_text())
+        file.write_text(
+            json.dumps(saved | dict(zip(["min_pixels", "max_pixels"], _AREA["size"].values(), strict=True)))
+        )
     (folder / "processor_config.json").write_text(json.dumps(of_the_processor))
     return folder
 

@@ -6,8 +6,8 @@ from functools import partial
 from typing import TypeVar
 
 from regraft.config.schema.evaluation import JUDGE, metric_name
+from regraft.data.codec import TextCodec
 from regraft.data.store import read_eval_rows
-from regraft.data.tokenize import TextCodec
 from regraft.evaluation.grading import Answered, Grades, GradingJob
 from regraft.evaluation.results import VerdictCounts
 from regraft.evaluation.rewards.records import Attempt, Reward

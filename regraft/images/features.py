@@ -5,117 +5,23 @@ It is kept under a digest of their very weights, so a base, its merged model and
 
 import hashlib
 import inspect
-import logging
-import os
-import tempfile
-import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from regraft.errors import InputError
+from regraft.images.cache import FeatureCache, Tensors
 from regraft.images.files import is_held
 from regraft.images.processors import ImageProcessor
 from regraft.models.loading import Model, find_blocks, replaced_forwards
 from regraft.models.multimodal import image_parts
 from regraft.records import digest
-from regraft.system.folders import home
 from regraft.system.silence import still_working
-
-log = logging.getLogger(__name__)
-
-CACHE_SIZE = "REGRAFT_IMAGE_CACHE_GB"
-_USUAL_GB, _BYTES_IN_MEMORY = 20.0, 2**26
-_CHECKSUM_BYTES = 16
-
-Tensors = list[Tensor]
-
-
-class FeatureCache:
-    """On disk, up to a size. The latest few are in memory too, and a request's image is only there."""
-
-    def __init__(self) -> None:
-        self._recent, self._opened_at = OrderedDict[str, Tensors](), time.time()
-        self._has_warned = False
-
-    def get(self, name: str, compute: Callable[[], Tensors], may_store: bool) -> Tensors:
-        if name not in self._recent:
-            if (tensors := self._read(name) if may_store else None) is None:
-                tensors = [one.detach().cpu().contiguous() for one in compute()]
-                if may_store:
-                    self._write(name, tensors)
-            self._recent[name] = tensors
-        self._recent.move_to_end(name)
-        while len(self._recent) > 1 and sum(t.nbytes for own in self._recent.values() for t in own) > _BYTES_IN_MEMORY:
-            self._recent.popitem(last=False)
-        return self._recent[name]
-
-    @cached_property
-    def _folder(self) -> Path:
-        return home("cache", "image_features")
-
-    def _read(self, name: str) -> Tensors | None:
-        with suppress(OSError, SafetensorError):  # It is computed again.
-            content = (self._folder / name).read_bytes()
-            if content[:_CHECKSUM_BYTES] == _checksum(content[_CHECKSUM_BYTES:]):
-                os.utime(self._folder / name)
-                by_place = load(content[_CHECKSUM_BYTES:])
-                return [by_place[str(place)] for place in range(len(by_place))]
-        return None
-
-    def _write(self, name: str, tensors: Tensors) -> None:
-        content = save({str(place): tensor.clone() for place, tensor in enumerate(tensors)})
-        if self._make_room(_CHECKSUM_BYTES + len(content)):
-            with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".", delete=False) as partial_file:
-                partial_file.write(_checksum(content) + content)
-            Path(partial_file.name).replace(self._folder / name)
-
-    def _make_room(self, size: int) -> bool:
-        """What this process has used stays. Otherwise each epoch would push out what the next one needs first."""
-        if self._room < size and not self._has_warned:
-            self._room = _most_bytes() - sum(stat.st_size for _, stat in _stats(self._folder))
-            for path, stat in sorted(_stats(self._folder), key=lambda entry: entry[1].st_mtime):
-                if self._room >= size + _most_bytes() // 20 or stat.st_mtime >= self._opened_at:
-                    break
-                path.unlink(missing_ok=True)
-                self._room += stat.st_size
-        if self._room >= size:
-            # Other processes write too, so the folder is measured again after a small part of the room.
-            self._room = min(self._room - size, _most_bytes() // 20)
-            return True
-        if not self._has_warned:
-            log.warning("The cache of encoded images is full, so some are encoded each time. Raise %s.", CACHE_SIZE)
-        self._has_warned = True
-        return False
-
-    _room = 0
-
-
-def _most_bytes() -> int:
-    try:
-        return int(float(os.environ.get(CACHE_SIZE) or _USUAL_GB) * 1e9)
-    except (ValueError, OverflowError):
-        raise InputError(f"{CACHE_SIZE} is not a number. Set it to the gigabytes to use, such as 20.") from None
-
-
-def _stats(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    for path in folder.iterdir():
-        with suppress(FileNotFoundError):
-            yield path, path.stat()
-
-
-def _checksum(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()[:_CHECKSUM_BYTES]
 
 
 class ImageEncoder:

@@ -61,14 +61,18 @@ class ImageProcessor:
         """Into the copies of the processor's files. transformers has kept them in either."""
         if not _has_image_settings(out):
             self._of_images.save_pretrained(out)
-        settings = self._settings(self.chosen) if self.chosen else {}
         for path in (path for path in (out / _OF_IMAGES, out / _OF_THE_PROCESSOR) if path.is_file()):
             content = read_json_object(path)
-            own = content if path.name == _OF_IMAGES else content.get("image_processor", {})
-            own |= settings | (
-                {"max_pixels": settings["size"]["longest_edge"]} if settings and "max_pixels" in own else {}
-            )
+            if path.name == _OF_IMAGES:
+                content = self._as_chosen(content)
+            elif "image_processor" in content:
+                content["image_processor"] = self._as_chosen(content["image_processor"])
             path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+    def _as_chosen(self, saved: Settings) -> Settings:
+        """Qwen's files also have the size under older names, which would win."""
+        changes = self._settings(self.chosen) if self.chosen else {}
+        return {key: one for key, one in saved.items() if not (changes and key.endswith("_pixels"))} | changes
 
     @cached_property
     def identity(self) -> str:
@@ -183,9 +187,7 @@ class ImageProcessor:
 
     @cached_property
     def _of_images(self) -> Any:
-        return type(self._as_saved).from_dict(
-            self._as_saved.to_dict() | (self._settings(self.chosen) if self.chosen else {})
-        )
+        return type(self._as_saved).from_dict(self._as_chosen(self._as_saved.to_dict()))
 
     @cached_property
     def _as_saved(self) -> Any:

@@ -267,7 +267,7 @@ def test_only_new_rows_are_tokenised_and_the_data_is_the_same(plan, monkeypatch,
     reusing = prepared_files(plan(rows[:1:-1], data__max_length=90))
     assert encoded == [one for one in rows[:1:-1] if one not in rows[:-4]] != []
     shutil.rmtree("home/cache")
-    monkeypatch.setattr("regraft.data.tokenize._encodes_as_its_backend", lambda tokenizer: False)
+    monkeypatch.setattr("regraft.data.codec._encodes_as_its_backend", lambda tokenizer: False)
     assert prepared_files(plan(rows[:1:-1], data__max_length=90)) == reusing
 
 

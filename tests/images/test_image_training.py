@@ -1,6 +1,7 @@
 """Training on images gives the numbers of the model's own forward pass on its processor's output."""
 
 import json
+import os
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ from regraft.data.store import TokenStore
 from regraft.errors import RegraftError
 from regraft.evaluation.results import EvalFolder
 from regraft.forward.packing import build_prefix_tree
-from regraft.images import features
+from regraft.images import cache, features
 from regraft.images.inputs import ImageInputs
 from regraft.merge.jobs import MERGE_REPORT, MergeReport
 from regraft.merge.merging import save_weights
@@ -89,8 +90,8 @@ def test_without_the_cache_or_shared_prefixes_it_is_the_same(
     plan_images, train, monkeypatch, encodings, model_type, caches, shares
 ):
     if not caches:
-        monkeypatch.setenv(features.CACHE_SIZE, "0")
-        monkeypatch.setattr(features, "_BYTES_IN_MEMORY", 0)
+        monkeypatch.setenv(cache.CACHE_SIZE, "0")
+        monkeypatch.setattr(cache, "_BYTES_IN_MEMORY", 0)
     run = train(plan_images(rows := mixed_rows(), model_type, train__fast_path=shares, **TEMPLATES, **WHOLE_BATCHES))
     assert (state_of(run).takes_packs, len(encodings) == 4) == (shares, caches)
     assert_follows_plain_transformers(run, rows)
@@ -198,20 +199,20 @@ def test_each_image_is_encoded_once_for_all_epochs_models_and_nights(plan_images
 
 
 def test_the_cache_keeps_to_its_size_and_to_what_a_run_has_used(monkeypatch, caplog):
-    monkeypatch.setenv(features.CACHE_SIZE, "0.0000125")  # three entries
-    monkeypatch.setattr(features, "_BYTES_IN_MEMORY", 0)
+    monkeypatch.setenv(cache.CACHE_SIZE, "0.0000125")  # three entries
+    monkeypatch.setattr(cache, "_BYTES_IN_MEMORY", 0)
 
     def computed_in_two_epochs(names):
-        compute, cache = mock.Mock(return_value=[torch.ones(1000)]), features.FeatureCache()
+        compute, kept = mock.Mock(return_value=[torch.ones(1000)]), cache.FeatureCache()
         for name in 2 * names:
-            cache.get(name, compute, may_store=True)
+            kept.get(name, compute, may_store=True)
         assert sum(path.stat().st_size for path in home("cache", "image_features").iterdir()) <= 12_500
         return compute.call_count
 
     assert computed_in_two_epochs(list("abcde")) == 5 + 2
     assert "The cache of encoded images is full" in caplog.text
     for path in home("cache", "image_features").iterdir():
-        features.os.utime(path, (1, 1))
+        os.utime(path, (1, 1))
     assert computed_in_two_epochs(list("xyz")) == 3
 
 

@@ -238,3 +238,12 @@ def test_erase_reaches_mlflow_the_report_and_the_shots(retrain, image_config, re
     regraft("erase", "tiny", write_jsonl(Path("gone.jsonl"), gone), "--yes")
     assert holders() == []
     assert read_outcomes(Path(result["run_dir"], "eval", "candidate.jsonl"))[-1].reference
+
+
+def test_an_incremental_night_takes_a_changed_image_for_a_new_row(retrain, image_config):
+    settings = {"retrain.incremental": True, "retrain.max_changed": 0.5}
+    assert retrain(settings)["gate"]["promoted"]
+    drawn(77).save(image_config[0]["image"])
+    result = retrain(settings)
+    changes = result["data"]["changes"]
+    assert (result["train"]["kind"], changes["added"], changes["removed"]) == ("incremental", 2, 2)

@@ -20,6 +20,7 @@ from regraft.system.remote_storage import Remote, get_folder, manifest_of, put_f
 from regraft.tracking.tracker import Tracker
 from regraft.training.checkpoints import read_history
 
+from pictures import image_model, question_rows
 from reference import assert_same_weights, weights_of
 from servers import wait_until
 from tiny import parity_rows, write_jsonl
@@ -58,6 +59,20 @@ def test_a_resubmitted_run_goes_on_with_its_own_data_on_an_empty_disk(retrain, o
     assert [path.parent.name for path in kept.rglob("manifest.json")] == ["checkpoint-6"]
     assert retrain(settings | {"keep_runs": 1})["data"]["train_rows"] == 30
     assert not kept.exists()
+
+
+def test_a_resubmitted_run_finds_its_images_again_on_an_empty_disk(retrain, on_server, monkeypatch, tmp_path_factory):
+    write_jsonl(Path("train.jsonl"), question_rows(4))
+    write_jsonl(Path("eval.jsonl"), question_rows(2, start=9))
+    settings = {"storage": "storage", "train.save_every": 2, "model.base": str(image_model(tmp_path_factory))}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
+        patch.setattr(Tracker, "log_step", stop_at(5))
+        retrain(settings)
+    shutil.rmtree("home")
+    with get_client(sync_client=True) as client:
+        (failed,) = client.read_flow_runs(sort=FlowRunSort.START_TIME_DESC, limit=1)
+    result = run_flow(flows.retrain, failed, failed.parameters)
+    assert (result["train"]["resumed_from_step"], result["details"]["candidate"]["too_long"]) == (4, 0)
 
 
 @pytest.mark.parametrize("fault", ["manifest.json", "optimizer.safetensors"])

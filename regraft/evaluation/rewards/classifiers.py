@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from regraft.data.tokenize import TextCodec
+from regraft.data.codec import TextCodec
 from regraft.evaluation.rewards.records import Attempt
 from regraft.forward.packing import group_by_length
 from regraft.inference.eval_model import EvalModel

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from regraft.data.codec import TextCodec
 from regraft.data.rows import short_hash
-from regraft.data.tokenize import TextCodec
 from regraft.errors import RegraftError
 from regraft.evaluation.rewards.records import Attempt
 from regraft.evaluation.rewards.rewarding import Rewarder, total_reward

@@ -8,7 +8,8 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor
 
-from regraft.data.tokenize import EMPTY, Example, TextCodec
+from regraft.data.codec import TextCodec
+from regraft.data.tokenize import EMPTY, Example
 from regraft.forward.paths import FastPath, ModelPath, PlainPath
 from regraft.images.marks import count_image_tokens
 from regraft.inference.generation import choose_path

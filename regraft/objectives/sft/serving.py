@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from regraft.data.chat import with_fixed_date
+from regraft.data.codec import TextCodec
 from regraft.data.rows import Template
-from regraft.data.tokenize import TextCodec
 from regraft.images.marks import PLACEHOLDER
 from regraft.merge.jobs import MergeJob
 from regraft.models.metadata import METADATA_FILE, TOKENIZATION, ModelMetadata, PromptFormat, read_metadata

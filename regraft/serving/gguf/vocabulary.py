@@ -8,7 +8,7 @@ import gguf
 from gguf import TokenType
 from transformers import PreTrainedTokenizerBase
 
-from regraft.data.tokenize import TextCodec
+from regraft.data.codec import TextCodec
 from regraft.serving.gguf.job import NotWritableError
 
 _CONTRACTIONS, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"

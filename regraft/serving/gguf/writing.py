@@ -13,7 +13,7 @@ import numpy as np
 import transformers
 from gguf import GGMLQuantizationType
 
-from regraft.data.tokenize import TextCodec
+from regraft.data.codec import TextCodec
 from regraft.errors import InputError, RegraftError
 from regraft.inference.loading import LoadedModel
 from regraft.serving.gguf.job import CHECKOUT, CONVERTER, OWN_TYPES, GgufJob, NotWritableError, find_converter
