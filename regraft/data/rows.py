@@ -275,7 +275,8 @@ def look_up(fields: Fields, column: str, key: str) -> Any:
             value = value[part]
         else:
             # In a file that has lost its header, the columns' names are a row's text.
-            remedy = suggest(column, fields) if may_quote() else "'regraft check' lists those that it has."
+            own = [name for name in fields if not name.startswith("regraft:")]
+            remedy = suggest(column, own) if may_quote() else "'regraft check' lists those that it has."
             raise RowError(f"{key} needs the column '{column}', which this row lacks. {remedy}")
     return value
 

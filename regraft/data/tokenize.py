@@ -125,6 +125,11 @@ class Encoder:
         """Without whatever follows it in the pattern of the solved rows."""
         return self._shots.first_answer(written)
 
+    @cached_property
+    def answer_lead(self) -> str:
+        """What a model of images writes before each answer only because its template does. Users are not shown it."""
+        return " " if self._format.vision and self.turns and self.turns.spaces_answers else ""
+
     def limit_for(self, prompt_ids: list[int], limit: int) -> int:
         """The most tokens of a sequence with this prompt. Images and solved rows count only for the model's limit."""
         if not (spare := self._shot_tokens + (count_image_tokens(prompt_ids) if self.images else 0)):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -71,6 +71,13 @@ class Turns:
                 text = self._answer(partial(_written, render, history[:place], prompt), prompt, message)
                 ending = self.end_of_call if "tool_calls" in message else self.end_of_turn
                 yield Turn(place, prompt, text.removesuffix(ending.trailer) + ending.added, ending.token)
+
+    @cached_property
+    def spaces_answers(self) -> bool:
+        """Whether the space before an answer is the template's, as in "Assistant: yes", and is left to the model."""
+        return _written(self.template.render, [QUESTION], self.template.tried([QUESTION], for_answer=True), ANSWER)[
+            1
+        ].startswith(f" {MARK}")
 
     def _answer(self, written: Callable[[Message], tuple[str, str]], prompt: str, message: Message) -> str:
         """The template's own words, if they follow the prompt and keep the reasoning. Else they are put together."""

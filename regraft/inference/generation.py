@@ -171,7 +171,7 @@ def answer_all(job: PredictionJob) -> Iterator[ProgressEvent]:
         for position, answer in batch.items():
             found[position] = Prediction(
                 input=job.questions[position].shown or job.questions[position].given,
-                prediction=builder.encoder.codec.decode(answer.ids),
+                prediction=builder.encoder.codec.decode(answer.ids).removeprefix(builder.encoder.answer_lead),
                 cut_short=answer.cut_short,
                 confidence=confidence.get(position),
             )

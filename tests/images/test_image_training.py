@@ -240,6 +240,7 @@ def test_evaluation_and_predict_give_plain_transformers_answers(plan_images, fin
     assert [one.prediction for one in outcomes] == expected
     losses = [summed_loss(own_model(run.folder.merged), own_inputs(processor, row, row["answer"])) for row in rows]
     assert [one.loss_sum for one in outcomes] == pytest.approx([one.item() for one in losses], abs=1e-3)
+    expected = [one.removeprefix(" " * (model_type in ("idefics3", "llava"))) for one in expected]
     found = regraft("predict", run.folder.merged, "--file", "test.jsonl", "--max-new-tokens=7")["predictions"]
     assert [(one["input"], one["prediction"]) for one in found] == list(zip(rows, expected, strict=True))
     images = [f"--image={path}" for path in rows[6]["image"]]

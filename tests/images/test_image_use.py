@@ -19,9 +19,11 @@ from regraft.evaluation.results import read_outcomes
 from regraft.images.files import as_viewed, key_of
 from regraft.images.marks import mark_of
 from regraft.images.parts import inline_bytes
+from regraft.inference.loading import LoadedModel
 from regraft.lora.lookup import LoadOptions
 from regraft.registry.lookup import locate
 from regraft.runs.run import ensure_merged
+from regraft.serving.responding import Call, Hosting
 from regraft.system.folders import home
 from regraft.tracking.records import stored_runs
 from regraft.tracking.traces import Traces
@@ -247,3 +249,13 @@ def test_an_incremental_night_takes_a_changed_image_for_a_new_row(retrain, image
     result = retrain(settings)
     changes = result["data"]["changes"]
     assert (result["train"]["kind"], changes["added"], changes["removed"]) == ("incremental", 2, 2)
+
+
+def test_an_answer_comes_without_the_space_that_the_template_puts_before_it(retrain, image_config, regraft):
+    merged, image = retrain()["merged_dir"], image_config[0]["image"]
+    assert own_answer(Path(merged), image_config[0], 4) == " yes"
+    assert regraft("predict", merged, "is item 0 even?", "--image", image)["predictions"][0]["prediction"] == "yes"
+    call = Call(route="chat/completions", messages=asking("is item 0 even?", data_url(Image.open(image))))
+    loaded = LoadedModel(locate(merged, LoadOptions()))
+    *pieces, last = list(loaded.eval_model.objective.responder(loaded, Hosting(512, None)).respond(call))[1:]
+    assert "".join(piece["text"] for piece in pieces) == last["answers"][0]["text"] == "yes"

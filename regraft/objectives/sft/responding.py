@@ -122,6 +122,7 @@ class _Writer:
     def __init__(self, loaded: LoadedModel, hosting: Hosting) -> None:
         self.prompts, self._most_tokens = Prompts(loaded), hosting.most_tokens
         encoder, self._has_outside_engine = self.prompts.encoder, bool(hosting.outside_engine)
+        self._lead = encoder.answer_lead
         self._call_format = CallFormat.of(encoder.turns) if encoder.turns else None
         self._engine = hosting.outside_engine or Scheduler(
             loaded.model, loaded.stop_ids(encoder), encoder.codec.decode, encoder.codec.encode(_PROBE)
@@ -172,9 +173,11 @@ class _Writer:
         """From a tool call's opening on, the text is held back until it can be read whole."""
         call_format = self._call_format if call.tools else None
         finder, sent, piece = StopFinder([call_format.opening] if call_format else []), "", Piece("", 0)
+        lead = self._lead
         with closing(until_a_stop(self._engine.stream(prompt, sampling), call.stop)) as pieces:
             for piece in pieces:
-                sent += (text := finder.add(piece.text))
+                sent += (text := finder.add(piece.text.removeprefix(lead)))
+                lead = "" if piece.text else lead
                 yield {"text": text}
         calls = call_format.read(finder.held, read_tools(call.tools)) if call_format and piece.has_ended else []
         calls = calls[:1] if call.takes_one_call else calls
