@@ -113,6 +113,8 @@ class Layout:
             (prompt_format.prompt or "{prompt}").replace(PLACEHOLDER, SLOT), f"{section}.prompt"
         )
         self._completion = Template(prompt_format.completion or "{completion}", f"{section}.completion", True)
+        whole = (prompt_format.completion or "").strip()
+        self._only_answer_column = next((name for name in self._completion.columns if whole == f"{{{name}}}"), None)
         self._text = Template(prompt_format.text or "{text}", f"{section}.text")
         self._last: tuple[Fields, Sample | None] = {}, None
 
@@ -152,11 +154,6 @@ class Layout:
             return listed_answers(look_up(fields, column.removesuffix(".0"), "")) if column.endswith(".0") else []
         return []
 
-    @property
-    def _only_answer_column(self) -> str | None:
-        columns = self._completion.columns
-        return columns[0] if columns and (self._format.completion or "").strip() == f"{{{columns[0]}}}" else None
-
     def cells(self, fields: Fields) -> Cells:
         """A chat is known by its opening and its first answer, which stay as it grows or gets another system prompt."""
         sample = self.read(fields)
@@ -183,7 +180,9 @@ class Layout:
         chat_column = [name for name in [conversation_column(fields)] if name] or _BY_LAYOUT["pair"]
         read = {*(chat_column if layout == "chat" else _BY_LAYOUT[layout]), *_DOCUMENT_COLUMNS - {"text"}}
         if IMAGES in fields:
-            read.update([REFERENCES, "question", *_ANSWER_LISTS], (name for name in fields if _is_marks(fields[name])))
+            read.update(
+                [REFERENCES, "question", "texts", *_ANSWER_LISTS], (name for name in fields if _is_marks(fields[name]))
+            )
         read.update(_OF_ANY_CHAT if self._format.task == "chat" else ())
         if layout == "chat" and (system := _system_text(_first_filled(fields, _SYSTEM))):
             first = _conversation(fields)[:1]  # The chat's own system message takes the place of the column's.
@@ -244,8 +243,11 @@ def _is_marks(cell: Any) -> bool:
 
 
 def with_a_usual_layout(fields: Fields) -> Fields:
-    """Beside an image, a question with its answer needs no templates."""
+    """Beside an image, a question with its answer needs no templates. Nor do The Cauldron's `texts`."""
     plain = with_plain_names(fields)
+    if _lists_objects(texts := plain.get("texts")) and not _recognise(plain):
+        exchanges = (_exchange(as_text(one.get("user")), as_text(one.get("assistant"))) for one in texts or ())
+        return fields | {"messages": [message for own in exchanges for message in own]}
     column = next((name for name in ("answers", "answer") if name in plain), None)
     if not (column and "question" in plain) or _recognise(plain) not in (None, "text") or "prompt" in plain:
         return fields
@@ -256,7 +258,9 @@ def with_a_usual_layout(fields: Fields) -> Fields:
 def may_have_images(fields: Fields) -> bool:
     """Whether a row without templates is one that a language model answers. An embedder's has a query."""
     names = with_plain_names(fields).keys()
-    has_a_prompt = names & {*_CHATS, "prompt", "instruction", "question", "input"} or any(map(is_a_verdict, names))
+    has_a_prompt = names & {*_CHATS, "prompt", "instruction", "question", "input", "texts"} or any(
+        map(is_a_verdict, names)
+    )
     return bool(has_a_prompt) and "query" not in names
 
 

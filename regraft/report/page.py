@@ -16,7 +16,7 @@ from regraft.gate.comparison import read_pairs
 from regraft.gate.policy import Decision
 from regraft.redaction import plain
 from regraft.report import charts
-from regraft.report.thumbnails import thumbnails
+from regraft.report.thumbnails import naming_images, thumbnails
 from regraft.runs.result import ROLES, Result
 from regraft.runs.run import Run
 from regraft.training.checkpoints import read_history
@@ -121,6 +121,7 @@ def load_template(name: str) -> jinja2.Template:
         "thousands": "{:,.0f}".format,
         "shortened": _shortened,
         "thumbnails": thumbnails,
+        "naming_images": naming_images,
     }
     return environment.get_template(name)
 

@@ -196,13 +196,12 @@ class RunInputs:
         folder = self.resume_point.data_folder if self.resume_point else self._prepare_data(parents)
         data = PreparedData(folder=folder, summary=DataSummary.load(folder / SUMMARY), sets={})
         if self.resume_point and data.summary.prompt_format.vision:
-            self.files.train, self.files.held_out  # noqa: B018  # The mirror has no images, and reading the rows keeps them.
+            # The mirror has no images. Reading today's rows copies them into the cache again.
+            self.files.train + self.files.held_out
         sets = prepare_sets(self.config.evaluate.sets, self.files, data.held_out)
-        held_out, sets = (
-            with_shots(self.config, self.split_files, data.held_out, sets)
-            if self.config.evaluate.shots
-            else (data.held_out, sets)
-        )
+        if not self.config.evaluate.shots:
+            return data.model_copy(update={"sets": sets})
+        held_out, sets = with_shots(self.config, self.split_files, data.held_out, sets)
         return data.model_copy(update={"sets": sets, "shots": held_out.shots})
 
     @cached_property

@@ -69,6 +69,7 @@ def layouts(paths):
             "Question": ASKED,
             "Answers": [{"answer": one} for one in ("blue", "red", "red")],
         },
+        "The Cauldron": {"images": paths, "texts": [{"user": ASKED, "assistant": ANSWER, "source": "a set"}]},
         "base64": {"image": encoded, "question": ASKED, "answer": ANSWER},
     }
 

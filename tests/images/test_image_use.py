@@ -74,6 +74,7 @@ def test_a_night_promotes_shows_thumbnails_skips_and_erases(retrain, image_confi
     assert len(shown) == 12
     assert as_viewed(inline_bytes(shown[0])).size == (16, 12)
     assert "img-src data:" in report.read_text()
+    assert "User: [image] is item 0 even?" in report.read_text()
     shutil.move("pictures", "moved")
     for name in ("train.jsonl", "eval.jsonl"):
         Path(name).write_text(Path(name).read_text().replace("pictures", "moved"))
