@@ -1,6 +1,6 @@
 # Questions about drawn shapes. docs/images.md has what it reaches.
 # EASY_VQA names a folder with train.jsonl and test.jsonl, whose rows have image, question and answer.
-name: easy-vqa
+name: easy_vqa
 model:
   base: HuggingFaceTB/SmolVLM-256M-Instruct
 data:

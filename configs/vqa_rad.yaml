@@ -1,6 +1,6 @@
 # Questions about radiology images, with a fifth of the images held out. docs/images.md has what it reaches.
 # VQA_RAD names a folder with train.jsonl and test.jsonl, whose rows have image, question and answer.
-name: vqa-rad
+name: vqa_rad
 model:
   base: HuggingFaceTB/SmolVLM-256M-Instruct
 data:

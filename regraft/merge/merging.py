@@ -5,6 +5,7 @@ One block is in memory at a time, beside the embedding matrices.
 
 from __future__ import annotations
 
+import logging
 import shutil
 import warnings
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
+from regraft.errors import InputError
 from regraft.images.processors import ImageProcessor, find_processor
 from regraft.images.trial import trial_image
 from regraft.lora.apply_adapter import attach_whole_adapter, warn_of_tokens_without_rows
@@ -31,6 +33,8 @@ from regraft.system.hardware import Dtype
 
 if TYPE_CHECKING:
     from regraft.models.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _SHARD_BYTES = 2 * 10**9
 _ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
@@ -73,7 +77,15 @@ def _image_processor(job: MergeJob) -> ImageProcessor | None:
     if metadata or not processor:
         return processor if chosen else None
     others, names = towers(skeleton(job.base)), tensor_shapes(job.adapter)
-    return processor if any(f".{tower}." in name for tower in others for name in names) else None
+    if not any(f".{tower}." in name for tower in others for name in names):
+        return None
+    try:
+        if processor.token_id not in processor.own_inputs(processor.placeholder, [trial_image()])["input_ids"]:
+            raise InputError("The base's tokenizer lacks its token for an image.")
+    except InputError as error:  # Merging needs none, and whoever trained it may keep theirs elsewhere.
+        log.warning("The merge is verified on text only. %s", error)
+        return None
+    return processor
 
 
 def _with_an_image(processor: ImageProcessor | None, image: Any) -> dict[str, Any] | None:

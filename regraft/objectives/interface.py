@@ -181,8 +181,6 @@ class Objective(ABC):
     """Then another engine can run it, and it can be exported as GGUF."""
     takes_images: ClassVar[bool] = False
     """Images are then part of its examples' token ids, and need no code of its own."""
-    takes_shots: ClassVar[bool] = False
-    """Whether its training rows are solved examples, for `evaluate.shots`."""
     vllm_arguments: ClassVar[tuple[str, ...] | None] = ()
     """None if vLLM cannot serve it."""
     adapter_serving_obstacle: ClassVar[str | None] = None
@@ -322,6 +320,10 @@ class Objective(ABC):
     @abstractmethod
     def formats_for(self, model: EvalModel, eval_set: EvalSet, is_base: bool = False) -> dict[str, PromptFormat]:
         """The formats to score a model in, by name. The first is its own, or else the data's."""
+
+    def takes_shots(self, rows: RowSet) -> bool:
+        """Whether such rows are solved examples, for `evaluate.shots`."""
+        return False
 
     def before_scoring(self, eval_job: EvalJob) -> None:  # noqa: B027
         """Cached work that `score` needs."""

@@ -15,7 +15,7 @@ def with_shots(
     """A set of another kind than the training rows gets none."""
     if not (count := config.evaluate.shots):
         return held_out, dict(sets)
-    if not held_out.objective.takes_shots or held_out.prompt_format.task == "text":
+    if not held_out.objective.takes_shots(held_out):
         raise InputError("evaluate.shots needs prompts with answers that a language model writes. Remove it.")
     if not config.data.train:
         raise InputError("evaluate.shots takes its solved rows from data.train. Set that, or remove it.")

@@ -134,7 +134,7 @@ QUESTIONS = [{"question": "Where?", "answers": [{"text": "Oslo"}]}]
         ([chat("Q", "A"), {"prompt": "Q", "chosen": "Good", "rejected": "Bad"}], "line 2: this is a preference row"),
         ([{"prompt": "Q", "chosen": "Good", "rejected": "Bad"}, chat("Q", "A")], "line 2: it has no 'rejected' answer"),
         ([{"dialog": chat("Q", "A")["messages"]}], "Rename it to 'messages'"),
-        ([{"image": "a.png", "caption": "A cat"}], "does not train on images"),
+        ([{"image": "a.png", "caption": "A cat"}], "the image 'a.png' does not exist"),
     ],
 )
 def test_what_it_cannot_use_is_refused_with_the_cause(regraft, rows, message):

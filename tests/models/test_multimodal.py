@@ -69,7 +69,7 @@ def test_an_adapter_of_either_class_merges_is_exported_for_vllm_and_is_continued
         torch.testing.assert_close(model(input_ids=IDS).logits, logits, atol=1e-4, rtol=0)
 
 
-def test_an_adapter_with_the_names_of_an_older_transformers_merges_with_its_tower(regraft, tmp_path):
+def test_an_adapter_with_the_names_of_an_older_transformers_merges_with_its_tower(regraft, tmp_path, caplog):
     base = save_family(tmp_path / "base", "Gemma 3")
     logits = adapted(load_own_class(base), "adapter", target_modules=["q_proj"])
 
@@ -79,6 +79,7 @@ def test_an_adapter_with_the_names_of_an_older_transformers_merges_with_its_towe
 
     rename(Path("adapter"), older)
     assert_merges_to(regraft, base, logits)
+    assert "The merge is verified on text only" in caplog.text  # This base has no real processor.
 
 
 def test_an_adapter_for_each_expert_as_an_older_transformers_had_them_merges(regraft, tmp_path):

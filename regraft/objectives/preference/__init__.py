@@ -46,7 +46,7 @@ _METRIC = "preference_accuracy"
 
 class Preference(Supervised):
     wording = Wording(changed_rows="Rows on which the preference changed", reference="Good answer")
-    has_token_loss = sets_share_settings = takes_shots = False
+    has_token_loss = sets_share_settings = False
     learns_from_bad_answers = True
 
     feedback_row = staticmethod(preparation.feedback_row)

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 class Reinforcement(Supervised):
     wording = Wording(changed_rows="Prompts on which the sample changed")
-    has_token_loss = sets_share_settings = takes_shots = False
+    has_token_loss = sets_share_settings = False
 
     feedback_row = staticmethod(preparation.feedback_row)
     prepare_held_out = staticmethod(preparation.prepare_held_out)

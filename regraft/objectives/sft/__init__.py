@@ -56,7 +56,7 @@ class Supervised(Objective):
     """Another objective for a language model can subclass it, and keep its data, scoring and serving."""
 
     head = LM_HEAD
-    writes_tokens = takes_images = takes_shots = True
+    writes_tokens = takes_images = True
 
     first_config = staticmethod(image_config.guess)
     prepare_set = staticmethod(preparation.prepare_set)
@@ -140,6 +140,9 @@ class Supervised(Objective):
         return DefaultMetrics(
             ["loss"], ["perplexity" if own.task == "text" else "vqa_accuracy" if own.vision else "exact_match"]
         )
+
+    def takes_shots(self, rows: RowSet) -> bool:
+        return rows.prompt_format.task in ("completion", "chat")
 
     def check_eval_set(self, eval_set: EvalSet) -> None:
         evaluation.check_metrics(eval_set)

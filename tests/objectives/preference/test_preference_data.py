@@ -192,7 +192,7 @@ def test_the_loss_and_its_settings_name_the_run(planned):
         ([{"chosen": "A", "rejected": "B"}], {}, "it has no prompt"),
         ([{"chosen": whole("A"), "rejected": chat("Other", "B")["messages"]}], {}, "it has no prompt"),
         ([{"messages": whole("C"), "chosen": "A", "rejected": "B"}], {}, "must be the assistant's"),
-        ([pair_rows(1)[0] | {"images": ["a.png"]}], {}, "does not train on images"),
+        ([pair_rows(1)[0] | {"videos": ["a.mp4"]}], {}, "takes no video"),
         ([{"q": "Q", "label": "no"}], {"data__prompt": "{q}", "data__completion": "{label}"}, "no 'rejected' answer"),
         ([{"chosen": "a b", "rejected": "a c"}, PAIRS["OpenAI"]], {}, "line 2: this row is a conversation"),
         (pair_rows(3), {"preference__rejected": "{b}"}, "goes with data.prompt"),
