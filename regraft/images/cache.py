@@ -41,11 +41,14 @@ class FeatureCache:
                 tensors = [one.detach().cpu().contiguous() for one in compute()]
                 if may_store:
                     self._write(name, tensors)
-            self._recent[name] = tensors
+            self._remember(name, tensors)
         self._recent.move_to_end(name)
+        return self._recent[name]
+
+    def _remember(self, name: str, tensors: Tensors) -> None:
+        self._recent[name] = tensors
         while len(self._recent) > 1 and sum(t.nbytes for own in self._recent.values() for t in own) > _BYTES_IN_MEMORY:
             self._recent.popitem(last=False)
-        return self._recent[name]
 
     @cached_property
     def _folder(self) -> Path:
@@ -70,8 +73,9 @@ class FeatureCache:
     def _make_room(self, size: int) -> bool:
         """What this process has used stays. Otherwise each epoch would push out what the next one needs first."""
         if self._room < size and not self._has_warned:
-            self._room = _most_bytes() - sum(stat.st_size for _, stat in _stats(self._folder))
-            for path, stat in sorted(_stats(self._folder), key=lambda entry: entry[1].st_mtime):
+            oldest_first = sorted(_stats(self._folder), key=lambda entry: entry[1].st_mtime)
+            self._room = _most_bytes() - sum(stat.st_size for _, stat in oldest_first)
+            for path, stat in oldest_first:
                 if self._room >= size + _most_bytes() // 20 or stat.st_mtime >= self._opened_at:
                     break
                 path.unlink(missing_ok=True)

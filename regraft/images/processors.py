@@ -77,9 +77,13 @@ class ImageProcessor:
     @cached_property
     def identity(self) -> str:
         """Of all that an image's pixels depend on."""
-        shrinks_to = self.chosen.longest_side if self.chosen and self.chosen.keeps_own_size else None
         settings = {key: value for key, value in self._of_images.to_dict().items() if not key.endswith("_class")}
-        return digest(type(self._of_images).__name__, settings, shrinks_to)
+        return digest(type(self._of_images).__name__, settings, self._shrinks_to)
+
+    @property
+    def _shrinks_to(self) -> int | None:
+        """A processor that enlarges nothing cannot shrink either, so that is done for it."""
+        return self.chosen.longest_side if self.chosen and self.chosen.keeps_own_size else None
 
     # Pixels
 
@@ -97,9 +101,7 @@ class ImageProcessor:
         return image if size == image.size else image.resize(size, Image.Resampling.LANCZOS)
 
     def _within_the_limit(self, size: Size) -> Size:
-        """A processor that enlarges nothing cannot shrink either, so that is done for it."""
-        limit = self.chosen.longest_side if self.chosen and self.chosen.keeps_own_size else None
-        scale = min(1.0, (limit or math.inf) / max(size))
+        scale = min(1.0, (self._shrinks_to or math.inf) / max(size))
         return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
     # Tokens
@@ -158,7 +160,8 @@ class ImageProcessor:
             raise ImageError(f"does not suit this model: {first_line(error)}. Crop it") from None
         if not 0 < (count := ids.count(self.token_id)) <= MOST_IMAGE_TOKENS:
             raise ImageError(f"gets {count:,} tokens, and must get 1 to {MOST_IMAGE_TOKENS:,}. Set data.image_size")
-        added = [at for at, token in enumerate(ids) if token in self._tokenizer.added_tokens_decoder]
+        added_ids = self._tokenizer.added_tokens_decoder  # It is built anew on each reading.
+        added = [at for at, token in enumerate(ids) if token in added_ids]
         # SentencePiece puts a space before a text, which the image does not have inside a prompt.
         return self._spelt(ids if self._spelt(ids[: added[0]]).strip(" ") else ids[added[0] :]), count
 
@@ -170,10 +173,6 @@ class ImageProcessor:
     @cached_property
     def config(self) -> Any:
         return transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=self._trusted)
-
-    @property
-    def most_positions(self) -> int | None:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @cached_property
     def _tokenizer(self) -> Any:

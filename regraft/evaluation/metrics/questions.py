@@ -14,7 +14,8 @@ _AGREEING, _MOST_DISTANCE, _TOLERANCE = 3, 0.5, 0.05
 
 def vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
     """An answer is right if three people gave it. That is averaged over leaving each of them out."""
-    matches = [_vqa_words(reference) == _vqa_words(prediction) for reference in references]
+    ours = _vqa_words(prediction)
+    matches = [_vqa_words(reference) == ours for reference in references]
     if len(matches) == 1:
         return float(matches[0])
     return sum(min(1, (sum(matches) - own) / _AGREEING) for own in matches) / len(matches)
