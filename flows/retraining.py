@@ -12,6 +12,7 @@ from regraft.search.tune import with_settings
 from regraft.system.jobs import worker_on_standby
 from regraft.tasks.deployed import RESUBMISSIONS, take_turn
 from regraft.tasks.inputs import (
+    ask_teacher,
     compare_rows,
     download_weights,
     find_nothing_new,
@@ -74,6 +75,8 @@ def plan(inputs: RunInputs) -> Run:
     load_model(inputs)
     if inputs.config.lora.parents:
         find_parents(inputs)
+    if inputs.objective.has_a_teacher and not inputs.resume_point:
+        ask_teacher(inputs)
     prepare_data(inputs)
     run = validate(inputs)
     download_weights(run)

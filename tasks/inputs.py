@@ -52,6 +52,16 @@ def find_parents(inputs: RunInputs) -> None:
 
 
 @regraft_task
+def ask_teacher(inputs: RunInputs) -> None:
+    inputs.dry_run.validate()
+    for calls in inputs.dry_run.completed.calls:
+        log.info("%s", calls.in_words())
+    for warning in inputs.completed.warnings:
+        log.warning("%s", warning)
+    note_reuse(not any(calls.new for calls in inputs.completed.calls))
+
+
+@regraft_task
 def prepare_data(inputs: RunInputs) -> None:
     summary = inputs.data.summary
     log.info("Data: %d rows to train on and %d to evaluate on.", summary.counts.train_rows, summary.counts.eval_rows)

@@ -41,7 +41,7 @@ def test_the_reference_and_the_json_schema_are_current():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_config_loads_and_fits_the_json_schema(path, monkeypatch):
-    for variable in ("BANKING77", "CHATS", "E2E", "EASY_VQA", "PANDALM", "REVIEWS", "SCIFACT", "VQA_RAD"):
+    for variable in ("BANKING77", "CHATS", "E2E", "EASY_VQA", "HANDBOOK", "PANDALM", "REVIEWS", "SCIFACT", "VQA_RAD"):
         monkeypatch.setenv(variable, "/data")
     assert (load_config(path).name, schema_errors(path.read_text())) == (path.stem, [])
 

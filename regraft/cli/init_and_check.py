@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from regraft.config.overrides import escape_references
 from regraft.config.schema.training import DataConfig
 from regraft.config.yaml_text import map_text
 from regraft.errors import InputError
-from regraft.objectives.interface import ColumnChoice, FirstConfig, Preview
+from regraft.objectives.interface import Calls, ColumnChoice, FirstConfig, Preview
 from regraft.objectives.registry import all_objectives
 from regraft.redaction import redact
 from regraft.system.folders import user_path, using_cache
@@ -104,6 +104,10 @@ def _guess(source: str, stated: ColumnChoice, base: str | None) -> FirstConfig:
     from regraft.images.processors import SMALL_IMAGE_MODEL
 
     named = [name for name in (*stated.inputs, stated.target) if name]
+    if not named and (
+        found := next(filter(None, (one.first_config_of_files(source) for one in all_objectives())), None)
+    ):
+        return found
     file = find_files(source, "train", "DATA", columns=named)[0]
     (default, *others), fields = all_objectives(), next(rows_of(file)).fields
     fitting = (one for one in others if not named and one.recognises_row(fields, DataConfig()))
@@ -160,10 +164,11 @@ def check(arguments: Namespace) -> Output:
     from regraft.search.memory_estimate import forecast_memory
     from regraft.system.hardware import cpu_has_bf16, gpu_count
 
-    inputs = RunInputs(config, needs_mlflow=False)
+    inputs = RunInputs(config, needs_mlflow=False).dry_run
     run = inputs.validate()
     summary = run.data.summary
-    warnings = summary.warnings + describe_untrained(untrained_labels(inputs.snapshot))
+    warnings = [*inputs.completed.warnings, *summary.warnings]
+    warnings += describe_untrained(untrained_labels(inputs.snapshot))
     for warning in warnings:
         log.warning("%s", warning)
     tokenizer = load_tokenizer(run.adapter_job.tokenizer, run.base.trust_remote_code, summary.vocabulary.new_tokens)
@@ -179,7 +184,15 @@ def check(arguments: Namespace) -> Output:
         "suggestions": [_BF16] if run.plan.precision == "auto" and cpu_has_bf16() and not gpu_count() else [],
         "examples": preview.examples,
     }
-    return Output(document, [*_show_plan(document, preview), *_findings(document)])
+    calls = inputs.completed.calls
+    document |= {"calls": [one._asdict() for one in calls]} if calls else {}
+    return Output(document, [*_show_plan(document, preview), *_findings(document), *_show_calls(calls)])
+
+
+def _show_calls(calls: Sequence[Calls]) -> Iterator[Text]:
+    yield from (Text(one.in_words(), style="bold") for one in calls)
+    if any(one.new for one in calls):
+        yield Text("None has been made. Above, stand-ins take the place of the new replies, so the run will differ.")
 
 
 def _show_plan(document: dict[str, Any], preview: Preview) -> list[RenderableType]:

@@ -112,7 +112,7 @@ def _validate(flow: str, config: Config, processes: ExitStack) -> object:
     if flow == "retrain" and not inputs.standing_result:
         processes.enter_context(worker_on_standby())
     if flow == "tune" or not inputs.standing_result:
-        inputs.validate()
+        inputs.dry_run.validate()
     return inputs
 
 

@@ -55,7 +55,9 @@ def load_deployed_config(deployed: dict[str, Any], files: Files, overrides: Mapp
 
 def load_config_without_training(files: Files, overrides: Mapping[str, Any]) -> Config:
     """For the commands that are given their model, and so need neither `model.base` nor `data.train`."""
-    return _validate(layer(files, {**overrides, "model.base": "unused"}))
+    config = _validate(layer(files, {**overrides, "model.base": "unused"}))
+    # The base may be the teacher, and decides how one is asked.
+    return _validate(layer(files, overrides)) if config.has_a_teacher else config
 
 
 def layer(files: Files, overrides: Mapping[str, Any], deferred: bool = False) -> list[Setting]:

@@ -12,6 +12,7 @@ from pydantic import SecretStr
 
 from regraft.config import keys
 from regraft.config.keys import Key
+from regraft.config.schema.distillation import names_a_text_file
 from regraft.config.schema.evaluation import model_and_label, names_a_model
 from regraft.config.yaml_text import Unquoted, from_json, map_text, parse_yaml
 from regraft.errors import InputError
@@ -157,6 +158,9 @@ _ANCHORS: dict[Key, Anchor] = {
     ("data", "chat_template"): _path_if(lambda value, _: value != "default" and "{" not in value),
     ("model", "base"): _path_if(_is_a_folder),
     ("evaluate", "judge", "model"): _path_if(lambda value, folder: "/" in value and _is_a_folder(value, folder)),
+    ("distill", "teacher"): _path_if(_is_a_folder),
+    ("distill", "context"): _path_if(lambda value, _: names_a_text_file(value)),
+    ("document", "writer"): _path_if(_is_a_folder),
     ("rl", "rewards"): _own_functions,
     ("lora", "continue_from"): _adapters,
     ("lora", "stack_on"): _listed_adapters,

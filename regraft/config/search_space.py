@@ -38,8 +38,19 @@ _OF_ROWS = (
         "data.split_by_date",
     ),
     *("lora.continue_from", "lora.stack_on"),
+    *("distill.teacher", "distill.context", "distill.max_new_tokens", "distill.labels", "distill.url", "document"),
 )
-_OF_THE_MODEL = ("seed", "task", "model", "data", *TASK_SECTIONS, "lora", "train")
+_OF_THE_MODEL = (
+    "seed",
+    "task",
+    "model",
+    "data",
+    *TASK_SECTIONS,
+    "distill.answer_weight",
+    "distill.top_k",
+    "lora",
+    "train",
+)
 _OF_RUNNING = (
     *(*_OF_SPEED, DEEPSPEED, "train.tune", "train.ranks", "train.hostfile", "model.trust_remote_code"),
     *("train.save_every", "train.save_every_minutes", "train.keep_checkpoints", "train.stall_minutes"),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from regraft.data.image_places import as_an_answer, placed, with_images_placed
 from regraft.data.messages import Message, is_trained, parsed, read_messages, text_in
 from regraft.data.references import REFERENCES, commonest_answer, listed_answers
 from regraft.data.rows import (
+    MODEL_LABELLED,
     PASSAGE,
     Cells,
     Fields,
@@ -50,6 +51,7 @@ _PARTS_OF_A_ROW, _MOST_INNER_ITEMS = (*_CHATS, "answers", "annotations", "tools"
 _VERDICTS = ("true", "false")
 LAYOUT_COLUMNS = "|".join([*_CHATS, *_BY_LAYOUT["pair"], *_BY_LAYOUT["alpaca"], *_OF_ANY_CHAT, "text"])
 """All that is read of a row without templates."""
+_TEACHERS_ANSWER = Template.of_column(MODEL_LABELLED)
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,7 @@ class Layout:
         whole = (prompt_format.completion or "").strip()
         self._only_answer_column = next((name for name in self._completion.columns if whole == f"{{{name}}}"), None)
         self._text = Template(prompt_format.text or "{text}", f"{section}.text")
+        self._context = Template(prompt_format.context or "", "distill.context", may_be_fixed=True)
         self._last: tuple[Fields, Sample | None] = {}, None
 
     def read(self, fields: Fields) -> Sample:
@@ -127,7 +130,10 @@ class Layout:
 
     def read_escaped(self, fields: Fields, escape: Callable[[Any], Any]) -> Sample:
         """`escape` is applied to the row's own text, and not to the templates around it."""
-        fields = escape(fields)
+        sample = self._sample(fields := escape(fields), escape)
+        return _with_context(sample, self._context.render(fields).strip()) if self._format.context else sample
+
+    def _sample(self, fields: Fields, escape: Callable[[Any], Any]) -> Sample:
         if self._format.task == "text":
             return Document(self._text.values(fields), self._text.render(fields), **fields.get(PASSAGE, {}))
         fields = fields if self._format.prompt else with_plain_names(fields)
@@ -146,7 +152,7 @@ class Layout:
         """All the right answers of a row that lists several. `{answers.0}` stands for its whole list."""
         if not self._format.prompt:
             return list(fields.get(REFERENCES, []))
-        if not (column := self._only_answer_column):
+        if MODEL_LABELLED in fields or not (column := self._only_answer_column):
             return []
         if plain_name(column) in _ANSWER_LISTS:
             return listed_answers(look_up(fields, column, ""))
@@ -160,7 +166,7 @@ class Layout:
         if isinstance(sample, Document):
             return Cells(self._text.texts(fields), None)
         if self._format.prompt:
-            asked, answers = self._prompt.texts(fields), self._completion.texts(fields)
+            asked, answers = self._prompt.texts(fields), self._completion_of(fields).texts(fields)
             if marks := fields.get(IMAGES):  # They go with the first column, so that every row has as many.
                 first = next(iter(asked := asked or dict.fromkeys(answers, "")), "prompt")
                 asked[first] = marks + asked.get(first, "")
@@ -191,10 +197,13 @@ class Layout:
         unread = (
             own for own, name in zip(own_names, fields, strict=True) if name not in read and holds_text(fields[name])
         )
-        return [name for name in unread if not is_bookkeeping(name)]
+        return [name for name in unread if not (is_bookkeeping(name) or name == MODEL_LABELLED)]
+
+    def _completion_of(self, fields: Fields) -> Template:
+        return _TEACHERS_ANSWER if MODEL_LABELLED in fields else self._completion
 
     def _pair(self, fields: Fields) -> Pair:
-        answers = self._completion.values(fields)
+        answers = (completion := self._completion_of(fields)).values(fields)
         if answers and answers.count(None) == len(answers):
             raise RowError(f"'{self._completion.columns[0]}' is null. Give the row an answer, or remove it")
         has_images, column = IMAGES in fields or self._format.vision, self._only_answer_column
@@ -206,7 +215,7 @@ class Layout:
         if self._prompt.columns == ["input", "instruction"]:  # as without a template, so that the row is recognised
             inputs = [text for text in reversed(inputs) if text]
         prompt = (self._image_prompt if has_images else self._prompt).filled(asked)
-        pair = Pair(inputs, prompt, self._completion.filled(answers))
+        pair = Pair(inputs, prompt, completion.filled(answers))
         return _with_images(pair, fields) if has_images else pair
 
     def _chat(self, fields: Fields, layout: str, escape: Callable[[Any], Any]) -> Chat:
@@ -228,6 +237,19 @@ class Layout:
             messages, own_texts = [{"role": "system", "content": system}, *messages], [own_system, *own_texts]
         tools = read_tools(_first_filled(extras, _TOOLS))
         return Chat(inputs, messages, escape(tools), own_texts, escape(_template_arguments(extras)))
+
+
+def _with_context(sample: Sample, context: str) -> Sample:
+    """A chat's own system prompt stays first, where rows can share it."""
+    if isinstance(sample, Document) or not context:
+        return sample
+    if isinstance(sample, Pair):
+        return Pair(sample.inputs, sample.prompt and f"{context}\n\n{sample.prompt}", sample.completion)
+    first, *later = sample.messages
+    if first["role"] == "system":
+        return replace(sample, messages=[first | {"content": f"{first['content']}\n\n{context}"}, *later])
+    messages = [{"role": "system", "content": context}, first, *later]
+    return replace(sample, messages=messages, own_texts=["", *sample.own_texts])
 
 
 def _with_images(pair: Pair, fields: Fields) -> Pair:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 from json.encoder import encode_basestring
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from regraft.errors import InputError, suggest
 from regraft.redaction import may_quote
@@ -20,6 +20,8 @@ from regraft.redaction import may_quote
 Fields = dict[str, Any]
 PASSAGE = "regraft:passage"
 """The field that links a passage of a plain text file to its neighbours."""
+MODEL_LABELLED = "regraft:model_labelled"
+"""The field with the answer that a teacher gave to a row. Under templates, it stands for the whole completion."""
 ESCAPE_MARK = "\ufdd0"
 """A Unicode noncharacter, set inside a special token's spelling so that the tokenizer no longer finds it."""
 _COLUMN = r"\{(?P<column>[^\s{}\"':,][^{}\"':,\n]*)\}"
@@ -153,7 +155,7 @@ def _pattern_of(template: str) -> re.Pattern[str]:
 
 
 class Template:
-    def __init__(self, source: str, key: str, keeps_json_valid: bool = False) -> None:
+    def __init__(self, source: str, key: str, keeps_json_valid: bool = False, may_be_fixed: bool = False) -> None:
         self._source, self._key = source, key
         self._pattern, self.columns = _pattern_of(source), columns_in(source)
         writers = self._json_writers() if keeps_json_valid else {}
@@ -166,8 +168,15 @@ class Template:
             if match and match["column"]:
                 self._slots.append((self.columns.index(match["column"]), writers.get(match.start(), as_text)))
                 self._fixed.append("")
-        if not self.columns and _OTHER_SYNTAX.search(source):
+        if not (self.columns or may_be_fixed) and _OTHER_SYNTAX.search(source):
             raise InputError(f"{key} names no column, so every row would get the same text. Write one as {{column}}.")
+
+    @classmethod
+    def of_column(cls, column: str) -> Self:
+        """Also of one that no template could name."""
+        whole = cls("{column}", column)
+        whole.columns = [column]
+        return whole
 
     def values(self, fields: Fields) -> list[Any]:
         return [look_up(fields, column, self._key) for column in self.columns]

@@ -103,6 +103,10 @@ class DataFiles:
     def first_row(self) -> Row:
         return next(rows_of(self.train[0]))
 
+    def without_erased(self, files: list[DataFile], key: str) -> list[DataFile]:
+        """Also for rows that were made from these. `key` is for messages."""
+        return files
+
     def with_split(self, train: list[DataFile], held_out: list[DataFile]) -> DataFiles:
         files = DataFiles(self._data)
         files.train, files.held_out, files.corpus = train, held_out, self.corpus
@@ -264,10 +268,14 @@ def _export(query: Query, key: str) -> DataFile:
 
 
 def _fetch(filesystem: Any, name: str, label: str, is_named: bool, source: Source, key: str) -> DataFile:
-    is_local = "file" in filesystem.protocol
     suffix = format_suffix(name.partition("?")[0] if name.startswith("http") else name)
     if not suffix:
         raise InputError(f"{key}: the format of {label} is unknown. Its name must end in {', '.join(SUFFIXES)}.")
+    return fetch_file(filesystem, name, label, is_named, source, suffix)
+
+
+def fetch_file(filesystem: Any, name: str, label: str, is_named: bool, source: Source, suffix: str) -> DataFile:
+    is_local = "file" in filesystem.protocol
     path = Path(name) if is_local else download(filesystem, name, label)
     address = digest(str(path.resolve()) if is_local else filesystem.unstrip_protocol(name))
     folder = (name if is_local else filesystem.unstrip_protocol(name).partition("?")[0]).rpartition("/")[0]
@@ -287,7 +295,7 @@ def list_files(filesystem: Any, path: str, url: str, side: Side, where: str) -> 
         names = _data_files(filesystem.find(path), path.rstrip("/"), url)
         names = _pick_split(names, path, side, where) if url.startswith("hf://") and side != "corpus" else names
     elif glob.has_magic(path):
-        names = _data_files([name for name in filesystem.glob(path) if filesystem.isfile(name)], _fixed_part(path), url)
+        names = _data_files([name for name in filesystem.glob(path) if filesystem.isfile(name)], fixed_part(path), url)
     else:
         return [filesystem.info(path)["name"]]  # raises, with the reason
     if not names:
@@ -295,7 +303,7 @@ def list_files(filesystem: Any, path: str, url: str, side: Side, where: str) -> 
     return sorted(names)
 
 
-def _fixed_part(pattern: str) -> str:
+def fixed_part(pattern: str) -> str:
     return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
 
 

@@ -13,7 +13,7 @@ from regraft.erasing.subject import Subject
 from regraft.errors import InputError
 from regraft.models.metadata import TrainedRows
 from regraft.records import write_atomically
-from regraft.runs.folder import RunFolder
+from regraft.runs.folder import REPLIES, RunFolder
 from regraft.runs.mirror import MirroredRun
 from regraft.system import folders
 from regraft.system.folders import MANIFEST, Manifest, home
@@ -69,7 +69,7 @@ def on_this_disk(name: str, subject: Subject) -> Iterator[Copy]:
     """`regraft evaluate` keeps its results under no name, so all of those are searched."""
     runs, kinds = run_folders(name), (f"{name}-tune", f"{name}-sweep")
     searches = [path for path in home("searches").iterdir() if any(_is_named_for(one, path.name) for one in kinds)]
-    for root in [*runs, *searches, *sorted(home("evaluations").glob("*/"))]:
+    for root in [*runs, *searches, *sorted(home("evaluations").glob("*/")), home() / REPLIES / name]:
         names = sorted(str(path.relative_to(root)) for path in root.rglob("*") if path.is_file())
         read, write = partial(_read_file, root), partial(_write_file, root)
         yield from _Files(str(root), names, read, write).copies("file", subject)
@@ -101,13 +101,16 @@ def in_prefect(database: Path, subject: Subject) -> Iterator[Copy]:
         yield Copy("database", str(database), partial(databases.replace_quotes, database, quotes))
 
 
-def in_the_mirror(name: str, storage: str) -> Iterator[Copy]:
-    """The prepared data of runs that have not finished. Like a cache, it goes whole."""
-    if not (runs := Remote.open(storage, "storage").children()):
+def in_the_mirror(name: str, storage: str, subject: Subject) -> Iterator[Copy]:
+    """The prepared data of runs that have not finished goes whole, like a cache. A teacher's other replies stay."""
+    if not (runs := (store := Remote.open(storage, "storage")).children()):
         raise InputError("Nothing is there. If it has moved, delete its runs' data/ folders by hand.")
     for root in runs:
         if _is_named_for(name, root.name) and (data := MirroredRun(root).data).files():
             yield Copy("mirror", str(data), data.delete)
+    replies = store / REPLIES / name
+    read, write = (lambda file: (replies / file).read() or b""), lambda file, content: (replies / file).write(content)
+    yield from _Files(str(replies), sorted(replies.files()), read, write).copies("mirror", subject)
 
 
 def _read_file(root: Path, name: str) -> bytes:

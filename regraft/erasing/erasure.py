@@ -21,7 +21,6 @@ from regraft.data.image_rows import with_images
 from regraft.data.readers import LINES, DataFile, read_rows, rows_of
 from regraft.data.rows import Row, RowError, columns_in, look_up, plain_name
 from regraft.data.snapshot import SNAPSHOT, Snapshot, count_answers
-from regraft.data.sources import find_files
 from regraft.erasing import copies, databases
 from regraft.erasing.subject import Subject
 from regraft.errors import InputError, RegraftError, TransientError
@@ -123,7 +122,7 @@ class _Eraser:
         for written in dict.fromkeys(filter(None, (config.get("storage") for config in self._configs))):
             try:
                 storage = str(load_config_without_training([], {"storage": written}).storage)
-                yield from copies.in_the_mirror(self._name, storage)
+                yield from copies.in_the_mirror(self._name, storage, self._subject)
             except RegraftError as error:
                 self._unreached.append(f"What the mirror in {written} holds. {error}")
 
@@ -171,6 +170,9 @@ def _for_reading_rows(stored: dict[str, Any]) -> Config:
         key: stored.get("data", {}).get(key) for key in ("prompt", "completion", "text", "system", "encoding", "images")
     }
     sections = {name: stored[name] for name in TASK_SECTIONS if name in stored}
+    sections |= (
+        {"distill": {"teacher": "unused"}} if any(map(stored.get("distill", {}).get, ("teacher", "context"))) else {}
+    )
     return Config.model_validate({"task": stored.get("task"), "model": {"base": "unused"}, "data": data, **sections})
 
 
@@ -183,7 +185,7 @@ def _read_rows(source: str, config: Config) -> list[Row]:
     """With templates, a row needs only the columns of its input, and a text file may have one input on each line."""
     inputs = _input_columns(config)
     rows: list[Row] = []
-    for file in find_files(source, "eval", "FILE", config.data.encoding, inputs):
+    for file in (stated_objective(config) or default_objective()).files_to_erase(config, source, inputs):
         if len(inputs) == 1 and file.suffix.startswith(".txt"):
             lines = read_rows(file.path, LINES, file.label, file.encoding)
             rows += (Row({inputs[0]: row.fields["text"]}, row.origin) for row in islice(lines, MOST_ROWS + 1))

@@ -7,12 +7,12 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from regraft.data.rows import Fields
+from regraft.data.rows import MODEL_LABELLED, Fields
 from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
 
 SCORES, KEPT_OUTCOMES = "scores.json", "outcomes.json"
@@ -37,6 +37,8 @@ class Outcome(Record):
     in_training: bool = False
     """Whether the model or an ancestor was trained on this row or its prompt."""
     earlier_turn_in_training: bool = False
+    is_model_labelled: Annotated[bool | None, ABSENT_IF_NONE] = None
+    """Whether the reference is a teacher's answer."""
     turns: int = 1
     """The answers that fit `data.max_length`."""
     truncated: bool = False
@@ -82,6 +84,11 @@ class Outcome(Record):
     def labels_in(self, answer: str) -> list[str]:
         labels: list[str] = json.loads(answer) if self.has_label_lists else [answer.strip()]
         return labels
+
+
+def model_labelled(row: Fields) -> dict[str, Any]:
+    """For its outcome. Any other row's stays without the field."""
+    return {"is_model_labelled": True} if MODEL_LABELLED in row else {}
 
 
 class Outcomes(StoredRecord):

@@ -183,6 +183,12 @@ def _graded(
     return {role: {name: next(in_order) for name in own} for role, own in found.items()}, verdicts
 
 
+def metric_values(rows: list[Outcome], metrics: list[str]) -> dict[str, float]:
+    """Of those metrics that need no judge and no reward."""
+    plain = [name for name in metrics if not is_graded(name)]
+    return _values(_with_scores(rows, plain), plain)
+
+
 def _with_scores(rows: list[Outcome], metrics: list[str]) -> list[Outcome]:
     columns = {metric_name(name): find_metric(name).row_scores(rows) for name in metrics if rows}
     return [

@@ -52,6 +52,11 @@ def chunked_loss(head: nn.Module, hidden: Tensor, targets: Tensor, kernel: LossW
     return _ChunkedLoss.apply(head, kernel, targets, hidden, *trained)  # type: ignore[no-any-return, no-untyped-call]
 
 
+def numbered_loss(head: nn.Module, hidden: Tensor, kernel: LossWithGradient) -> Tensor:
+    """For a kernel that looks its targets up by the positions' numbers."""
+    return chunked_loss(head, hidden, torch.arange(len(hidden), device=hidden.device), kernel)
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Makes each chunk's gradient in the forward pass, so its logits are neither kept nor computed twice."""
 

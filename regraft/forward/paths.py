@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Identity
 from torch.nn.utils.rnn import pad_sequence
 
 from regraft.data.tokenize import UNTRAINED, Example
@@ -22,6 +23,7 @@ from regraft.forward.losses import (
     chunked_loss,
     chunked_token_losses,
     loss_with_gradient,
+    numbered_loss,
     tempered,
     token_losses,
 )
@@ -87,6 +89,9 @@ class ModelPath(ForwardPath[Example], Protocol):
     def stage_tokens(self, examples: Sequence[Example], temperature: float = 1.0) -> Callable[[], Tensor]:
         """Likewise each label's own loss, example after example."""
 
+    def stage_other_loss(self, examples: Sequence[Example], kernel: LossWithGradient) -> Callable[[], Tensor]:
+        """As `stage`. In place of labels, the kernel gets their numbers, counted through all examples."""
+
     def label_logits(self, examples: Sequence[Example]) -> Tensor:
         """The logits that predict each label, example after example."""
 
@@ -121,6 +126,9 @@ class PlainPath:
     def stage_tokens(self, examples: Sequence[Example], temperature: float = 1.0) -> Callable[[], Tensor]:
         return lambda: token_losses(tempered(self.label_logits(examples), temperature), targets_of(examples))
 
+    def stage_other_loss(self, examples: Sequence[Example], kernel: LossWithGradient) -> Callable[[], Tensor]:
+        return lambda: numbered_loss(Identity(), self.label_logits(examples), kernel)
+
     def label_logits(self, examples: Sequence[Example]) -> Tensor:
         return label_logits(self.model, examples)
 
@@ -154,6 +162,11 @@ class LabelsOnlyPath(ABC):
 
     def stage_tokens(self, examples: Sequence[Example], temperature: float = 1.0) -> Callable[[], Tensor]:
         return partial(self._token_losses, self._staged(examples), temperature)
+
+    def stage_other_loss(self, examples: Sequence[Example], kernel: LossWithGradient) -> Callable[[], Tensor]:
+        staged = self._staged(examples)
+        head, inputs = (Head(self.model), self._label_states) if self.in_chunks else (Identity(), self._own_logits)
+        return lambda: numbered_loss(head, inputs(staged), kernel)
 
     def row_losses(self, examples: Sequence[Example]) -> Tensor:
         chunks = zip(self.logit_chunks(examples), targets_of(examples).split(losses.CHUNK), strict=True)

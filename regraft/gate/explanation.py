@@ -2,6 +2,7 @@
 
 import math
 
+from regraft.evaluation.metrics import is_graded
 from regraft.gate.bounds import Interval
 from regraft.gate.comparison import Pairs
 
@@ -97,3 +98,16 @@ def _kept_out(pairs: Pairs) -> str:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def explain_model_labels(pairs: Pairs) -> str:
+    """To follow any other reason. Empty if the metric reads no answer that a teacher gave."""
+    count, rows = sum(bool(row.is_model_labelled) for row in pairs.candidate), len(pairs.candidate)
+    if not count or is_graded(pairs.asked_metric):
+        return ""
+    which = (
+        "All of these rows are model-labelled, so"
+        if count == rows
+        else f"{count:,} of the {rows:,} rows are model-labelled, and on them"
+    )
+    return f" {which} the gate measures only agreement with the teacher."

@@ -10,7 +10,13 @@ from regraft.evaluation.results import EvalFolder
 from regraft.gate.bounds import Interval
 from regraft.gate.comparison import COMMONEST, Pairs, read_pairs
 from regraft.gate.degeneration import check_degeneration
-from regraft.gate.explanation import explain_balanced, explain_comparison, explain_no_rows, explain_wording
+from regraft.gate.explanation import (
+    explain_balanced,
+    explain_comparison,
+    explain_model_labels,
+    explain_no_rows,
+    explain_wording,
+)
 from regraft.gate.guards import (
     GuardCheck,
     check_answers_end,
@@ -79,7 +85,7 @@ def judge(gate: GateConfig, folder: EvalFolder, titles: Mapping[str, str], base_
         verdict = verdict.model_copy(update={"passed": False, "reason": reason})
     elif of_labels and not is_first:
         verdict = verdict.model_copy(update={"reason": f"{verdict.reason} Note that {of_labels.finding}."})
-    return verdict.model_copy(update={"guards": checks})
+    return verdict.model_copy(update={"guards": checks, "reason": verdict.reason + explain_model_labels(pairs)})
 
 
 def _checks_of_the_judge(gate: GateConfig, folder: EvalFolder) -> Iterator[GuardCheck]:

@@ -73,11 +73,14 @@ def blank_draft(model: Model, prompt: list[int], max_new_tokens: int) -> Draft:
 
 
 def finish(
-    path: ModelPath, drafts: list[Draft], stop_ids: list[int], read: PackedCache | None = None
+    path: ModelPath, drafts: list[Draft], stop_ids: list[int], read: PackedCache | None = None, budget: int = 0
 ) -> Iterator[list[Draft]]:
-    """Yields each batch when it is written. `read` has all but the last token of each draft."""
+    """Yields each batch when it is written. `read` has all but the last token of each draft.
+
+    `budget` is the most tokens in a batch, in place of the usual.
+    """
     lengths = [len(draft) + draft.tokens_left for draft in drafts]
-    for group in packing.group_by_length(lengths, _BATCH_TOKENS[path.model.device.type]):
+    for group in packing.group_by_length(lengths, budget or _BATCH_TOKENS[path.model.device.type]):
         unused = [replace(read, paths=[read.paths[member] for member in group])] if read else []
         yield within_memory(partial(_write, path, stop_ids, unused), [drafts[member] for member in group])
 

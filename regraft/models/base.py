@@ -232,6 +232,11 @@ def read_shape(folder: Path, name: str, trust_remote_code: bool) -> Shape:
     )
 
 
+def read_text_config(folder: Path, trust_remote_code: bool) -> Any:
+    """Of a model that `read_shape` has accepted."""
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code).get_text_config()
+
+
 def _is_causal_lm(config: Any, trust_remote_code: bool) -> bool:
     """BERT's kin have a class for it too, which attends both ways unless they are made decoders."""
     is_masked = any(name.endswith("ForMaskedLM") for name in config.architectures or [])

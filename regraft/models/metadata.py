@@ -72,6 +72,8 @@ class PromptFormat(Record):
     preference: Annotated[PreferenceFormat | None, ABSENT_IF_NONE] = None
     sampling: Annotated[SamplingFormat | None, ABSENT_IF_NONE] = None
     vision: Annotated[ImageFormat | None, ABSENT_IF_NONE] = None
+    context: Annotated[str | None, ABSENT_IF_NONE] = None
+    """A template for what a teacher is shown before the prompt. No model's own format has it."""
 
     @property
     def objective(self) -> Objective:

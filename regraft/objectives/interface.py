@@ -142,6 +142,32 @@ class Findings(NamedTuple):
     tables: list[RowTable] = []
     files: list[Path] = []
     """In the run's folder. Only these and the tables may quote the data."""
+    scores: dict[str, dict[str, float]] = {}
+    """A table after the sentences: by each line's title, its metrics."""
+
+
+class Calls(NamedTuple):
+    """What a model is asked before any training."""
+
+    role: str
+    """Such as "teacher"."""
+    model: str
+    new: int
+    cached: int
+    is_upper_bound: bool = False
+    """Whether it depends on replies that have not come yet."""
+
+    def in_words(self) -> str:
+        new = f"{'at most ' * self.is_upper_bound}{self.new:,} {'call' if self.new == 1 else 'calls'}"
+        return f"The {self.role}, {self.model}, takes {new}; {self.cached:,} replies are there from before."
+
+
+class Completed(NamedTuple):
+    """The rows to train and evaluate on, with all that models have added to the user's."""
+
+    files: DataFiles
+    calls: Sequence[Calls] = ()
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -179,6 +205,8 @@ class Objective(ABC):
     """Its own files in an adapter's folder."""
     writes_tokens: ClassVar[bool] = False
     """Then another engine can run it, and it can be exported as GGUF."""
+    has_a_teacher: ClassVar[bool] = False
+    """Then `complete_rows` may take long and cost money."""
     takes_images: ClassVar[bool] = False
     """Images are then part of its examples' token ids, and need no code of its own."""
     vllm_arguments: ClassVar[tuple[str, ...] | None] = ()
@@ -200,6 +228,10 @@ class Objective(ABC):
         """For rows that it recognises. Only the default objective gets what `--input` and `--target` say."""
         raise NotImplementedError
 
+    def first_config_of_files(self, source: str) -> FirstConfig | None:
+        """For a source that holds files of its own kind, and no rows."""
+        return None
+
     def better_first_config(self, found: FirstConfig, file: DataFile, base: str | None) -> FirstConfig | None:
         """In place of the default objective's, for the columns that it has chosen. `base` is what `--base` says."""
         return None
@@ -218,7 +250,26 @@ class Objective(ABC):
         """Digests of the rows that the weights depend on, those of `data.train` first. `digests` are by config key."""
         return [digests["data.train"]]
 
+    def with_defaults(self, config: Config) -> Config:
+        """For keys of `evaluate` and `gate` whose defaults do not follow from the rows' format."""
+        return config
+
     # Data
+
+    def find_files(self, config: Config) -> DataFiles:
+        from regraft.data.sources import DataFiles
+
+        return DataFiles(config.data, config.evaluate.sets, self.takes_images)
+
+    def files_to_erase(self, config: Config, source: str, columns: Sequence[str]) -> list[DataFile]:
+        """Those that `regraft erase` is given. `columns` are the prompt's."""
+        from regraft.data.sources import find_files
+
+        return find_files(source, "eval", "FILE", config.data.encoding, columns)
+
+    def complete_rows(self, config: Config, files: DataFiles, is_a_dry_run: bool) -> Completed:
+        """Adds what a teacher writes. In a dry run nobody is asked, and stand-ins take the place of new replies."""
+        return Completed(files)
 
     @abstractmethod
     def row_layout(self, config: Config, first_row: Row) -> Reading:

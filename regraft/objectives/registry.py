@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from regraft.errors import InputError
+
 if TYPE_CHECKING:
     from regraft.config import Config
     from regraft.data.rows import Fields
@@ -21,9 +23,16 @@ OBJECTIVES = {
     "preference": "regraft.objectives.preference:Preference",
     "reward_model": "regraft.objectives.reward_model:RewardModel",
     "rl": "regraft.objectives.rl:Reinforcement",
+    "document": "regraft.objectives.document:Documents",
     "embedding": "regraft.objectives.embedding:Embedding",
 }
 """By the value of `task`. The first is the default."""
+_STUDENTS = {
+    OBJECTIVES["chat"]: "regraft.objectives.distillation:Distillation",
+    OBJECTIVES["classification"]: "regraft.objectives.distillation.classifier:ClassifierStudent",
+    OBJECTIVES["document"]: OBJECTIVES["document"],
+}
+"""What takes an objective's place when `distill` names a teacher."""
 
 
 def objective_for(task: str) -> Objective:
@@ -45,12 +54,17 @@ def default_objective() -> Objective:
 
 
 def stated_objective(config: Config) -> Objective | None:
-    return objective_for(config.stated_task) if config.stated_task else None
+    task = config.stated_task
+    if not config.distill.has_a_teacher:
+        return objective_for(task) if task else None
+    if student := _STUDENTS.get(OBJECTIVES[task or "chat"]):
+        return load_objective(student)
+    raise InputError(f"distill has no effect on the task '{task}'. Remove it, or train a language model or classifier.")
 
 
 def resolve_objective(config: Config, first_row: Callable[[], Fields]) -> Objective:
     """The data is looked at only if the config leaves it open."""
-    if config.stated_task or config.data.prompt or config.data.text:
+    if stated_objective(config) or config.data.prompt or config.data.text:
         return stated_objective(config) or default_objective()
     fields = first_row()
     return next((one for one in all_objectives() if one.recognises_row(fields, config.data)), default_objective())

@@ -30,7 +30,8 @@ from regraft.system.folders import home, user_path
 _REGISTERED = re.compile(r"models:/+(?P<name>[^/@']+)(@(?P<alias>[\w-]+)|/(?P<number>\d+|latest))")
 
 
-def locate(model: str, loading: LoadOptions) -> EvalModel:
+def locate(model: str, loading: LoadOptions, with_weights: bool = True) -> EvalModel:
+    """Without weights, a hub model has only its config and its tokenizer until `fetch_weights_of` is called."""
     if model.startswith("models:"):
         return of_version(find_version(model), loading)
     if not model:
@@ -39,7 +40,7 @@ def locate(model: str, loading: LoadOptions) -> EvalModel:
         return of_folder(folder, model, loading)
     if model.startswith((".", "/", "~")) or user_path(model).exists():
         raise InputError(f"{model} is not a folder. Name a hub id, a folder, a run or models:/NAME@champion.")
-    return _of_other_model(model, model, loading)
+    return _of_other_model(model, model, loading, with_weights)
 
 
 def identity_of(model: str) -> object:
@@ -125,14 +126,25 @@ def of_published(folder: Path, title: str, loading: LoadOptions) -> EvalModel:
     return _eval_model(folder, title, folders.content_digest(folder), loading)
 
 
-def _of_other_model(source: str, title: str, loading: LoadOptions) -> EvalModel:
+def _of_other_model(source: str, title: str, loading: LoadOptions, with_weights: bool = True) -> EvalModel:
     try:
         base = describe_base(ModelConfig(base=source, trust_remote_code=loading.trust_remote_code), head=None)
-        fetch_weights(base)
+        if with_weights:
+            fetch_weights(base)
     except RemoteCodeError:
         raise InputError(f"{source} runs code of its own. Read it, then pass --trust-remote-code.") from None
     except InputError as error:  # Its messages are written for a config.
         raise InputError(str(error).removeprefix("model.base: ")) from None
+    return of_base(base, title, loading)
+
+
+def fetch_weights_of(model: EvalModel) -> None:
+    if model.pin and model.pin.on_hub:
+        settings = ModelConfig(base=model.pin.source, trust_remote_code=model.trust_remote_code)
+        fetch_weights(describe_base(settings, model.pin, head=None))
+
+
+def of_base(base: Base, title: str, loading: LoadOptions) -> EvalModel:
     known = {"pin": base.pin, "writes_text": base.shape.is_causal_lm}
     return _eval_model(base.folder, title, base.pin.revision, loading).model_copy(update=known)
 

@@ -19,8 +19,12 @@ def used_columns(config: Config, objective: Objective, set_name: str | None = No
     templates = [text for one in sections for text in one.all_templates] + objective.own_templates(config)
     named = [column for text in [*templates, *config.evaluate.templates.values()] for column in columns_in(text)]
     named += filter(None, [data.split_by_date, *(one.group_by for one in sections)])
-    names = {re.escape(plain_name(name)) for column in named for name in (column, column.partition(".")[0])}
-    return "|".join([*sorted(names), objective.layout_columns(bool(sections[-1].prompt or sections[-1].text))])
+    return "|".join([*column_patterns(named), objective.layout_columns(bool(sections[-1].prompt or sections[-1].text))])
+
+
+def column_patterns(columns: list[str]) -> list[str]:
+    """A path such as `answers.text` needs the column that it begins with."""
+    return sorted({re.escape(plain_name(name)) for column in columns for name in (column, column.partition(".")[0])})
 
 
 def columns_that_matter(config: Config, objective: Objective, set_name: str | None = None) -> str:

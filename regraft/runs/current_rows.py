@@ -46,11 +46,11 @@ class CurrentFiles(DataFiles):
         if not objective.takes_images and (config.data.images or config.data.image_size):
             key = "data.images" if config.data.images else "data.image_size"
             raise InputError(f"{key}: {objective.head.makes} takes no images. Remove it, or train a model that writes.")
-        self._as_found = DataFiles(config.data, config.evaluate.sets, objective.takes_images)
+        self._as_found = objective.find_files(config)
 
     @cached_property
     def train(self) -> list[DataFile]:
-        own = self._without_erased(self._as_found.train, "data.train")
+        own = self.without_erased(self._as_found.train, "data.train")
         sources = {n: one for n, one in enumerate(listed(self._config.data.train)) if isinstance(one, TracesSource)}
         files = _Feedback(self._config, own, self._tested, self._erased).added_from(sources) if sources else own
         if sources and not files:
@@ -61,15 +61,15 @@ class CurrentFiles(DataFiles):
 
     @cached_property
     def held_out(self) -> list[DataFile]:
-        return self._without_erased(self._as_found.held_out, "data.eval")
+        return self.without_erased(self._as_found.held_out, "data.eval")
 
     @cached_property
     def corpus(self) -> list[DataFile]:
-        return self._without_erased(self._as_found.corpus, "data.corpus")
+        return self.without_erased(self._as_found.corpus, "data.corpus")
 
     @cached_property
     def sets(self) -> dict[str, list[DataFile]]:
-        return {key: self._without_erased(files, key) for key, files in self._as_found.sets.items()}
+        return {key: self.without_erased(files, key) for key, files in self._as_found.sets.items()}
 
     @property
     def as_exported(self) -> DataFiles:
@@ -92,7 +92,7 @@ class CurrentFiles(DataFiles):
     def _tested(self) -> list[DataFile]:
         return [*self.held_out, *(file for files in self.sets.values() for file in files)]
 
-    def _without_erased(self, files: list[DataFile], key: str) -> list[DataFile]:
+    def without_erased(self, files: list[DataFile], key: str) -> list[DataFile]:
         if not (files and (erased := self._erased)):
             return files
         corpora = {one: _without(one, erased.digest, erased.has) for one in {file.corpus for file in files} if one}

@@ -7,6 +7,9 @@ from regraft.records import Record
 
 _CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
 
+REPLIES = "replies"
+"""Beside the runs, here and in `storage`: the folder of what teachers have replied, by the name of the student."""
+
 
 class RunFolder(Record):
     root: Path

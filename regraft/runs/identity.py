@@ -93,7 +93,7 @@ def run_id(
 
 def settings_digest(config: Config, base: Pin, parents: list[object]) -> str:
     """Of all but the rows that can change a run's result. `parents` stand in for the keys that name them."""
-    content = hashed(config, without=(*_WITHOUT_EFFECT, "train", "model", *TASK_SECTIONS))
+    content = hashed(config, without=(*_WITHOUT_EFFECT, "train", "model", "distill", *TASK_SECTIONS))
     content |= {"data": hashed(config.data, without=(*_SOURCES, "chat_template")), "lora": config.lora.stated()}
     for settings in content["evaluate"]["sets"].values():
         del settings["path"]

@@ -138,6 +138,7 @@ class Run(Record):
 def plan_run(
     config: Config, objective: Objective, base: Base, data: PreparedData, parents: Parents, replay: Replay | None = None
 ) -> Run:
+    config = objective.with_defaults(config)
     is_quantized, store = bool(config.model.quantization), objective.open_store(data.folder)
     check_targets(config.lora, base, trains_token_rows=bool(data.summary.vocabulary.trained_ids))
     if config.lora.vision and not data.summary.prompt_format.vision:

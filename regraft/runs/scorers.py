@@ -59,7 +59,7 @@ def _reward(name: str, weight: float, loading: LoadOptions) -> Reward:
         return Reward(name=name, weight=weight)
     source, label = model_and_label(name)
     model = _located(source, f"The reward or metric {name}", loading)
-    labels = model.objective.labels_to_reward(model) if model.metadata else _labels_of_a_foreign(model, label)
+    labels = labels_of(model, label)
     if labels is None:
         raise InputError(f"{source} is neither a reward model nor a classifier, so it gives no score. Name one.")
     if label and label not in labels:
@@ -67,6 +67,11 @@ def _reward(name: str, weight: float, loading: LoadOptions) -> Reward:
     if labels and not label:
         raise InputError(f"{source} is a classifier. Name the label to reward, as in '{source}#{labels[-1]}'.")
     return Reward(name=name, weight=weight, model=model)
+
+
+def labels_of(model: EvalModel, wanted: str | None = None) -> list[str] | None:
+    """A classifier's. Empty for a model that gives one score, and None for one that gives none."""
+    return model.objective.labels_to_reward(model) if model.metadata else _labels_of_a_foreign(model, wanted)
 
 
 def _labels_of_a_foreign(model: EvalModel, wanted: str | None) -> list[str] | None:

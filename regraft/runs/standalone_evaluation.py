@@ -26,7 +26,8 @@ def evaluate_model(eval_model: EvalModel, config: Config) -> Path:
     config = _with_own_image_column(config, eval_model)
     files = CurrentFiles(config, needs_mlflow=False)
     objective = _objective_to_score_by(eval_model, config, files)
-    held_out = objective.prepare_held_out(config, split := _as_a_run_splits(config, files), eval_model)
+    config, split = objective.with_defaults(config), _as_a_run_splits(config, objective, files)
+    held_out = objective.prepare_held_out(config, split, eval_model)
     if not held_out.path.stat().st_size:
         raise InputError("The split holds out no rows to evaluate on. Set data.eval, or raise data.eval_fraction.")
     held_out, sets = with_shots(config, split, held_out, prepare_sets(config.evaluate.sets, files, held_out))
@@ -49,8 +50,11 @@ def _with_own_image_column(config: Config, eval_model: EvalModel) -> Config:
     return config.model_copy(update={"data": config.data.model_copy(update={"images": own.column})})
 
 
-def _as_a_run_splits(config: Config, files: DataFiles) -> DataFiles:
+def _as_a_run_splits(config: Config, objective: Objective, files: DataFiles) -> DataFiles:
     """A config that leaves the templates to the model can have had no run. Any other fault is found again later."""
+    if objective.has_a_teacher:  # It is asked only about the rows that are needed.
+        needed = files.with_split([], files.held_out) if config.data.eval and not config.evaluate.shots else files
+        return RunInputs(config, needed, needs_mlflow=False).split_files
     with suppress(InputError):
         return RunInputs(config, files, needs_mlflow=False).split_files
     return files

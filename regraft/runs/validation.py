@@ -36,7 +36,7 @@ from regraft.models.base import (
     require_mergeable,
     stored_quantization,
 )
-from regraft.objectives.interface import Objective
+from regraft.objectives.interface import Completed, Objective
 from regraft.objectives.registry import resolve_objective, stated_objective
 from regraft.records import digest
 from regraft.redaction import may_quote, quoting
@@ -70,8 +70,11 @@ _handed_over: ContextVar[list[_HandedOver] | None] = ContextVar("handed_over", d
 class RunInputs:
     """Each part is worked out once, when a command or a flow's task first asks for it."""
 
-    def __init__(self, config: Config, files: DataFiles | None = None, needs_mlflow: bool = True) -> None:
+    def __init__(
+        self, config: Config, files: DataFiles | None = None, needs_mlflow: bool = True, is_a_dry_run: bool = False
+    ) -> None:
         self.config, self.files = config, files or CurrentFiles(config, needs_mlflow)
+        self._is_a_dry_run = is_a_dry_run
         self.resume_point: ResumePoint | None = None
         """Of a flow run that was submitted again. Its data takes the place of today's."""
         self._is_valid, self._needs_mlflow = False, needs_mlflow
@@ -116,6 +119,22 @@ class RunInputs:
         return columns_that_matter(self.config, self.objective)
 
     @cached_property
+    def dry_run(self) -> RunInputs:
+        """With stand-ins for a teacher's new replies, so that bad input is found before any is paid for."""
+        if self._is_a_dry_run or self.resume_point or not self.objective.has_a_teacher:
+            return self
+        return RunInputs(self.config, self.files, self._needs_mlflow, is_a_dry_run=True)
+
+    @cached_property
+    def completed(self) -> Completed:
+        return self.objective.complete_rows(self.config, self.files, self._is_a_dry_run)
+
+    @property
+    def rows(self) -> DataFiles:
+        """Those of `files`, with what a teacher adds. Whether a night has anything new is known without them."""
+        return self.completed.files
+
+    @cached_property
     def snapshot(self) -> Snapshot:
         return self._remembered_split or self._by_hash
 
@@ -123,7 +142,7 @@ class RunInputs:
     def split_files(self) -> DataFiles:
         """They hold out the rows that earlier nights did."""
         kept = self._remembered_split
-        return self.files.with_split(with_kept_split(self.files.train, kept), []) if kept else self.files
+        return self.rows.with_split(with_kept_split(self.rows.train, kept), []) if kept else self.rows
 
     @cached_property
     def review(self) -> Review:
@@ -140,16 +159,16 @@ class RunInputs:
     def tonight(self) -> Tonight:
         from regraft.runs.history import Tonight
 
-        return Tonight(self.snapshot, self._layout, self.files)
+        return Tonight(self.snapshot, self._layout, self.rows)
 
     @cached_property
     def _layout(self) -> Reading:
-        return self.objective.row_layout(self.config, self.files.first_row())
+        return self.objective.row_layout(self.config, self.rows.first_row())
 
     @cached_property
     def _by_hash(self) -> Snapshot:
         reading = [self.config.task, type(self.objective).__name__, self.objective.stated_settings(self.config)]
-        return take_snapshot(self.config.data, self._layout, self.files, reading)
+        return take_snapshot(self.config.data, self._layout, self.rows, reading)
 
     @cached_property
     def _history(self) -> History:

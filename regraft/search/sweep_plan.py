@@ -193,6 +193,9 @@ def plan_sweep(config: Config) -> Sweep:
     own = with_choices(config, _shared_choices(space) | _WITHOUT_JUDGING | metric, "sweep.space")
     files = CurrentFiles(config)
     objective = _require_one_objective(own, space, files)
+    winners = with_choices(config, _shared_choices(space))
+    if objective.has_a_teacher:
+        RunInputs(winners, files).dry_run.validate()
     if not files.held_out:
         _require_one_split(space.within(*_OF_READING).configs(own), objective, files)
     fraction, task = own.sweep.validation_fraction, [own.task, type(objective).__name__]
@@ -203,7 +206,7 @@ def plan_sweep(config: Config) -> Sweep:
     request = digest(rows_digest(fit + validation), settings, own.sweep.space)
     sweep = Sweep(own, space, files.with_split(fit, validation), request)
     _require_one_measure(sweep)
-    sweep.inputs_for(with_choices(config, _shared_choices(space)), files).validate()
+    sweep.inputs_for(winners, files).validate()
     return sweep
 
 

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from regraft import InputError, RegraftError, load_config
 from regraft.errors import TransientError
 from regraft.evaluation.results import EvalFolder
-from regraft.evaluation.rewards import judge_server
 from regraft.evaluation.rewards.judge import _COMPARING, _RATING, Judge
 from regraft.evaluation.rewards.records import Attempt
+from regraft.inference import chat_server
 from regraft.objectives.registry import default_objective
 from regraft.runs.scorers import find_scorers
 from regraft.training.checkpoints import read_history
@@ -27,7 +27,7 @@ from servers import free_port
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     """They are noted, and not waited out."""
-    monkeypatch.setattr(judge_server, "time", type("Clock", (), {"sleep": (noted := []).append}))
+    monkeypatch.setattr(chat_server, "time", type("Clock", (), {"sleep": (noted := []).append}))
     return noted
 
 
@@ -154,7 +154,7 @@ def test_a_server_that_is_no_judge_is_named(judge_of, response):
 
 def test_a_slow_server_is_not_asked_again_and_a_missing_one_is(judge_of, pauses):
     with serve_judge(lambda _: time.sleep(0.5) or "A") as (settings, requests):
-        with pytest.raises(RegraftError, match=r"no verdict within 0.1 seconds") as caught:
+        with pytest.raises(RegraftError, match=r"no reply within 0.1 seconds") as caught:
             judge_of(settings | {"evaluate.judge.timeout_seconds": 0.1}).compare(PAIRS)
         assert (asked_twice(requests), isinstance(caught.value, TransientError), pauses) == ([], False, [])
     with pytest.raises(TransientError, match="cannot be reached"):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PrivateAttr, model_validator
 
 from regraft.config.schema.classification import ClassificationConfig
+from regraft.config.schema.distillation import DistillConfig, DocumentConfig
 from regraft.config.schema.embedding import EmbeddingConfig
 from regraft.config.schema.evaluation import EvaluateConfig, GateConfig
 from regraft.config.schema.preference import PreferenceConfig, RewardModelConfig
@@ -26,10 +27,19 @@ from regraft.config.yaml_text import map_text
 from regraft.errors import suggest
 from regraft.redaction import redact, redact_tokens
 
-TASK_SECTIONS = {"embedding": ["corpus"], "classification": [], "preference": [], "reward_model": [], "rl": []}
+TASK_SECTIONS = {
+    "embedding": ["corpus"],
+    "classification": [],
+    "preference": [],
+    "reward_model": [],
+    "rl": [],
+    "document": [],
+}
 """The tasks that have a section of their name, and the keys of `data` that only they read."""
 _WITHOUT_ANSWERS = ("rl",)
 """The tasks whose rows need only a prompt."""
+_WITH_A_TEACHER = ("document",)
+"""The tasks that have one although `distill` names none."""
 
 
 class Config(Section):
@@ -38,8 +48,9 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The random seed for the adapter's initial weights, the order of the rows, and dropout."""
     task: Task | None = None
-    """What to train: `text`, `completion`, `chat`, `preference`, `reward_model`, `rl`, `classification` or
-    `embedding`. By default it is inferred from the data, but a classifier and a reward model have to be asked for."""
+    """What to train: `text`, `completion`, `chat`, `preference`, `reward_model`, `rl`, `document`, `classification` or
+    `embedding`. By default it is inferred from the data, but a classifier, a reward model and documents have to be
+    asked for."""
     storage: Text | None = None
     """A folder or fsspec URL to [copy checkpoints to](scheduling.md#machines-that-vanish), to resume elsewhere."""
     keep_runs: Count | Literal["all"] = 3
@@ -51,6 +62,8 @@ class Config(Section):
     preference: PreferenceConfig = PreferenceConfig()
     reward_model: RewardModelConfig = RewardModelConfig()
     rl: RlConfig = RlConfig()
+    distill: DistillConfig = DistillConfig()
+    document: DocumentConfig = DocumentConfig()
     lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     merge: MergeConfig = MergeConfig()
@@ -76,11 +89,25 @@ class Config(Section):
             if task != self.stated_task:
                 raise ValueError(f"{key} has no effect on the task '{self.stated_task}'. Remove it")
         for key, section in self._templated().items():
-            check_templates(key, section, needs_answers=self.stated_task not in _WITHOUT_ANSWERS)
+            is_answered = key == "data" and self.distill.has_a_teacher
+            check_templates(key, section, needs_answers=not (is_answered or self.stated_task in _WITHOUT_ANSWERS))
+        return self
+
+    @model_validator(mode="after")
+    def _has_the_teacher_that_keys_need(self) -> Self:
+        stated = self.distill.model_dump(exclude_defaults=True)
+        if stated and not self.has_a_teacher:
+            raise ValueError(f"distill.{next(iter(stated))} has no effect without a teacher. Set distill.teacher")
+        if self.distill.options and not (self.distill.url or self.document.writer_url):
+            raise ValueError("distill.options are for a server. Set distill.url, or remove them")
         return self
 
     def _templated(self) -> dict[str, Templated]:
         return {**{f"evaluate.sets.{name}": one for name, one in self.evaluate.sets.items()}, "data": self.data}
+
+    @property
+    def has_a_teacher(self) -> bool:
+        return self.distill.has_a_teacher or self.stated_task in _WITH_A_TEACHER
 
     @property
     def stated_task(self) -> str | None:
@@ -119,7 +146,7 @@ class Config(Section):
 def _with_prompts(content: dict[str, Any]) -> list[dict[str, Any]]:
     evaluate = content["evaluate"]
     return [
-        *(content[name] for name in ("data", *TASK_SECTIONS)),
+        *(content[name] for name in ("data", "distill", *TASK_SECTIONS)),
         evaluate,
         evaluate["judge"],
         *evaluate["sets"].values(),

@@ -20,6 +20,7 @@ from regraft.config.schema.types import (
     Task,
     Templated,
     Text,
+    check_url,
 )
 from regraft.errors import suggest
 
@@ -128,8 +129,7 @@ class JudgeConfig(Section):
     def _is_whole(self) -> Self:
         if self.model_dump(exclude_defaults=True) and not (self.model and self.rubric):
             raise ValueError("evaluate.judge needs a model and a rubric. Set both, or remove the judge")
-        if self.url and not re.match(r"https?://[^/\s]", self.url):
-            raise ValueError("evaluate.judge.url is no web address. Write it as in http://127.0.0.1:8000/v1")
+        check_url("evaluate.judge.url", self.url)
         if self.options and not self.url:
             raise ValueError("evaluate.judge.options are for a server. Set evaluate.judge.url, or remove them")
         return self

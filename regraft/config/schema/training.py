@@ -30,7 +30,7 @@ SpaceByKey = Annotated[FreeForm, Removable]
 """By dotted config key: a list of choices, a range, or the one value that every trial takes."""
 
 
-PROMPT_KEYS |= {"query_prompt", "passage_prompt", "instruction", "examples", "rejected", "rubric"}
+PROMPT_KEYS |= {"query_prompt", "passage_prompt", "instruction", "examples", "rejected", "rubric", "context"}
 
 
 def _names_or(word: str) -> BeforeValidator:

@@ -107,6 +107,11 @@ Paths = Text | Query | Annotated[list[Text | Query], Field(min_length=1)]
 Sources = _AnySource | Annotated[list[_AnySource], Field(min_length=1)]
 
 
+def check_url(key: str, url: str | None) -> None:
+    if url and not re.match(r"https?://[^/\s]", url):
+        raise ValueError(f"{key} is no web address. Write it as in http://127.0.0.1:8000/v1")
+
+
 def valid_name(name: str) -> str:
     """For a name that comes as an argument, and so has not passed the schema."""
     if not re.fullmatch(NAME_PATTERN, name):

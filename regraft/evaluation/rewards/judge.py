@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from regraft.config.schema.evaluation import JudgeConfig
 from regraft.data.messages import Message
-from regraft.evaluation.rewards.judge_server import JudgeServer
 from regraft.evaluation.rewards.records import Attempt, JudgeSetup
+from regraft.inference.chat_server import ChatServer, Endpoint, Reply
 from regraft.records import digest, write_atomically
 from regraft.system import folders
 
@@ -107,10 +108,29 @@ class Judge:
     @cached_property
     def _ask(self) -> Asking:
         if not self._setup.model:
-            return JudgeServer(self._setup.settings, self._may_quote).ask
+            return _RemoteJudge(self._setup.settings, self._may_quote).ask
         from regraft.evaluation.rewards.local_judge import LocalJudge  # It needs torch.
 
         return LocalJudge(self._setup.model).ask
+
+
+class _RemoteJudge:
+    """A few failures count as unreadable verdicts."""
+
+    def __init__(self, settings: JudgeConfig, may_quote: bool) -> None:
+        stated = settings.model_dump(include={"url", "model", "options", "concurrency", "timeout_seconds"})
+        endpoint, self._asked = Endpoint(**stated, role="judge", section="evaluate.judge"), 0
+        self._server = ChatServer(
+            endpoint, may_quote, lambda failed: len(failed) > settings.max_unreadable * self._asked
+        )
+
+    def ask(self, chats: list[list[Message]], _: list[str], keep: Keep) -> None:
+        def keep_if_whole(number: int, reply: Reply) -> None:
+            """What was cut short may end in a verdict that it was only weighing."""
+            keep(number, "" if reply.cut_short else reply.text)
+
+        self._asked += len(chats)
+        list(self._server.ask([{"messages": chat} for chat in chats], keep_if_whole))
 
 
 def _about(attempt: Attempt) -> dict[str, object]:

@@ -12,6 +12,7 @@ from regraft.config.schema.training import DataConfig
 from regraft.data.feedback import Taught, by_templates
 from regraft.data.rows import Fields, Row, RowError
 from regraft.data.sources import DataFiles
+from regraft.data.split import Reading
 from regraft.data.store import RowSet
 from regraft.errors import InputError
 from regraft.evaluation.eval_job import EvalJob
@@ -82,7 +83,7 @@ class Classification(Objective):
     def run_identity(self, config: Config) -> list[object]:
         return [config.classification.stated()]
 
-    def row_layout(self, config: Config, first_row: Row) -> layout.LabelLayout:
+    def row_layout(self, config: Config, first_row: Row) -> Reading:
         return layout.LabelLayout(preparation.data_format(config, first_row))
 
     def feedback_row(self, config: Config, like: Row | None, taught: Taught) -> Fields:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from regraft.config.schema.types import Templated
-from regraft.data.rows import Cells, Fields, Row, RowError, Template, as_text, is_json, with_plain_names
+from regraft.data.rows import MODEL_LABELLED, Cells, Fields, Row, RowError, Template, as_text, is_json, with_plain_names
 from regraft.errors import InputError
 from regraft.models.metadata import LabelFormat, PromptFormat
 from regraft.models.sentence_transformers import EmbeddingFormat
@@ -61,7 +61,7 @@ class LabelLayout:
 
     def read(self, fields: Fields) -> Labelled:
         inputs = [as_text(value) for prompt in self._prompts for value in prompt.values(fields)]
-        cell = self._label.render(fields).strip()
+        cell = fields.get(MODEL_LABELLED) or self._label.render(fields).strip()
         listed = list_in(cell)
         if listed is None and self._separator and cell:
             listed = cell.split(self._separator)
@@ -104,7 +104,7 @@ def as_answer(labels: Iterable[str], as_list: bool) -> str:
 
 def choose_format(settings: Templated, separator: str | None, first_row: Row, section: str = "data") -> PromptFormat:
     """Without how its texts become vectors, which depends on the base."""
-    prompts, label = settings.prompts, settings.completion
+    prompts, label = settings.prompts, settings.completion or "{label}"  # Only with a teacher is it left out.
     if len(prompts) == 1 and len(pair := list_in(prompts[0]) or []) == 2:  # as a flag gives it
         prompts = pair
     if not prompts:
@@ -119,6 +119,8 @@ def choose_format(settings: Templated, separator: str | None, first_row: Row, se
 def _usual_columns(row: Row, section: str) -> tuple[str, str]:
     names = with_plain_names(row.fields).keys()
     if found := next((pair for pair in _USUAL_COLUMNS if names >= set(pair)), None):
+        return found
+    if found := next((pair for pair in _USUAL_COLUMNS if names >= {pair[0], MODEL_LABELLED}), None):
         return found
     raise row.error(
         f"it has no columns 'text' and 'label'. Name yours, as in {section}.prompt: \"{{message}}\" and "

@@ -8,7 +8,7 @@ import numpy as np
 
 from regraft.data.store import EvalRow, read_eval_rows, sample
 from regraft.evaluation.eval_job import EvalJob
-from regraft.evaluation.results import Outcome, Outcomes
+from regraft.evaluation.results import Outcome, Outcomes, model_labelled
 from regraft.evaluation.rewards.records import Attempt
 from regraft.inference.loading import LoadedModel
 from regraft.models.base import LABEL_HEAD
@@ -44,6 +44,9 @@ class Runner:
             found = self.classifier.probabilities(self._embedder.unit_vectors(tokens).cpu().numpy())
             event = ProgressEvent(done=start + len(tokens), total=len(rows), note=f"labels of {self._title}")
             yield list(zip(found, tokens, strict=True)), event
+
+    def labels_of(self, rows: Sequence[list[str]]) -> list[list[str]]:
+        return [self.classifier.decide(line).labels for found, _ in self.run(rows) for line, _ in found]
 
 
 def score(loaded: LoadedModel, eval_job: EvalJob, share: int, shares: int) -> Generator[ProgressEvent, None, Outcomes]:
@@ -83,6 +86,7 @@ class _Judge:
             confidence=decided.confidence,
             abstains=decided.abstains if self._classifier.abstention else None,
             has_label_lists=self._as_lists or None,
+            **model_labelled(held.fields),
         )
 
     def _loss(self, probabilities: Floats, labels: list[str]) -> float:

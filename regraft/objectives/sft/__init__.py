@@ -17,6 +17,7 @@ from regraft.data.references import REFERENCES
 from regraft.data.row_ids import RowIds
 from regraft.data.rows import PASSAGE, Fields, Row, RowError
 from regraft.data.sources import DataFiles
+from regraft.data.split import Reading
 from regraft.data.stats import has_labels
 from regraft.data.store import RowSet, TokenStore
 from regraft.data.tokenize import Example
@@ -84,7 +85,7 @@ class Supervised(Objective):
             return bool(infer_task(fields, data))
         return False
 
-    def row_layout(self, config: Config, first_row: Row) -> Layout:
+    def row_layout(self, config: Config, first_row: Row) -> Reading:
         return Layout(preparation.choose_format(config.task, config.data, first_row))
 
     def feedback_row(self, config: Config, like: Row | None, taught: Taught) -> Fields:

@@ -13,7 +13,7 @@ from regraft.errors import RegraftError
 from regraft.evaluation.eval_job import EvalJob
 from regraft.evaluation.metrics.labels import closed_set
 from regraft.evaluation.metrics.text import split_thinking
-from regraft.evaluation.results import Outcome, Outcomes
+from regraft.evaluation.results import Outcome, Outcomes, model_labelled
 from regraft.forward.paths import ModelPath
 from regraft.inference.generation import Answer, choose_path, confidences
 from regraft.inference.label_scoring import choose
@@ -190,7 +190,7 @@ class Scorer:
                 label_tokens=self._label_tokens(encoded),
                 label_bytes=encoded.label_bytes,
                 tokens_hash=_tokens_hash(encoded),
-                **found | self._shots,
+                **found | self._shots | model_labelled(held.fields),
             )
 
 
