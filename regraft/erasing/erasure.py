@@ -153,6 +153,7 @@ class _Eraser:
         yield "A corpus's passages, and rows that stay in a URL, query or BEIR source: the next run copies those again."
         yield "Recent requests in the memory of a running 'regraft serve'. Restart it, and erase again."
         yield "The disks of other workers. Run this command on each that has a REGRAFT_HOME of its own."
+        yield "What the server of a teacher or a judge keeps."
         if not tracking_uri().startswith(_SQLITE):
             yield "What the MLflow server's database and its backups keep of deleted records."
         if os.environ.get("PREFECT_API_URL"):
@@ -169,7 +170,11 @@ def _for_reading_rows(stored: dict[str, Any]) -> Config:
     data = {
         key: stored.get("data", {}).get(key) for key in ("prompt", "completion", "text", "system", "encoding", "images")
     }
-    sections = {name: stored[name] for name in TASK_SECTIONS if name in stored}
+    sections = {
+        name: {key: value for key, value in stored[name].items() if not key.endswith("_url")}
+        for name in TASK_SECTIONS
+        if name in stored
+    }
     sections |= (
         {"distill": {"teacher": "unused"}} if any(map(stored.get("distill", {}).get, ("teacher", "context"))) else {}
     )

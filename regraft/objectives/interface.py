@@ -73,6 +73,7 @@ class FirstConfig:
     columns: ColumnChoice | None = None
     hints: list[str] = field(default_factory=list)
     """More keys of `data`, as comments."""
+    about_eval: str = "without it, a tenth of the rows is held out"
     has_labels: bool = False
     metrics: list[str] = field(default_factory=lambda: ["exact_match", "macro_f1"])
     """Written only for labels."""

@@ -70,6 +70,8 @@ class Distillation(Supervised):
     def complete_rows(self, config: Config, files: DataFiles, is_a_dry_run: bool) -> Completed:
         if config.distill.labels:
             raise InputError("distill.labels is for a classifier. Set task: classification, or remove it.")
+        if any(file.image_sides for file in files.train + files.held_out):
+            raise InputError("A teacher is shown no images. Remove distill, or train on rows without images.")
         chats = has_chat_template(describe_base(config.model).folder)
         students = students_format(config, next(rows_of((files.train or files.held_out)[0])), chats)
         if students.task == "text":

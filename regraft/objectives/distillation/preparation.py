@@ -98,8 +98,6 @@ class StudentBuilder(supervised.DataBuilder):
         view_for: Callable[[PromptFormat], View],
     ) -> None:
         """`view_for` takes the student's format."""
-        if any(file.image_sides for file in files.train):
-            raise InputError("A teacher is shown no images. Remove distill, or train on rows without images.")
         super().__init__(config, base, files, parents)
         self._teaching = Teaching(teacher=digest(teacher.identity), text_only_because=None)
         self._sequences = self._meet(teacher, view_for(self._format))

@@ -46,6 +46,8 @@ if TYPE_CHECKING:
 TASK, _METRIC = "document", "token_f1"
 _BASE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _TEMPLATES = {"prompt": f"{{{QUESTION}}}", "completion": f"{{{ANSWER}}}"}
+_ABOUT_EVAL = f"with the columns {QUESTION} and {ANSWER}; without it, a tenth of the written ones is held out"
+_STYLE = "The model learns to answer questions about these files. To learn to write like them, set task: text."
 _FOR_ROWS = ("prompt", "completion", "text", "images", "image_size", "id", "split_by_date")
 
 
@@ -82,7 +84,7 @@ class Documents(Distillation):
         own = [name for name in documents if not Path(name).stem.lower().startswith(("readme", "license", "licence"))]
         if len(own) <= len(tables) or (names == [path] and format_suffix(path)):
             return None
-        return FirstConfig(TASK, _BASE, states_task=True, gate_metric=_METRIC)
+        return FirstConfig(TASK, _BASE, states_task=True, gate_metric=_METRIC, about_eval=_ABOUT_EVAL, hints=[_STYLE])
 
     def stated_settings(self, config: Config) -> dict[str, Any]:
         own = config.document
