@@ -71,8 +71,10 @@ class _Eraser:
         self._configs: list[dict[str, Any]] = [yaml.safe_load(text) for text in stored if text]
         config = _for_reading_rows(self._configs[0] if self._configs else {})
         self._rows = _read_rows(source, config)
-        layout = resolve_objective(config, lambda: self._rows[0].fields).row_layout(config, self._rows[0])
-        self._subject = Subject(self._rows, layout, _input_columns(config), self._answer_counts())
+        objective = resolve_objective(config, lambda: self._rows[0].fields)
+        reading = objective.row_layout(config, self._rows[0]), _input_columns(config), self._answer_counts()
+        self._barred = Subject(self._rows, *reading)
+        self._subject = Subject([*self._rows, *objective.derived_rows(name, self._rows)], *reading)
         self._prefect = home() / "prefect" / "prefect.db"
         self._unreached: list[str] = []
 
@@ -101,7 +103,7 @@ class _Eraser:
 
     def _remove(self, found: list[copies.Copy], trained: list[int]) -> None:
         """The rows are barred first, so that a run on another machine does not bring them back meanwhile."""
-        remember_erased(self._name, self._subject.rows, self._subject.trained_hashes)
+        remember_erased(self._name, self._barred.rows, self._barred.trained_hashes)
         for number in trained:
             self._registry.mark_as_trained_on_erased_rows(number)
         for copy in found:

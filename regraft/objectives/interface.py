@@ -268,9 +268,17 @@ class Objective(ABC):
 
         return find_files(source, "eval", "FILE", config.data.encoding, columns)
 
+    def derived_rows(self, name: str, rows: Sequence[Row]) -> list[Row]:
+        """What regraft has made of rows that are to be erased. Their copies go too, but they are not barred."""
+        return []
+
     def complete_rows(self, config: Config, files: DataFiles, is_a_dry_run: bool) -> Completed:
         """Adds what a teacher writes. In a dry run nobody is asked, and stand-ins take the place of new replies."""
         return Completed(files)
+
+    def complete_held_out(self, config: Config, files: DataFiles) -> DataFiles:
+        """Only the rows of `data.eval`, as a run would complete them."""
+        return self.complete_rows(config, files.with_split([], files.held_out), is_a_dry_run=False).files
 
     @abstractmethod
     def row_layout(self, config: Config, first_row: Row) -> Reading:

@@ -143,7 +143,7 @@ class Asker:
     ) -> None:
         def are_too_many(failures: list[RegraftError]) -> bool:
             """One row that a server will never take must not stop every night."""
-            return len(failures) > _MOST_REFUSED * of_all or not all(
+            return len(failures) > max(_MOST_REFUSED * of_all, min(1, of_all - 1)) or not all(
                 isinstance(one, RefusedRequestError) for one in failures
             )
 

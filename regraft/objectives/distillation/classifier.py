@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -65,6 +66,11 @@ class ClassifierStudent(Classification):
             )
         labelling = _Labelling(config, self, files)
         return labelling.complete(files, labelling.request, is_a_dry_run)
+
+    def complete_held_out(self, config: Config, files: DataFiles) -> DataFiles:
+        """The training rows' labels are among those to choose from."""
+        labelling = _Labelling(config, self, files)
+        return labelling.complete(files.with_split([], files.held_out), labelling.request, is_a_dry_run=False).files
 
 
 class _Labelling(Answering):
@@ -138,13 +144,18 @@ class _Labelling(Answering):
             normalised(label): label for label in [*([] if self._teachers_labels else self._labels), *self._own_labels]
         }
 
+    def _as_the_user_spells(self, label: str) -> str:
+        return label if label in self._own_labels else self._spellings.get(normalised(label), label)
+
     def _stand_in(self, number: int) -> str:
         return self._labels[number % len(self._labels)]
 
     def _answer_in(self, reply: Reply) -> str:
         text = "" if reply.cut_short else split_thinking(reply.text)[1].strip()
         if self._teachers_labels and text:
-            return text if text in self._own_labels else self._spellings.get(normalised(text), text)
+            is_a_list = text.startswith("[") and text not in self._teachers_labels
+            labels = map(self._as_the_user_spells, json.loads(text) if is_a_list else [text])
+            return as_answer(list(labels), as_list=is_a_list)
         for said in (text, text.rpartition(":")[2]):  # as in "Label: refund"
             if label := said if said in self._labels else self._spellings.get(normalised(said.strip("* \n"))):
                 return label

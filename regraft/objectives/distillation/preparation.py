@@ -12,7 +12,7 @@ import numpy as np
 
 from regraft.config import Config
 from regraft.data.readers import rows_of
-from regraft.data.rows import MODEL_LABELLED, Row, RowError
+from regraft.data.rows import MODEL_LABELLED, Row, RowError, columns_in, plain_name
 from regraft.data.sources import DataFiles
 from regraft.data.stats import DataCounts, DataSummary
 from regraft.data.store import StoreWriter, TokenStore
@@ -25,7 +25,7 @@ from regraft.models.metadata import PromptFormat
 from regraft.models.tokenizer import load_tokenizer
 from regraft.objectives.distillation.store import BOUNDS, SEQUENCES, TEACHING, StudentStore, Teaching
 from regraft.objectives.distillation.teachers import Teacher
-from regraft.objectives.distillation.views import CUT_SHORT, AnswerSlot, View
+from regraft.objectives.distillation.views import CUT_SHORT, AnswerSlot, View, read_context
 from regraft.objectives.sft import preparation as supervised
 from regraft.records import digest
 
@@ -99,6 +99,7 @@ class StudentBuilder(supervised.DataBuilder):
     ) -> None:
         """`view_for` takes the student's format."""
         super().__init__(config, base, files, parents)
+        self._key_columns |= set(map(plain_name, columns_in(read_context(config) or "")))
         self._teaching = Teaching(teacher=digest(teacher.identity), text_only_because=None)
         self._sequences = self._meet(teacher, view_for(self._format))
         self._by_people = {row.id for file in files.train if file.is_feedback for row in rows_of(file)}

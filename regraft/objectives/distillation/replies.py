@@ -7,13 +7,15 @@ A file has a line for each, which is added as soon as the reply has come. Its fi
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from regraft.data.rows import Fields
 from regraft.errors import InputError, RegraftError
 from regraft.inference.chat_server import Reply
+from regraft.records import write_atomically
 from regraft.runs.folder import REPLIES
 from regraft.system.folders import home
 from regraft.system.remote_storage import Remote
@@ -44,32 +46,51 @@ class Replies:
         self._copy = Remote.open(storage, "storage") / REPLIES / name / self.file.name if storage else None
 
     def read(self) -> dict[str, Reply]:
-        if not self.file.exists():
-            return {}
-        with self.file.open("rb") as lines:
-            # Of two replies the first counts, so that a row keeps its answer.
-            return dict(reversed([(key, reply) for key, reply, _ in self._entries(lines)]))
+        """Of two replies the first counts, so that a row keeps its answer.
+
+        One that was erased for quoting another row counts as empty, so that it is not written again.
+        """
+        entries = (entry for entry in reversed(_entries(self._own()).values()) if "row" in entry)
+        return {entry["key"]: Reply(entry.get("prediction", ""), entry["cut_short"]) for entry in entries}
 
     def fetch(self) -> None:
-        """A key that is here is not taken again, since it may have been erased."""
         if self._copy and (stored := self._copy.read()):
-            own = self.file.read_bytes().splitlines() if self.file.exists() else []
-            known = {key for key, _, _ in self._entries(own)}
-            for line in (line for key, _, line in self._entries(stored.splitlines()) if key not in known):
-                _append(self.file, line)
+            write_atomically(self.file, _merged(self._own(), stored))
 
     def share(self) -> None:
         if self._copy and self.file.exists():
             try:
-                self._copy.write(self.file.read_bytes())
+                self._copy.write(_merged(self._copy.read() or b"", self._own()))
             except RegraftError as error:
                 log.warning("The replies are only on this disk. %s", error)
 
-    def _entries(self, lines: Iterable[bytes]) -> Iterator[tuple[str, Reply, bytes]]:
-        """An erased reply counts as empty, so that it is not asked for again."""
-        for line in lines:
-            with suppress(ValueError):
-                entry = json.loads(line)
-                if entry["format_version"] > _FORMAT:
-                    raise InputError(f"{self.file} was written by a newer regraft. Upgrade it.")
-                yield entry["key"], Reply(entry.get("prediction", ""), entry["cut_short"]), line
+    def _own(self) -> bytes:
+        return self.file.read_bytes() if self.file.exists() else b""
+
+
+def asked_rows(name: str) -> Iterator[Fields]:
+    """All that any model has been asked about under this name."""
+    for file in sorted(home(REPLIES, name).glob("*.jsonl")):
+        yield from (one["row"] for one in _entries(file.read_bytes()).values() if "row" in one)
+
+
+def _entries(content: bytes) -> dict[bytes, dict[str, Any]]:
+    """By their lines."""
+    found = {}
+    for line in content.splitlines():
+        with suppress(ValueError):
+            found[line] = json.loads(line)
+    if any(entry["format_version"] > _FORMAT for entry in found.values()):
+        raise InputError(f"The replies in {home(REPLIES)} were written by a newer regraft. Upgrade it.")
+    return found
+
+
+def _merged(*contents: bytes) -> bytes:
+    """What has been erased in one is not brought back by another that has not heard of that."""
+    files = list(map(_entries, contents))
+    erased = [{entry["key"] for entry in own.values() if entry.get("is_erased")} for own in files]
+    unheard = [set().union(*erased) - own for own in erased]
+    lines = (
+        line for own, gone in zip(files, unheard, strict=True) for line, one in own.items() if one["key"] not in gone
+    )
+    return b"\n".join(dict.fromkeys(lines))

@@ -24,6 +24,7 @@ from regraft.objectives.distillation import Distillation
 from regraft.objectives.distillation.preparation import StudentBuilder
 from regraft.objectives.distillation.teachers import Teacher, portable_model
 from regraft.objectives.distillation.views import View
+from regraft.objectives.document.erasing import derived_rows
 from regraft.objectives.document.layout import QuestionLayout
 from regraft.objectives.document.passages import (
     ANSWER,
@@ -66,6 +67,10 @@ def _as_chats(config: Config) -> Config:
     return config.model_copy(update={"task": "chat", "data": config.data.model_copy(update=_TEMPLATES)})
 
 
+def _size(filesystem: Any, names: list[str]) -> int:
+    return sum(filesystem.sizes(names))
+
+
 class Documents(Distillation):
     takes_images = False
     _builder, _context_in_words = _Builder, "the passage"
@@ -82,7 +87,11 @@ class Documents(Distillation):
         documents = list(filter(is_a_document, names))
         tables = [name for name in names if format_suffix(name) and not is_a_document(name)]
         own = [name for name in documents if not Path(name).stem.lower().startswith(("readme", "license", "licence"))]
-        if len(own) <= len(tables) or (names == [path] and format_suffix(path)):
+        if (
+            not own
+            or (tables and _size(filesystem, own) <= _size(filesystem, tables))
+            or (names == [path] and format_suffix(path))
+        ):
             return None
         return FirstConfig(TASK, _BASE, states_task=True, gate_metric=_METRIC, about_eval=_ABOUT_EVAL, hints=[_STYLE])
 
@@ -120,6 +129,9 @@ class Documents(Distillation):
 
     def files_to_erase(self, config: Config, source: str, columns: Sequence[str]) -> list[DataFile]:
         return DocumentFiles(config).find(source, "FILE")
+
+    def derived_rows(self, name: str, rows: Sequence[Row]) -> list[Row]:
+        return derived_rows(name, rows)
 
     def row_layout(self, config: Config, first_row: Row) -> QuestionLayout:
         return QuestionLayout()

@@ -159,8 +159,8 @@ def _may_hold_documents(source: object) -> bool:
 
 
 def _rows_of(document: reading.Document, name: str, longest: int) -> Iterator[dict[str, str]]:
-    for heading, text in document.sections:
-        title = ": ".join(dict.fromkeys(filter(None, [document.title or name, heading])))
+    for headings, text in document.sections:
+        title = ": ".join(dict.fromkeys(filter(None, [document.title or name, *headings])))
         yield from ({TITLE: title, PASSAGE: passage} for passage in cut(text, longest))
 
 

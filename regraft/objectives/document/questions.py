@@ -34,7 +34,7 @@ _TOKENS_HERE = {QUESTION: 48, "short": 24, "sentences": 128}
 _GROUNDED = {"short": 1.0, "sentences": 0.6}
 """The least share of an answer's own words that the passage must have."""
 _A_QUESTION = re.compile(r"(?:question:)?[\s*\"]*([^\n]+[?？؟])[\s*\"]*", re.I)  # noqa: RUF001
-_NEEDS_THE_TEXT = re.compile(r"\b(the|this) (given |above )?(text|passage|sentence)\b", re.I)
+_NEEDS_THE_TEXT = re.compile(r"\b(?:the|this) (?:given |above )?(text|passage|sentence)\b", re.I)
 
 
 class _Question(NamedTuple):
@@ -51,19 +51,22 @@ def is_a_passage(fields: Fields) -> bool:
     return fields.keys() == {TITLE, PASSAGE}
 
 
-def question_in(reply: Reply) -> str | None:
+def question_in(reply: Reply, passage: str) -> str | None:
     """None unless it is one whole question that can be asked without the text, and is not about an example."""
     found = None if reply.cut_short else _A_QUESTION.fullmatch(split_thinking(reply.text)[1].strip())
-    if not found or _NEEDS_THE_TEXT.search(found[1]) or NAMES_IN_EXAMPLES & content_words(found[1]):
+    if not found:
         return None
-    return found[1]
+    suspects = {word.casefold() for word in _NEEDS_THE_TEXT.findall(found[1])} | NAMES_IN_EXAMPLES & content_words(
+        found[1]
+    )
+    return found[1] if suspects <= content_words(passage) else None
 
 
 def is_answered(passage: str, question: str, answer: str, style: str) -> bool:
     """Where the passage is silent, a small teacher seldom says so. It repeats the question, or invents."""
     words, known, text = content_words(answer), content_words(passage), passage.casefold()
     own = words - content_words(question)
-    if not own or normalised(answer) == UNKNOWN or (style == "short" and 2 * len(own) <= len(words)):
+    if not own or normalised(answer) == UNKNOWN or (style == "short" and 2 * len(own) < len(words)):
         return False
     # A script without spaces gives runs of words.
     return sum(word in known or (not word.isascii() and word in text) for word in own) >= _GROUNDED[style] * len(own)
@@ -119,7 +122,7 @@ class Questioning:
         for number, ((passage, _), reply) in enumerate(zip(wanted, replies, strict=True), 1):
             if not reply and self._is_a_dry_run:
                 yield _Question(passage, f"(question {number} of the writer)", is_a_stand_in=True)
-            elif text := reply and question_in(reply):
+            elif text := reply and question_in(reply, passage.fields[PASSAGE]):
                 yield _Question(passage, text)
             else:
                 self._dropped["were no question that stands by itself"] += 1
@@ -138,7 +141,7 @@ class Questioning:
         request = Request(
             view=teachers_view(self._config), max_new_tokens=self._most_tokens(self._teacher.model, style)
         )
-        so_far = 0 if self._settings.writer else self._calls[0].new
+        so_far = self._calls[0].new if self._writer.endpoint else 0
         replies, calls = Asker(self._config, self._teacher, self._is_a_dry_run, so_far).ask(
             request, [one.row for one in questions]
         )

@@ -3,6 +3,8 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
+from copy import copy
+from itertools import count, product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from bs4 import Tag
 
 _LARGEST_PDF = 512 * MIB
+_WIDEST_SPAN = 100
 _FULL_LINE = 0.6
 """As a share of a paragraph's longest line. The break after a shorter one is the author's."""
 _LIST_ITEM = re.compile(r"[-*•]\s|\d{1,3}[.)]\s")
@@ -29,7 +32,8 @@ _MARKS = {
 
 
 class Section(NamedTuple):
-    heading: str
+    headings: list[str]
+    """Its own comes last, after those that it stands under."""
     text: str
     """With an empty line between paragraphs."""
 
@@ -62,7 +66,7 @@ def read_document(source: Source, suffix: str) -> Document:
 
 
 def _read_text(source: Source) -> Document:
-    return Document("", [Section("", _unwrapped(source.text()))])
+    return Document("", [Section([], _unwrapped(source.text()))])
 
 
 def _unwrapped(text: str) -> str:
@@ -86,7 +90,7 @@ def _read_markdown(source: Source) -> Document:
 def _of_html(markup: str | bytes, encoding: str | None = None) -> Document:
     from bs4 import BeautifulSoup
 
-    page = BeautifulSoup(markup, "html.parser", from_encoding=encoding)
+    page = BeautifulSoup(markup, "lxml", from_encoding=encoding)
     named = page.find("h1") or page.find("title")
     title = " ".join(named.get_text().split()).strip("¶# ") if named else ""
     for tag in page.select(_NOT_CONTENT):
@@ -94,17 +98,23 @@ def _of_html(markup: str | bytes, encoding: str | None = None) -> Document:
     for table in page.find_all("table"):
         _name_cells(table)
     for tag in page.find_all(list(_MARKS)):
-        tag.insert(0, _MARKS[tag.name])
+        tag.insert(0, _MARKS[tag.name] + tag.name[1:] * (tag.name in _HEADINGS))
         tag.append(_MARKS[tag.name])
-    parts = ["", *map(_plain, (page.find("main") or page).get_text().split(_HEADING))]
-    return Document(
-        title, [Section(name.strip("¶# "), text) for name, text in zip(parts[::2], parts[1::2], strict=True)]
-    )
+    return Document(title, list(_sections((page.find("main") or page).get_text())))
+
+
+def _sections(marked: str) -> Iterator[Section]:
+    """A heading begins with its level."""
+    parts, headings = ["1", *marked.split(_HEADING)], dict[str, str]()
+    for heading, text in zip(parts[::2], parts[1::2], strict=True):
+        level, name = heading[:1], _plain(heading[1:]).strip("¶# ")
+        headings = {above: own for above, own in headings.items() if above < level} | {level: name}
+        yield Section(list(headings.values()), _plain(text))
 
 
 def _name_cells(table: "Tag") -> None:
     """A row is read by itself, so each cell gets its column's name."""
-    first, *rows = [list(row.find_all(["th", "td"], recursive=False)) for row in table.find_all("tr")] or [[]]
+    first, *rows = _grid(table) or [[]]
     names = [cell.get_text().strip() for cell in first] if rows and all(cell.name == "th" for cell in first) else []
     for cells in rows if names else [first, *rows]:
         for number, cell in enumerate(cells):
@@ -112,6 +122,25 @@ def _name_cells(table: "Tag") -> None:
             cell.string = name + cell.get_text(" ").strip() + ";" * (number + 1 < len(cells)) + " "
     for cell in first if names else ():
         cell.clear()
+
+
+def _grid(table: "Tag") -> list[list["Tag"]]:
+    """A cell that spans several is copied into each."""
+    rows = table.find_all("tr")
+    grid: list[dict[int, Tag]] = [{} for _ in rows]
+    for number, row in enumerate(rows):
+        for cell in row.find_all(["th", "td"], recursive=False):
+            first = next(column for column in count() if column not in grid[number])
+            for own, column in product(grid[number:][: _span(cell, "rowspan")], range(_span(cell, "colspan"))):
+                own[first + column] = copy(cell)
+            cell.extract()
+        row.extend([grid[number][column] for column in sorted(grid[number])])
+    return [[own[column] for column in sorted(own)] for own in grid]
+
+
+def _span(cell: "Tag", attribute: str) -> int:
+    stated = str(cell.get(attribute, "")).strip()
+    return min(max(int(stated[:4]), 1), _WIDEST_SPAN) if stated.isdecimal() else 1
 
 
 def _plain(marked: str) -> str:
@@ -131,7 +160,7 @@ def _read_pdf(source: Source) -> Document:
         ) from None
     blank = [number for number, text in enumerate(pages, 1) if not text.strip()]
     text = "\n".join(filter(None, map(str.strip, pages))).encode(errors="replace").decode()
-    return Document("", [Section("", _unwrapped(text))], blank)
+    return Document("", [Section([], _unwrapped(text))], blank)
 
 
 READERS: dict[str, Callable[[Source], Document]] = {

@@ -9,10 +9,14 @@ import pytest
 import torch
 import transformers
 
+from regraft import load_config
 from regraft.data.rows import MODEL_LABELLED
 from regraft.errors import InputError, TransientError
 from regraft.inference import chat_server
+from regraft.inference.chat_server import Reply
+from regraft.objectives.distillation.replies import Replies, add_reply
 from regraft.objectives.distillation.store import StudentStore
+from regraft.objectives.distillation.views import read_context
 from regraft.runs.run import ensure_merged
 from regraft.system.folders import home
 
@@ -244,3 +248,40 @@ def test_a_servers_reply_is_read_as_one_of_the_labels_or_dropped(student):
         assert answers_of(found)[6:] == KINDS
     assert "2 rows dropped because the teacher's reply is none of the labels" in found.completed.warnings[0]
     assert requests[0]["messages"][0]["content"].endswith("fruit\nrock\nwater")
+
+
+def test_a_worker_that_has_not_heard_of_an_erasure_does_not_undo_it(tmp_path):
+    replies = Replies("tiny", "model", str(tmp_path / "bucket"))
+    for key in "ab":
+        add_reply(replies.file, key, {"prompt": f"secret {key}"}, Reply("yes"))
+    replies.share()
+    copy = next(tmp_path.glob("bucket/**/*.jsonl"))
+    erased = {"format_version": 1, "key": "a", "cut_short": False, "is_erased": True}
+    copy.write_text(f"{json.dumps(erased)}\n{copy.read_text().splitlines()[-1]}")
+    add_reply(replies.file, "c", {"prompt": "new"}, Reply("no"))
+    replies.share()
+    replies.fetch()
+    assert ("secret a" in copy.read_text() + replies.file.read_text(), sorted(replies.read())) == (False, ["b", "c"])
+
+
+def test_a_context_file_may_have_a_space_and_a_servers_model_a_folders_name(config_file):
+    Path("large").mkdir()
+    Path("system prompt.md").write_text("Be brief.")
+    settings = {"distill.teacher": "large", "distill.url": "http://127.0.0.1:1/v1"}
+    configs = [
+        load_config(config_file, settings | {"distill.context": one}) for one in ("system prompt.md", "See a.md")
+    ]
+    assert [(read_context(one), one.distill.teacher) for one in configs] == [
+        ("Be brief.", "large"),
+        ("See a.md", "large"),
+    ]
+
+
+def test_evaluate_offers_the_teacher_the_training_rows_labels(config_file, encoder):
+    rows = write_jsonl(Path("rows.jsonl"), [{"text": one, "label": one} for one in "abc"])
+    others = write_jsonl(Path("others.jsonl"), [{"text": "x", "label": "a"}, {"text": "y"}])
+    settings = {"task": "classification", "model.base": encoder, "data.train": rows, "data.eval": others}
+    with serve_teacher(lambda text: "c") as (server, requests):
+        inputs = inputs_of(config_file, settings | server | {"data.prompt": "{text}", "data.completion": "{label}"})
+        alone = inputs.objective.complete_held_out(inputs.config, inputs.files)
+        assert (fields_of(alone.held_out), len(requests)) == (fields_of(inputs.rows.held_out), 1)

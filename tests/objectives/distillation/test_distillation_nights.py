@@ -74,7 +74,9 @@ def test_a_sweep_and_an_incremental_night(retrain, regraft, config_file, tmp_pat
         "data.eval_fraction": 0.3,
     }
     settings |= {"distill.teacher": str(save_teacher(tmp_path / "teacher")), "distill.max_new_tokens": 4}
-    gate = retrain(nightly := settings | {"gate.min_gain": -9, "retrain.incremental": True, "evaluate.metrics": []})["gate"]
+    gate = retrain(nightly := settings | {"gate.min_gain": -9, "retrain.incremental": True, "evaluate.metrics": []})[
+        "gate"
+    ]
     assert gate["promoted"], gate["reason"]
     write_jsonl(Path("rows.jsonl"), rows)
     assert retrain(nightly)["train"]["kind"] == "incremental"

@@ -2,6 +2,7 @@
 
 import random
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -150,16 +151,18 @@ def test_facts_are_the_names_numbers_and_terms_of_each_sentence():
         (Reply("Acme pays."), None),
         (Reply("Who pays, according to the text?"), None),
         (Reply("Who pays in Karsk?"), None),
+        (Reply("Who set the sentence of Brandt?"), "Who set the sentence of Brandt?"),
     ],
 )
 def test_only_a_question_that_stands_by_itself_is_kept(said, question):
-    assert question_in(said) == question
+    assert question_in(said, "Brandt got a short sentence.") == question
 
 
 @pytest.mark.parametrize(
     ("answer", "short", "sentences"),
     [
         ("31 days", True, True),
+        ("days of holiday", True, True),
         ("3 days", False, False),
         ("Unknown.", False, False),
         ("holiday", False, False),
@@ -245,7 +248,8 @@ def test_init_takes_a_single_text_file_or_a_folder_of_tables_as_before(regraft, 
     write("a.txt", "Some prose.")
     assert regraft("init", "docs/a.txt", f"--base={base}")["task"] == "text"
     write_jsonl(Path("rows/a.jsonl"), [{"prompt": "a", "completion": "b"}])
-    Path("rows/README.md").write_text("About these rows.")
+    for name in ("README", "notes", "todo"):
+        Path(f"rows/{name}.md").write_text("Rows.")
     assert regraft("init", "rows", f"--base={base}")["task"] == "completion"
 
 
@@ -262,4 +266,46 @@ def test_init_takes_a_single_text_file_or_a_folder_of_tables_as_before(regraft, 
 def test_bad_input_is_refused_before_any_call(handbook, config_file, settings, message):
     with serve_teacher(reply) as (server, requests), pytest.raises(InputError, match=message):
         inputs_of(config_file, handbook | server | settings).dry_run.validate()
+    assert not requests
+
+
+def test_a_passage_has_the_headings_above_it_and_a_spanning_cell_is_in_each_row():
+    write("a.md", "# Acme\n## Oslo\n### Hours\nFrom 8.\n## Rome\n### Hours\nFrom 9.\n## Staff\nTen.")
+    write(
+        "b.html",
+        "<head><title>Desks</title><body><table><tr><th>Town<th>Floor<tr><td rowspan=2>Oslo<td>1<tr><td>2</table>",
+    )
+    assert passages() == [
+        ("Acme: Oslo: Hours", "From 8."),
+        ("Acme: Rome: Hours", "From 9."),
+        ("Acme: Staff", "Ten."),
+        ("Desks", "Town: Oslo; Floor: 1\nTown: Oslo; Floor: 2"),
+    ]
+
+
+@pytest.mark.parametrize("erased", ["docs/annex.html", "old/annex.html"])
+def test_erasing_reaches_every_version_of_a_file_and_bars_only_the_given_one(
+    handbook, retrain, regraft, config_file, erased
+):
+    handbook |= {"data.eval_fraction": 0.4, "gate.min_gain": -1, "train.max_steps": 1, "gate.hold_suspicious": False}
+    write("annex.html", "".join(f"<p>Safe{n} is at Vault{n}.</p>" for n in range(10)))
+    shutil.copytree("docs", "old")
+    with serve_teacher(reply) as (server, _):
+        result = retrain(handbook | server)
+        write("annex.html", Path("docs/annex.html").read_text().replace("Vault9", "Cellar"))
+        inputs_of(config_file, handbook | server).rows  # noqa: B018
+        scored = Path(result["run_dir"], "eval", "candidate.jsonl").read_text()
+        question = re.search(r"What goes with Safe\d\?", scored)[0]
+        Path(result["run_dir"], "report.html").write_text(f'<tr><td class="text">user: {question}</td></tr>')
+        assert regraft("erase", "tiny", erased, "--yes")["versions"] == [1]
+        assert [file for file in home().rglob("*") if file.is_file() and re.search(rb"Safe\d", file.read_bytes())] == []
+        taught = answers(inputs_of(config_file, handbook | server))
+    assert (len(taught), taught.get("Safe9")) == ((15, "Cellar") if erased.startswith("old") else (5, None))
+
+
+def test_the_calls_of_writer_and_teacher_count_together(handbook, config_file):
+    with serve_teacher(reply) as (server, requests):
+        writer = {"document.writer": "other", "document.writer_url": server["distill.url"], "distill.max_calls": 40}
+        with pytest.raises(InputError, match="up to 64 calls"):
+            inputs_of(config_file, handbook | server | writer).dry_run.validate()
     assert not requests
