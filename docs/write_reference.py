@@ -11,7 +11,7 @@ from typing import Any
 
 from regraft.config import Config, keys
 from regraft.config.overrides import REFERENCE
-from regraft.config.schema.evaluation import Guard, SetConfig
+from regraft.config.schema.evaluation import Guard, SetConfig, SuiteConfig
 from regraft.config.schema.types import Section
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +34,7 @@ SECTIONS: dict[keys.Key, type[Section]] = {
     (): Config,
     **{key: kind for key, kind in keys.ANNOTATIONS.items() if keys.is_section(key)},
 }
-GUARDS = ("gate", "guards[]")
+ITEMS: dict[keys.Key, type[Section]] = {("gate", "guards[]"): Guard, ("evaluate", "suites[]"): SuiteConfig}
 # What a config may hold beside the type that pydantic ends up with.
 A_REFERENCE = {"type": "string", "pattern": re.sub(r"\?P<\w+>", "", REFERENCE.pattern)}
 OTHER_SPELLINGS = {
@@ -75,21 +75,22 @@ def reference() -> str:
         introduction = [f"## {'.'.join(prefix)}\n"] if prefix else []
         introduction += [" ".join(section.__doc__.split()) + "\n"] if section.__doc__ else []
         parts += [*introduction, *table(prefix, section), ""]
-        if prefix == GUARDS[:1]:
-            parts += ["Each guard is a mapping:\n", *table(GUARDS, Guard), ""]
+        for key in (key for key in ITEMS if key[:-1] == prefix):
+            parts += [f"Each {key[-1].removesuffix('s[]')} is a mapping:\n", *table(key, ITEMS[key]), ""]
     return "\n".join(parts)
 
 
 def json_schema() -> dict[str, Any]:
     schema = Config.model_json_schema()
-    for prefix, section in (SECTIONS | {GUARDS: Guard}).items():
+    for prefix, section in (SECTIONS | ITEMS).items():
         own = schema["$defs"].get(section.__name__, schema)
         for name, meaning in meanings(section).items():
             own["properties"][name] = as_written((*prefix, name), own["properties"][name], meaning)
-        if prefix != GUARDS:
+        if prefix not in ITEMS:
             own.pop("required", None)  # Any one file may be a layer.
             own["patternProperties"] = {r"\.": {}}  # train.lr: 1e-4
     schema["$defs"][SetConfig.__name__].pop("type")  # A set may be just its path.
+    schema["$defs"][SuiteConfig.__name__].pop("type")  # And a suite its task.
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "regraft"}
 
 

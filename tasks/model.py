@@ -85,7 +85,7 @@ def find_champion(run: Run) -> Comparison:
 @regraft_task
 def evaluate(run: Run, comparison: Comparison) -> None:
     past = PastOutcomes(run.config.name, comparison.rival)
-    note_reuse(ensure_evaluated(comparison.eval_models, run.eval_sets, run.folder.eval, past.find))
+    note_reuse(ensure_evaluated(comparison.eval_models, run.eval_sets, run.folder.eval, past.find, run.suites))
 
 
 @regraft_task

@@ -263,7 +263,7 @@ def finish(train):
     def carry_out(run):
         ensure_merged(train(run))
         contest = plan_comparison(run.candidate)
-        ensure_evaluated(contest.eval_models, run.eval_sets, run.folder.eval)
+        ensure_evaluated(contest.eval_models, run.eval_sets, run.folder.eval, suites=run.suites)
         return contest
 
     return carry_out

@@ -3,6 +3,7 @@
 import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from regraft.cli.common import (
 from regraft.config.loading import load_config_without_training
 from regraft.errors import InputError
 from regraft.objectives.interface import PredictRequest
+from regraft.redaction import harmless
 from regraft.system.folders import using_cache
 
 _OWN_PRECISION = "the one it was trained or merged in; for other models bf16 on a GPU, and fp32 on a CPU"
@@ -65,7 +67,7 @@ def _evaluate_arguments(command: ArgumentParser) -> None:
 @using_cache()
 def evaluate(arguments: Namespace) -> Output:
     config = load_config_without_training(arguments.configs, arguments.overrides)
-    if not (config.data.eval or config.data.train):
+    if not (config.data.eval or config.data.train or config.evaluate.suites):
         raise InputError("There are no rows to evaluate on. Set data.eval, in a config file or as --data.eval=FILE.")
     from regraft.evaluation.results import EvalFolder
     from regraft.registry.lookup import locate
@@ -78,17 +80,22 @@ def evaluate(arguments: Namespace) -> Output:
 
 
 def _show_evaluation(document: dict[str, Any]) -> list[RenderableType]:
+    details = document["details"]["candidate"] or {}
     return [
         *score_tables(document, {"candidate": "score"}),
-        *_templates(document["details"]["candidate"]),
-        *_labels(document["details"]["candidate"]["labels"]),
+        *_templates(details),
+        *_labels(details.get("labels")),
+        *([_table("field", {"right": details["fields"]})] if details.get("fields") else []),
+        *starmap(_slice_table, details.get("slices", {}).items()),
         Text(f"Each row's prediction and scores: {document['eval_dir']}"),
     ]
 
 
 def score_tables(document: dict[str, Any], titles: Mapping[str, str]) -> Iterator[RenderableType]:
-    """One for the held-out rows, and one for each set."""
-    for heading, by_role in [("metric", document["metrics"]), *document["metrics"]["sets"].items()]:
+    """One for the held-out rows, and one for each set and suite."""
+    metrics = document["metrics"]
+    held_out = [] if metrics["candidate"] is None else [("metric", metrics)]
+    for heading, by_role in [*held_out, *metrics["sets"].items(), *metrics.get("suites", {}).items()]:
         columns = {
             title: by_role[role] for role, title in {"bm25": "BM25", **titles}.items() if by_role.get(role) is not None
         }
@@ -96,14 +103,21 @@ def score_tables(document: dict[str, Any], titles: Mapping[str, str]) -> Iterato
 
 
 def _table(heading: str, columns: Mapping[str, Mapping[str, float]]) -> Table:
-    table = Table(heading, *(Column(title, justify="right") for title in columns), box=box.SIMPLE)
+    table = Table(Column(Text(heading)), *(Column(title, justify="right") for title in columns), box=box.SIMPLE)
     for name in dict.fromkeys(name for values in columns.values() for name in values):
-        table.add_row(Text(name), *(f"{values[name]:.4f}" if name in values else "" for values in columns.values()))
+        table.add_row(
+            Text(harmless(name)), *(f"{values[name]:.4f}" if name in values else "" for values in columns.values())
+        )
     return table
 
 
+def _slice_table(column: str, slices: dict[str, Any]) -> Table:
+    metrics = dict.fromkeys(metric for one in slices.values() for metric in one["metrics"])
+    return _table(column, {name: {value: one["metrics"][name] for value, one in slices.items()} for name in metrics})
+
+
 def _templates(details: dict[str, Any]) -> Iterator[RenderableType]:
-    if by_template := details["templates"]:
+    if by_template := details.get("templates"):
         marks = {details["template"]: " (selected)"}
         yield _table("template", {name + marks.get(name, ""): values for name, values in by_template.items()})
 

@@ -19,10 +19,11 @@ from regraft.config.overrides import (
     local_paths,
     mapping_settings,
     override_settings,
+    with_names_on_servers,
 )
 from regraft.config.schema import Config
 from regraft.config.schema.embedding import SolvedExample
-from regraft.config.schema.evaluation import Guard
+from regraft.config.schema.evaluation import Guard, SuiteConfig
 from regraft.config.schema.training import PROMPT_KEYS
 from regraft.config.schema.types import NAME_RULE, Query, Section, Source, TracesSource, WeightedQuery
 from regraft.config.yaml_text import guess_types, map_text
@@ -36,6 +37,7 @@ _WRONG_KEYS = ("missing", "extra_forbidden")
 _LIST_ITEMS: dict[Key, tuple[str, list[type[Section]]]] = {
     ("data", "train"): ("source", [Source, WeightedQuery, TracesSource]),
     ("gate", "guards"): ("guard", [Guard]),
+    ("evaluate", "suites"): ("suite", [SuiteConfig]),
     ("embedding", "examples"): ("solved example", [SolvedExample]),
 }
 
@@ -96,7 +98,7 @@ def _keep_winners(layers: Iterable[Setting]) -> list[Setting]:
     for setting in layers:
         winners = [earlier for earlier in winners if not keys.overlap(earlier.key, setting.key)]
         winners.append(setting)
-    return winners
+    return with_names_on_servers(winners)
 
 
 def nest(settings: list[Setting]) -> dict[str, Any]:

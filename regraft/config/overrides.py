@@ -13,7 +13,7 @@ from pydantic import SecretStr
 from regraft.config import keys
 from regraft.config.keys import Key
 from regraft.config.schema.distillation import names_a_text_file
-from regraft.config.schema.evaluation import model_and_label, names_a_model
+from regraft.config.schema.evaluation import model_and_label, names_a_model, names_a_task_file
 from regraft.config.yaml_text import Unquoted, from_json, map_text, parse_yaml
 from regraft.errors import InputError
 from regraft.system.encoding import CONFIG_BYTES, read_text
@@ -21,7 +21,12 @@ from regraft.system.folders import user_path
 
 REFERENCE = re.compile(r"\$(?P<escaped>\$)?\{(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\}")
 A_SET = ("evaluate", "sets", keys.ANY_NAME)
-_ITEM_PATHS = ("path", "url", "metric")
+_ITEM_PATHS = ("path", "url", "metric", "task")
+_MODEL_AT: dict[Key, Key] = {
+    ("distill", "url"): ("distill", "teacher"),
+    ("document", "writer_url"): ("document", "writer"),
+    ("evaluate", "judge", "url"): ("evaluate", "judge", "model"),
+}
 _SQLITE_FILE = re.compile(r"sqlite(\+\w+)?:///(?!/|file:)")
 _LOCAL = re.compile(r"/|~/|(file|local)://|sqlite(\+\w+)?:///(?!\$)")
 
@@ -36,6 +41,8 @@ class Setting:
     """What a relative path in the value is relative to."""
     deferred: bool = False
     """Whether its references are left for another machine to resolve."""
+    unanchored: Any = None
+    """As it was written, before a relative path in it was made absolute."""
 
     @property
     def value(self) -> Any:
@@ -89,7 +96,13 @@ def resolve_paths(setting: Setting) -> Setting:
             return f"${{{start['name']}{default}}}{value[start.end() :]}" if default else written
         return anchored(written, value, setting.folder)
 
-    return replace(setting, written=anchor(setting.written))
+    return replace(setting, written=anchor(setting.written), unanchored=setting.written)
+
+
+def with_names_on_servers(settings: list[Setting]) -> list[Setting]:
+    """A model's name on a server is no path, even if a folder has that name."""
+    served = {_MODEL_AT.get(setting.key) for setting in settings if setting.written}
+    return [replace(one, written=one.unanchored) if one.key in served and one.unanchored else one for one in settings]
 
 
 def local_paths(setting: Setting) -> Iterator[str]:
@@ -99,7 +112,9 @@ def local_paths(setting: Setting) -> Iterator[str]:
     for item in setting.written if isinstance(setting.written, list) else [setting.written]:
         for text in (item.get(name) for name in _ITEM_PATHS) if isinstance(item, dict) else [item]:
             parts = (
-                text.split(",") if isinstance(text, str) and re.search("metric|rewards", setting.key[-1]) else [text]
+                text.split(",")
+                if isinstance(text, str) and re.search("metric|rewards|suites", setting.key[-1])
+                else [text]
             )
             yield from (part for part in parts if isinstance(part, str) and _LOCAL.match(part.strip()))
 
@@ -125,6 +140,18 @@ def _own_functions(written: str, value: str, folder: Path) -> str:
 
     changed = ",".join(map(anchored, value.split(",")))
     return written if changed == value else changed
+
+
+def _task_files(written: str, value: str, folder: Path) -> str:
+    tasks = [
+        str(folder / user_path(one)) if names_a_task_file(one) else one for one in map(str.strip, value.split(","))
+    ]
+    return ",".join(tasks) if any(map(names_a_task_file, tasks)) else written
+
+
+def _is_a_text_file(context: str, folder: Path) -> bool:
+    """With a space in it, it could be a sentence."""
+    return names_a_text_file(context) or (names_a_text_file(f"/{context}") and os.path.isfile(folder / context))  # noqa: PTH113
 
 
 def _is_a_folder(model: str, folder: Path) -> bool:
@@ -159,13 +186,14 @@ _ANCHORS: dict[Key, Anchor] = {
     ("model", "base"): _path_if(_is_a_folder),
     ("evaluate", "judge", "model"): _path_if(lambda value, folder: "/" in value and _is_a_folder(value, folder)),
     ("distill", "teacher"): _path_if(_is_a_folder),
-    ("distill", "context"): _path_if(lambda value, _: names_a_text_file(value)),
+    ("distill", "context"): _path_if(_is_a_text_file),
     ("document", "writer"): _path_if(_is_a_folder),
     ("rl", "rewards"): _own_functions,
     ("lora", "continue_from"): _adapters,
     ("lora", "stack_on"): _listed_adapters,
     ("train", "hostfile"): _path_if(lambda *_: True),
     ("evaluate", "metrics"): _own_functions,
+    ("evaluate", "suites"): _task_files,
     (*A_SET, "metrics"): _own_functions,
     ("gate", "metric"): _own_functions,
     ("sweep", "metric"): _own_functions,

@@ -1,7 +1,7 @@
 """What is asked of every model: the held-out rows and the named sets, each with its metrics."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from regraft.config.schema.evaluation import JUDGE, EvaluateConfig, GateConfig, SetConfig, metric_name, names_a_function
 from regraft.config.schema.types import Auto
@@ -11,7 +11,8 @@ from regraft.errors import InputError
 from regraft.evaluation.metrics import find_metric, is_graded
 from regraft.evaluation.metrics.custom import source_digest
 from regraft.evaluation.rewards.records import Scorers
-from regraft.records import Record, digest
+from regraft.evaluation.slices import SliceValues, read_slice_values, sliced_by
+from regraft.records import ABSENT_IF_NONE, Record, digest
 
 
 class EvalSet(Record):
@@ -26,10 +27,14 @@ class EvalSet(Record):
     templates: dict[str, str] = {}
     template: str | None = None
     scorers: Scorers | None = None
+    slices: Annotated[list[str] | None, ABSENT_IF_NONE] = None
 
     @property
     def section(self) -> str:
         return f"evaluate.sets.{self.name}" if self.name else "evaluate"
+
+    def slice_values(self) -> SliceValues:
+        return read_slice_values(self.rows, self.slices or [], self.section)
 
     def needs(self, what: str) -> bool:
         return any(find_metric(name).needs == what for name in self.metrics)
@@ -67,8 +72,12 @@ def plan_eval_sets(
         **settings.model_dump(include={"labels", "limit", "max_new_tokens", "templates", "template"}),
     )
     eval_sets = [main, *(_named_eval_set(settings, gate, max_length, name, rows) for name, rows in sets.items())]
-    eval_sets = [eval_set.model_copy(update={"scorers": scorers}) for eval_set in eval_sets]
+    eval_sets = [
+        one.model_copy(update={"scorers": scorers, "slices": sliced_by(settings, gate, one.name) or None})
+        for one in eval_sets
+    ]
     for eval_set in eval_sets:
+        eval_set.slice_values()  # It refuses a column that no row has.
         eval_set.rows.objective.check_eval_set(eval_set)
         _check_graded(eval_set)
     return eval_sets
@@ -105,7 +114,7 @@ def _named_eval_set(evaluate: EvaluateConfig, gate: GateConfig, max_length: int,
 def _metrics(gate: GateConfig, set_name: str | None, listed: list[str] | None, rows: RowSet) -> list[str]:
     always, default, _ = rows.objective.default_metrics(rows)
     gated = [] if set_name else [gate.metric]
-    guarded = [guard.metric for guard in gate.guards if guard.set == set_name]
+    guarded = [guard.metric for guard in gate.guards_on(set_name)]
     by_name: dict[str, str] = {}
     for metric in [*always, *(default if listed is None else listed), *gated, *guarded]:
         if by_name.setdefault(metric_name(metric), metric) != metric:

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from regraft.data.rows import MODEL_LABELLED, Fields
 from regraft.records import ABSENT_IF_NONE, Record, StoredRecord
+from regraft.redaction import fingerprint
 
-SCORES, KEPT_OUTCOMES = "scores.json", "outcomes.json"
-USERS_TEXT = {"row", "prompt", "reference", "references", "thinking", "prediction", "choice"}
+SCORES, KEPT_OUTCOMES, _SUITES = "scores.json", "outcomes.json", "suites"
+USERS_TEXT = {"row", "prompt", "reference", "references", "thinking", "prediction", "choice", "slices"}
 """The fields of an outcome that may quote the data."""
 Numbers = NDArray[np.float64]
 GoodAndBad = tuple[float | None, float | None]
@@ -77,6 +78,8 @@ class Outcome(Record):
     """The same, less the base's. A reward model has its scores here."""
     base_loss: Annotated[tuple[float, int] | None, ABSENT_IF_NONE] = None
     """The base's summed loss on this model's prediction, and its tokens."""
+    slices: Annotated[dict[str, str] | None, ABSENT_IF_NONE] = None
+    """Its value in each column that scores are given by."""
     scores: dict[str, float] = {}
     is_erased: Annotated[bool | None, ABSENT_IF_NONE] = None
     """Whether `regraft erase` has taken text out of it."""
@@ -146,6 +149,13 @@ class LabelReport(Record):
     answered: Annotated[Answered | None, ABSENT_IF_NONE] = None
 
 
+class Slice(Record):
+    """The rows that have one value in a column."""
+
+    rows: int
+    metrics: dict[str, float]
+
+
 class Details(Record):
     in_training: int
     too_long: int
@@ -155,10 +165,20 @@ class Details(Record):
     template: str | None = None
     """The one that the model's metrics are for."""
     templates: dict[str, dict[str, float]] = {}
+    fields: Annotated[dict[str, float] | None, ABSENT_IF_NONE] = None
+    """With `json_fields`, how often each is right."""
+    slices: Annotated[dict[str, dict[str, Slice]] | None, ABSENT_IF_NONE] = None
+    """By the column and its value."""
 
     def without_text(self) -> "Details":
         labels = self.labels and self.labels.model_copy(update={"recall": {}, "precision": {}, "confusions": []})
-        return self.model_copy(update={"labels": labels})
+        slices = self.slices and {column: _fingerprinted(own) for column, own in self.slices.items()}
+        fields = self.fields and _fingerprinted(self.fields)
+        return self.model_copy(update={"labels": labels, "slices": slices, "fields": fields})
+
+
+def _fingerprinted(named: dict[str, Any]) -> dict[str, Any]:
+    return {fingerprint(name): value for name, value in named.items()}
 
 
 class VerdictCounts(Record):
@@ -186,6 +206,15 @@ class Scores(StoredRecord):
         return self.model_copy(update={"details": {role: item.without_text() for role, item in self.details.items()}})
 
 
+class SuiteScores(StoredRecord):
+    """One model on one of lm-evaluation-harness's tasks."""
+
+    metrics: dict[str, float]
+    samples: dict[str, dict[str, float]]
+    """Of the metrics that are means: by the metric, each sample's score."""
+    lower_is_better: list[str]
+
+
 class UsualScores(Record):
     """What a champion and the base scored on data that is trusted."""
 
@@ -208,6 +237,14 @@ class EvalFolder(Record):
     def set_scores(self) -> dict[str, Scores]:
         return {path.name: self.scores(path.name) for path in sorted(self.root.glob("sets/*"))}
 
+    def of_suite(self, name: str, role: str) -> Path:
+        return self.root / _SUITES / name / f"{role}.json"
+
+    def suite_scores(self) -> dict[str, dict[str, SuiteScores]]:
+        """By the suite and the model's role."""
+        suites = sorted(self.root.glob(f"{_SUITES}/*"))
+        return {one.name: {file.stem: SuiteScores.load(file) for file in sorted(one.iterdir())} for one in suites}
+
     def outcomes(self, role: str, set_name: str | None = None) -> list[Outcome]:
         return read_outcomes(self.of_set(set_name) / f"{role}.jsonl")
 
@@ -220,7 +257,7 @@ class EvalFolder(Record):
             copy.parent.mkdir(parents=True, exist_ok=True)
             if path.name == SCORES:
                 (Scores.load(path) if with_text else Scores.load(path).without_text()).save(copy)
-            elif path.name == KEPT_OUTCOMES and with_text:
+            elif (path.name == KEPT_OUTCOMES and with_text) or path.parents[1] == self.root / _SUITES:
                 copy.write_bytes(path.read_bytes())
             elif path.suffix == ".jsonl" and path.is_file():
                 trim = kept(None if path.parent == self.root else path.parent.name)

@@ -12,6 +12,7 @@ from regraft.evaluation.eval_job import OUTCOMES, EvalJob, OutcomeSource
 from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.grading import Answered, grade
 from regraft.evaluation.metrics import find_metric, is_graded
+from regraft.evaluation.metrics.extraction import report_fields
 from regraft.evaluation.metrics.labels import LABEL_METRICS, report_labels
 from regraft.evaluation.results import (
     KEPT_OUTCOMES,
@@ -22,9 +23,12 @@ from regraft.evaluation.results import (
     Outcome,
     Outcomes,
     Scores,
+    Slice,
     VerdictCounts,
     write_outcomes,
 )
+from regraft.evaluation.slices import SliceValues, by_value
+from regraft.evaluation.suites import Suite, write_suite_scores
 from regraft.inference.eval_model import SHARE, EvalModel, count_processes
 from regraft.models.metadata import PromptFormat
 from regraft.records import Record, digest
@@ -103,6 +107,7 @@ def ensure_evaluated(
     eval_sets: Sequence[EvalSet],
     target: Path,
     elsewhere: OutcomeSource = _nowhere,
+    suites: Sequence[Suite] = (),
 ) -> bool:
     """Scores all models on the same rows. Returns whether earlier scores were reused."""
 
@@ -121,16 +126,21 @@ def ensure_evaluated(
             kept = _write_eval_set(eval_set, own, EvalFolder(root=out).of_set(eval_set.name))
             files |= {key: (str(file.relative_to(out)), basis) for key, (file, basis) in kept.items()}
         KeptOutcomes(files=files).save(out / KEPT_OUTCOMES)
+        write_suite_scores(eval_models, suites, EvalFolder(root=out))
 
-    reused = folders.ensure(target, evaluation_key(eval_models, eval_sets), build)
+    reused = folders.ensure(target, evaluation_key(eval_models, eval_sets, suites), build)
     for eval_set in eval_sets:
         _warn_of_gaps(eval_models, eval_set, EvalFolder(root=target).scores(eval_set.name))
     return reused
 
 
-def evaluation_key(eval_models: Mapping[str, EvalModel], eval_sets: Sequence[EvalSet]) -> str:
+def evaluation_key(
+    eval_models: Mapping[str, EvalModel], eval_sets: Sequence[EvalSet], suites: Sequence[Suite] = ()
+) -> str:
     models = {role: (eval_model.content, eval_model.dtype) for role, eval_model in eval_models.items()}
-    return digest(regraft.__version__, models, [eval_set.identity() for eval_set in eval_sets])
+    return digest(
+        regraft.__version__, models, [eval_set.identity() for eval_set in eval_sets], *(one.identity for one in suites)
+    )
 
 
 def _eval_jobs(eval_model: EvalModel, eval_set: EvalSet, role: str) -> dict[str, EvalJob]:
@@ -148,9 +158,10 @@ def _write_eval_set(
     metrics = list(dict.fromkeys(eval_set.metrics + ["loss_per_byte"] * (len(vocabularies) > 1)))
     folder.mkdir(parents=True, exist_ok=True)
     values, counts, details, kept = {}, {}, {}, {}
+    slices = eval_set.slice_values()
     for role, own in found.items():
         measured = [name for name in metrics if name != "win_rate" or role != "base" or "champion" not in found]
-        rows = {name: _with_scores(outcomes.rows, measured) for name, outcomes in own.items()}
+        rows = {name: _with_scores(outcomes.rows, measured, slices) for name, outcomes in own.items()}
         by_template = {name: _values(scored, measured) for name, scored in rows.items()}
         selected = _select(eval_set, by_template)
         for name, scored in rows.items():
@@ -158,7 +169,9 @@ def _write_eval_set(
             if basis := own[name].basis:
                 kept[eval_jobs[role][name].scoring_key] = file, basis
         values[role], counts[role] = by_template[selected], len(rows[selected])
-        details[role] = _details(eval_set, own[selected], selected, by_template)
+        details[role] = _details(
+            eval_set, own[selected].model_copy(update={"rows": rows[selected]}), measured, selected, by_template
+        )
     baseline = eval_set.rows.objective.baseline(eval_set)
     Scores(metrics=values, rows=counts, details=details, bm25=baseline, verdicts=verdicts).save(folder / SCORES)
     return kept
@@ -186,13 +199,18 @@ def _graded(
 def metric_values(rows: list[Outcome], metrics: list[str]) -> dict[str, float]:
     """Of those metrics that need no judge and no reward."""
     plain = [name for name in metrics if not is_graded(name)]
-    return _values(_with_scores(rows, plain), plain)
+    return _values(_with_scores(rows, plain, {}), plain)
 
 
-def _with_scores(rows: list[Outcome], metrics: list[str]) -> list[Outcome]:
+def _with_scores(rows: list[Outcome], metrics: list[str], slices: SliceValues) -> list[Outcome]:
     columns = {metric_name(name): find_metric(name).row_scores(rows) for name in metrics if rows}
     return [
-        row.model_copy(update={"scores": {name: column[number] for name, column in columns.items()}})
+        row.model_copy(
+            update={
+                "scores": {name: column[number] for name, column in columns.items()},
+                "slices": slices.get(row.row_id),
+            }
+        )
         for number, row in enumerate(rows)
     ]
 
@@ -211,7 +229,9 @@ def _select(eval_set: EvalSet, by_template: dict[str, dict[str, float]]) -> str:
     return eval_set.template or max(scores, key=scores.__getitem__, default=DATA_TEMPLATE)
 
 
-def _details(eval_set: EvalSet, outcomes: Outcomes, selected: str, by_template: dict[str, dict[str, float]]) -> Details:
+def _details(
+    eval_set: EvalSet, outcomes: Outcomes, metrics: list[str], selected: str, by_template: dict[str, dict[str, float]]
+) -> Details:
     rows = outcomes.rows
     return Details(
         in_training=sum(row.in_training for row in rows),
@@ -221,7 +241,13 @@ def _details(eval_set: EvalSet, outcomes: Outcomes, selected: str, by_template: 
         labels=report_labels(rows, outcomes.labels) if rows and outcomes.labels and eval_set.needs("answers") else None,
         template=selected if len(by_template) > 1 else None,
         templates=by_template if len(by_template) > 1 else {},
+        fields=report_fields(rows) if "json_fields" in metrics else None,
+        slices={column: _slices(rows, column, metrics) for column in eval_set.slices or ()} or None,
     )
+
+
+def _slices(rows: list[Outcome], column: str, metrics: list[str]) -> dict[str, Slice]:
+    return {value: Slice(rows=len(own), metrics=_values(own, metrics)) for value, own in by_value(rows, column).items()}
 
 
 def _warn_of_gaps(eval_models: Mapping[str, EvalModel], eval_set: EvalSet, scores: Scores) -> None:

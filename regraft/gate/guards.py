@@ -1,13 +1,15 @@
 """What blocks a promotion whatever the gain: the user's limits, and faults that a better score can hide."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 from statistics import fmean
 
 from regraft.config.schema.evaluation import Guard, metric_name
 from regraft.evaluation.metrics import BUILT_IN, find_metric
-from regraft.evaluation.results import Outcome, VerdictCounts
+from regraft.evaluation.results import Outcome, SuiteScores, VerdictCounts
+from regraft.evaluation.slices import by_value
 from regraft.gate.comparison import ONE_RIGHT_ANSWER, Pairs, with_commonest_answer
 from regraft.records import Record
 from regraft.redaction import quoted
@@ -35,6 +37,9 @@ def check_guard(guard: Guard, pairs: Pairs, rival_title: str) -> GuardCheck:
     subject = f"{name} on the set {guard.set}" if guard.set else name
     if guard.max_drop is not None and pairs.has_wording_bias:
         passed, finding = False, f"{subject} cannot be compared, since {rival_title} words its answers differently"
+    elif pairs.candidate and guard.worst_of:
+        passed, finding = _check_worst(guard, guard.worst_of, pairs, rival_title)
+        finding = f"{subject} {finding}"
     elif pairs.candidate:
         value = find_metric(guard.metric).value(pairs.candidate)
         broken, kept = _findings(guard, value, -pairs.gain / pairs.unit, rival_title)
@@ -42,6 +47,43 @@ def check_guard(guard: Guard, pairs: Pairs, rival_title: str) -> GuardCheck:
     else:
         passed, finding = False, f"{subject} has no rows that both models fit and neither was trained on"
     return GuardCheck(metric=name, set=guard.set, passed=passed, rows=len(pairs.candidate), finding=finding)
+
+
+def _check_worst(guard: Guard, column: str, pairs: Pairs, rival_title: str) -> tuple[bool, str]:
+    """The worst value is the one that is furthest beyond a limit, or nearest to one."""
+    rivals, slices = {row.row_id: row for row in pairs.rival}, by_value(pairs.candidate, column)
+    figures = {}
+    for name, rows in slices.items():
+        if len(rows) >= guard.min_rows:
+            own = replace(pairs, candidate=rows, rival=[rivals[row.row_id] for row in rows])
+            figures[name] = find_metric(guard.metric).value(rows), -own.gain / own.unit
+    if not figures:
+        return False, f"has no value of {column} with {guard.min_rows:,} rows (see min_rows)"
+    worst = max(figures, key=lambda name: _excess(guard, *figures[name]))
+    broken, kept = _findings(guard, *figures[worst], rival_title)
+    where = f"where {column} is {quoted(worst)} ({len(slices[worst]):,} rows; the worst of {len(figures):,} values)"
+    return not broken, f"is {figures[worst][0]:.4g} {where}, {' and '.join(broken or kept)}"
+
+
+def _excess(guard: Guard, value: float, drop: float) -> float:
+    limits = [(guard.floor, value, -1), (guard.ceiling, value, 1), (guard.max_drop, drop, 1)]
+    return max(sign * (figure - limit) for limit, figure, sign in limits if limit is not None)
+
+
+def check_suite(guard: Guard, scores: Mapping[str, SuiteScores], rival: str, rival_title: str) -> GuardCheck:
+    """`scores` are by role. The two models are paired by sample."""
+    subject, sign = f"{guard.metric} on {guard.suite}", -1 if guard.metric in scores["candidate"].lower_is_better else 1
+    ours, theirs = (
+        scores[role].samples.get(guard.metric, {}) if role in scores else {} for role in ("candidate", rival)
+    )
+    if gains := [sign * (ours[sample] - theirs[sample]) for sample in ours if sample in theirs]:
+        broken, kept = _findings(guard, value := fmean(ours.values()), -fmean(gains), rival_title)
+        worse, better = sum(gain < 0 for gain in gains), sum(gain > 0 for gain in gains)
+        samples = f"of {len(gains):,} samples, {worse:,} are worse and {better:,} better"
+        passed, finding = not broken, f"{subject} is {value:.4g}, {' and '.join(broken or kept)}: {samples}"
+    else:
+        passed, finding = False, f"{subject} has no sample that {rival_title} has a score for too"
+    return GuardCheck(metric=guard.metric, set=guard.suite, passed=passed, rows=len(gains), finding=finding)
 
 
 def _findings(guard: Guard, value: float, drop: float, rival_title: str) -> tuple[list[str], list[str]]:

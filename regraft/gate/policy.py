@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import computed_field
 
-from regraft.config.schema.evaluation import GateConfig
+from regraft.config.schema.evaluation import GateConfig, Guard
 from regraft.evaluation.results import EvalFolder
 from regraft.gate.bounds import Interval
 from regraft.gate.comparison import COMMONEST, Pairs, read_pairs
@@ -23,6 +23,7 @@ from regraft.gate.guards import (
     check_commonest_answer,
     check_guard,
     check_recall,
+    check_suite,
     check_verdicts,
 )
 from regraft.records import Record
@@ -70,10 +71,7 @@ def judge(gate: GateConfig, folder: EvalFolder, titles: Mapping[str, str], base_
     verdict = compare_with_rival(gate, pairs, titles[rival], is_first)
     if verdict.passed and "best" in titles:
         verdict = compare_with_best(gate, verdict, read_pairs(folder, "best", gate.metric), titles["best"])
-    checks = []
-    for guard in gate.guards:
-        against = rival if guard.against == "champion" else "base"
-        checks.append(check_guard(guard, read_pairs(folder, against, guard.metric, guard.set), titles[against]))
+    checks = [_check(guard, folder, rival if guard.against == "champion" else "base", titles) for guard in gate.guards]
     of_labels = check_commonest_answer(pairs) if is_first else check_recall(pairs, gate.max_recall_drop)
     checks += filter(None, [check_answers_end(pairs, titles.get("champion")), of_labels])
     if gate.check_answers and any(row.base_loss for row in pairs.candidate):
@@ -86,6 +84,12 @@ def judge(gate: GateConfig, folder: EvalFolder, titles: Mapping[str, str], base_
     elif of_labels and not is_first:
         verdict = verdict.model_copy(update={"reason": f"{verdict.reason} Note that {of_labels.finding}."})
     return verdict.model_copy(update={"guards": checks, "reason": verdict.reason + explain_model_labels(pairs)})
+
+
+def _check(guard: Guard, folder: EvalFolder, against: str, titles: Mapping[str, str]) -> GuardCheck:
+    if guard.suite:
+        return check_suite(guard, folder.suite_scores()[guard.suite], against, titles[against])
+    return check_guard(guard, read_pairs(folder, against, guard.metric, guard.set), titles[against])
 
 
 def _checks_of_the_judge(gate: GateConfig, folder: EvalFolder) -> Iterator[GuardCheck]:

@@ -51,6 +51,9 @@ def _figures(folder: EvalFolder, result: Result) -> Iterator[tuple[str, float]]:
     yield from _scores("", folder.scores())
     for name, scores in folder.set_scores().items():
         yield from _scores(f"sets/{name}/", scores)
+    for name, by_role in folder.suite_scores().items():
+        for role, own in by_role.items():
+            yield from ((f"suites/{name}/{role}/{key.replace(',', ':')}", value) for key, value in own.metrics.items())
     yield from ((f"merge/{name}", value) for name, value in result.merge.items() if isinstance(value, float))
     findings = (result.findings or {}).items()
     yield from ((f"findings/{name}", value) for name, value in findings if isinstance(value, int | float))

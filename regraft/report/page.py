@@ -96,6 +96,7 @@ def render_report(run: Run, result: Result, with_text: bool = True) -> str:
         titles=decision.column_titles,
         rival=rival,
         scores=scores if with_text else {name: one.without_text() for name, one in scores.items()},
+        suites=folder.suite_scores(),
         signs={metric_name(name): 1 if find_metric(name).higher_is_better else -1 for name in metrics},
         gain_chart=charts.gain_chart(decision),
         loss_chart=charts.loss_chart(steps, losses, decision.column_titles),
@@ -118,6 +119,7 @@ def load_template(name: str) -> jinja2.Template:
     )
     environment.filters |= {
         "figure": _figure,
+        "by_score": lambda slices, metric, sign: sorted(slices, key=lambda item: sign * item[1].metrics[metric]),
         "thousands": "{:,.0f}".format,
         "shortened": _shortened,
         "thumbnails": thumbnails,

@@ -8,6 +8,7 @@ from regraft.config.schema.training import DataConfig
 from regraft.data.row_ids import ALL_COLUMNS
 from regraft.data.rows import columns_in, plain_name
 from regraft.evaluation.metrics.custom import takes_the_row
+from regraft.evaluation.slices import sliced_by
 from regraft.objectives.interface import Objective
 from regraft.runs.scorers import named_metrics
 
@@ -18,6 +19,7 @@ def used_columns(config: Config, objective: Objective, set_name: str | None = No
     sections: list[DataConfig | SetConfig] = [data, own] if own else [data]
     templates = [text for one in sections for text in one.all_templates] + objective.own_templates(config)
     named = [column for text in [*templates, *config.evaluate.templates.values()] for column in columns_in(text)]
+    named += sliced_by(config.evaluate, config.gate, set_name or None)
     named += filter(None, [data.split_by_date, *(one.group_by for one in sections)])
     return "|".join([*column_patterns(named), objective.layout_columns(bool(sections[-1].prompt or sections[-1].text))])
 

@@ -18,6 +18,7 @@ from regraft.data.stats import DataSummary
 from regraft.data.store import RowSet
 from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.rewards.records import Scorers
+from regraft.evaluation.suites import portable_suite
 from regraft.lora.parents import Parents
 from regraft.models.base import Pin
 from regraft.models.metadata import PromptFormat, Vocabulary
@@ -99,6 +100,8 @@ def settings_digest(config: Config, base: Pin, parents: list[object]) -> str:
         del settings["path"]
     for section in ("evaluate", "gate"):
         content[section] = _with_portable_metrics(content[section])
+    if config.evaluate.suites:
+        content["evaluate"]["suites"] = list(map(portable_suite, config.evaluate.suites))
     if config.evaluate.judge.model:
         content["evaluate"]["judge"] = portable_judge(config)
     if config.gate.metric == "loss" and "metric" in config.gate.model_fields_set:  # An objective may prefer another.

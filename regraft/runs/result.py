@@ -15,7 +15,7 @@ import yaml
 
 from regraft.data.changes import Changes
 from regraft.data.stats import DataCounts
-from regraft.evaluation.results import Details, EvalFolder, Scores
+from regraft.evaluation.results import SCORES, Details, EvalFolder, Scores
 from regraft.gate.holding import Review
 from regraft.gate.policy import Decision
 from regraft.lora.files import read_start
@@ -48,9 +48,17 @@ class Evaluation(Record):
         def metrics(scores: Scores) -> dict[str, Any]:
             return by_role(scores.metrics) | ({"bm25": scores.bm25} if scores.bm25 else {})
 
-        main, sets = folder.scores(), folder.set_scores()
+        # `regraft evaluate` may be given suites alone.
+        main = folder.scores() if (folder.root / SCORES).exists() else Scores(metrics={}, rows={})
+        sets = folder.set_scores()
+        suites = {
+            name: by_role({role: one.metrics for role, one in own.items()})
+            for name, own in folder.suite_scores().items()
+        }
         return cls(
-            metrics=metrics(main) | {"sets": {name: metrics(one) for name, one in sets.items()}},
+            metrics=metrics(main)
+            | {"sets": {name: metrics(one) for name, one in sets.items()}}
+            | ({"suites": suites} if suites else {}),
             details=shown(main.details) | {"sets": {name: shown(one.details) for name, one in sets.items()}},
         )
 

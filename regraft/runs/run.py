@@ -10,6 +10,7 @@ from regraft.data.stats import PreparedData
 from regraft.errors import InputError
 from regraft.evaluation.eval_sets import EvalSet, plan_eval_sets, resolve_gate
 from regraft.evaluation.rewards.records import Scorers
+from regraft.evaluation.suites import Suite, find_suites
 from regraft.lora.jobs import AdapterJob, check_parents, check_targets, ensure_initial_adapter
 from regraft.lora.parents import NO_PARENTS, Parents
 from regraft.merge.jobs import ProbeRows, merge_into, resolve_merge_dtype
@@ -45,6 +46,7 @@ class Run(Record):
     plan: Plan
     setup: EngineSetup
     eval_sets: list[EvalSet]
+    suites: list[Suite] = []
     parents: Parents = NO_PARENTS
     place: Path | None = None
     """A trial's folder, since it is not kept among the runs."""
@@ -163,6 +165,7 @@ def plan_run(
         plan=plan,
         setup=setup,
         eval_sets=eval_sets,
+        suites=find_suites(config.evaluate.suites, config.gate.guards, data.summary.prompt_format.objective),
         parents=parents,
     )
 

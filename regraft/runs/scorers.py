@@ -15,7 +15,7 @@ from regraft.registry.lookup import identity_of, locate
 def named_metrics(config: Config) -> list[str]:
     lists = [config.evaluate.metrics, *(one.metrics for one in config.evaluate.sets.values())]
     listed = (metric for metrics in lists for metric in metrics or ())
-    return sorted({*listed, config.gate.metric, *(guard.metric for guard in config.gate.guards)})
+    return sorted({*listed, config.gate.metric, *(guard.metric for guard in config.gate.guards if not guard.suite)})
 
 
 def portable(metric: str) -> object:

@@ -8,8 +8,9 @@ from regraft.data.readers import rows_of
 from regraft.data.rows import Fields
 from regraft.data.sources import DataFiles
 from regraft.errors import InputError
-from regraft.evaluation.eval_sets import plan_eval_sets, prepare_sets
+from regraft.evaluation.eval_sets import EvalSet, plan_eval_sets, prepare_sets
 from regraft.evaluation.runner import ensure_evaluated, evaluation_key
+from regraft.evaluation.suites import find_suites
 from regraft.inference.eval_model import EvalModel
 from regraft.objectives.interface import Objective
 from regraft.objectives.registry import resolve_objective, stated_objective
@@ -23,6 +24,16 @@ from regraft.system.folders import home
 
 def evaluate_model(eval_model: EvalModel, config: Config) -> Path:
     """Returns the folder with the scores and every row's outcome."""
+    has_rows = config.data.eval or config.data.train
+    eval_models, eval_sets = {"candidate": eval_model}, _eval_sets(eval_model, config) if has_rows else []
+    suites = find_suites(config.evaluate.suites, [], eval_model.objective)
+    target = home("evaluations") / evaluation_key(eval_models, eval_sets, suites)[:12]
+    with folders.locked(target):
+        ensure_evaluated(eval_models, eval_sets, target, suites=suites)
+    return target
+
+
+def _eval_sets(eval_model: EvalModel, config: Config) -> list[EvalSet]:
     config = _with_own_image_column(config, eval_model)
     files = CurrentFiles(config, needs_mlflow=False)
     objective = _objective_to_score_by(eval_model, config, files)
@@ -35,11 +46,7 @@ def evaluate_model(eval_model: EvalModel, config: Config) -> Path:
     eval_sets = plan_eval_sets(config.evaluate, config.gate, config.data.max_length, held_out, sets, scorers)
     for eval_set in eval_sets:
         held_out.objective.check_references(eval_set, eval_model.tokenizer_folder, eval_model.trust_remote_code)
-    eval_models = {"candidate": eval_model}
-    target = home("evaluations") / evaluation_key(eval_models, eval_sets)[:12]
-    with folders.locked(target):
-        ensure_evaluated(eval_models, eval_sets, target)
-    return target
+    return eval_sets
 
 
 def _with_own_image_column(config: Config, eval_model: EvalModel) -> Config:
@@ -53,8 +60,9 @@ def _with_own_image_column(config: Config, eval_model: EvalModel) -> Config:
 def _as_a_run_splits(config: Config, objective: Objective, files: DataFiles) -> DataFiles:
     """A config that leaves the templates to the model can have had no run. Any other fault is found again later."""
     if objective.has_a_teacher:  # It is asked only about the rows that are needed.
-        needed = files.with_split([], files.held_out) if config.data.eval and not config.evaluate.shots else files
-        return RunInputs(config, needed, needs_mlflow=False).split_files
+        if config.data.eval and not config.evaluate.shots:
+            return objective.complete_held_out(config, files)
+        return RunInputs(config, files, needs_mlflow=False).split_files
     with suppress(InputError):
         return RunInputs(config, files, needs_mlflow=False).split_files
     return files

@@ -41,6 +41,8 @@ _TPE_DRAWS, _RANDOM_DRAWS = 10, 200
 _STATES = {"ok": TrialState.COMPLETE, "running": TrialState.RUNNING}
 _WITHOUT_JUDGING: Choices = {
     "evaluate.sets": {},
+    "evaluate.suites": [],
+    "evaluate.slices": [],
     "evaluate.templates": {},
     "evaluate.template": None,
     "evaluate.metrics": [],

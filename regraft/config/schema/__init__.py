@@ -1,6 +1,7 @@
 """The whole config. Layers below a run import only the sections that they need."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
@@ -76,11 +77,12 @@ class Config(Section):
     _references: Mapping[tuple[str, ...], Any] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
-    def _guards_name_sets(self) -> Self:
-        sets = self.evaluate.sets
-        for name in (guard.set for guard in self.gate.guards if guard.set and guard.set not in sets):
-            remedy = suggest(name, sets).rstrip(".") if sets else "Add it there"
-            raise ValueError(f"gate.guards: evaluate.sets has no '{name}'. {remedy}")
+    def _guards_name_sets_and_suites(self) -> Self:
+        named = {"set": list(self.evaluate.sets), "suite": [one.name for one in self.evaluate.suites]}
+        for guard, (kind, known) in product(self.gate.guards, named.items()):
+            if (name := getattr(guard, kind)) and name not in known:
+                remedy = suggest(name, known).rstrip(".") if known else "Add it there"
+                raise ValueError(f"gate.guards: evaluate.{kind}s has no '{name}'. {remedy}")
         return self
 
     @model_validator(mode="after")

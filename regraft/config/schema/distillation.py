@@ -9,7 +9,7 @@ from regraft.config.schema.types import Count, FreeForm, Listed, Section, Text, 
 
 
 def names_a_text_file(context: str) -> bool:
-    return bool(re.fullmatch(r"(/[^{}\n]*|[^{}\s]+)\.(txt|md)", context, re.I))
+    return bool(re.fullmatch(r"(/[^{}\n]*|[^{}\s]+)\.(txt|md|jinja|prompt)", context, re.I))
 
 
 class DistillConfig(Section):

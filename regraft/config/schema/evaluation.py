@@ -1,6 +1,7 @@
 """The config keys that say how a model is scored, and when it is promoted."""
 
 import re
+from collections import Counter
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
@@ -21,12 +22,14 @@ from regraft.config.schema.types import (
     Templated,
     Text,
     check_url,
+    split_commas,
 )
 from regraft.errors import suggest
 
 BUILT_IN_METRICS = (
     *("loss", "perplexity", "loss_per_byte"),
-    *("exact_match", "token_f1", "rouge_l", "bleu", "chrf", "final_number", "json_valid", "tool_call"),
+    *("exact_match", "token_f1", "rouge_l", "bleu", "chrf", "final_number", "json_valid", "json_fields"),
+    "tool_call",
     *("vqa_accuracy", "anls", "relaxed_accuracy"),
     *("macro_f1", "choice_accuracy", "ece"),
     *("empty_answers", "repetition", "answer_length", "preference_accuracy", "base_loss", "reward", "win_rate"),
@@ -104,6 +107,32 @@ class SetConfig(Templated):
     """The maximum number of tokens in a generated answer for this set, or `auto`."""
     limit: Count | None = None
     """Score only this many of the set's rows. By default, `evaluate.limit`."""
+    slices: Annotated[list[Text], Listed] = []
+    """Columns of this set to score by, like `evaluate.slices`."""
+
+
+def names_a_task_file(task: str) -> bool:
+    return task.lower().endswith((".yaml", ".yml"))
+
+
+class SuiteConfig(Section):
+    task: Text
+    """A task, group or tag of lm-evaluation-harness, or a task's YAML file."""
+    shots: Annotated[int, Field(ge=0)] | None = None
+    """Solved examples before each question. By default, as the task says."""
+    limit: Count | None = None
+    """Score only the first samples of each task."""
+    chat: bool = False
+    """Ask through the model's chat template."""
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"[^\w.-]", "_", PurePath(self.task).stem if names_a_task_file(self.task) else self.task)
+
+
+def _as_suites(suites: Any) -> Any:
+    listed = split_commas(suites)
+    return [{"task": one} if isinstance(one, str) else one for one in listed] if isinstance(listed, list) else listed
 
 
 class JudgeConfig(Section):
@@ -156,6 +185,11 @@ class EvaluateConfig(Section):
     sets: Annotated[dict[str, SetConfig], Removable] = {}
     """More [evaluation sets](evaluation.md#sets) by name, each a path or a mapping of the keys below. Set one to `null`
     in a later file to remove it."""
+    slices: Annotated[list[Text], Listed] = []
+    """Columns, such as a language or a customer, [by whose values](evaluation.md#slices) the scores are given too."""
+    suites: Annotated[list[SuiteConfig], BeforeValidator(_as_suites)] = []
+    """[Tasks of lm-evaluation-harness](evaluation.md#suites), each a name, a YAML file or a mapping of the keys
+    below."""
     templates: Annotated[dict[str, Text], Removable, BeforeValidator(_numbered)] = {}
     """More [prompt templates](evaluation.md#prompts) to score each model with, by name or as a list."""
     template: Text | None = None
@@ -170,6 +204,8 @@ class EvaluateConfig(Section):
         for key, named in (("sets", self.sets), ("templates", self.templates)):
             if wrong := [name for name in named if not re.fullmatch(NAME_PATTERN, name) or len(name) > 100]:
                 raise ValueError(f"evaluate.{key}: '{wrong[0]}' cannot be a name. {NAME_RULE}")
+        if twice := [name for name, count in Counter(one.name for one in self.suites).items() if count > 1]:
+            raise ValueError(f"evaluate.suites: two are called '{twice[0]}'. Remove one, or rename its file")
         if taken := {OWN_TEMPLATE, DATA_TEMPLATE}.intersection(self.templates):
             raise ValueError(f"evaluate.templates: results use the name '{min(taken)}' already. Choose another")
         if self.template not in (None, *(known := [DATA_TEMPLATE, *self.templates])):
@@ -179,10 +215,16 @@ class EvaluateConfig(Section):
 
 
 class Guard(Section):
-    metric: Metric
-    """The metric that this guard limits."""
+    metric: str
+    """The metric that this guard limits. With `suite`, one of that task's own, such as `acc_norm`."""
     set: Text | None = None
     """The name of the set in `evaluate.sets` to check. By default, the held-out rows."""
+    suite: Text | None = None
+    """The name of the task in `evaluate.suites` to check, in place of a set."""
+    worst_of: Text | None = None
+    """A column. The limits then hold for the rows of each of [its values](evaluation.md#slices)."""
+    min_rows: Count = 1
+    """With `worst_of`, a value that has fewer rows is not checked."""
     floor: float | None = None
     """The lowest score that passes the guard."""
     ceiling: float | None = None
@@ -193,7 +235,13 @@ class Guard(Section):
     """The model that `max_drop` compares with: `champion` or `base`."""
 
     @model_validator(mode="after")
-    def _has_a_limit(self) -> Self:
+    def _is_whole(self) -> Self:
+        if not self.suite:
+            _check_metric(self.metric)
+        elif self.set or self.worst_of:
+            raise ValueError("gate.guards: a suite has no set and no columns. Remove 'set' and 'worst_of'")
+        if self.min_rows > 1 and not self.worst_of:
+            raise ValueError("gate.guards: min_rows goes with worst_of. Name a column there, or remove it")
         if self.floor is None and self.ceiling is None and self.max_drop is None:
             raise ValueError(f"gate.guards: the guard on {self.metric} has no limit. Set floor, ceiling or max_drop")
         if self.metric == "win_rate" and self.against == "base":
@@ -233,3 +281,7 @@ class GateConfig(Section):
     hold_suspicious: bool = True
     """Keep the champion when the data has [changed suspiciously](nights.md#held-nights), until the data is mended or
     a person runs `regraft accept`."""
+
+    def guards_on(self, set_name: str | None) -> list[Guard]:
+        """None stands for the held-out rows."""
+        return [guard for guard in self.guards if guard.set == set_name and not guard.suite]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from regraft.config.schema.evaluation import metric_name, names_a_model
-from regraft.evaluation.metrics import labels, questions, text
+from regraft.evaluation.metrics import extraction, labels, questions, text
 from regraft.evaluation.metrics.custom import custom_metric
 from regraft.evaluation.metrics.preferences import AGAINST_THE_BASE, OF_OWN_ANSWERS
 from regraft.evaluation.metrics.ranking import OF_EMBEDDERS
@@ -63,6 +63,7 @@ BUILT_IN: dict[str, Metric] = {
     "chrf": _corpus("chrf"),
     "final_number": _share(text.final_number),
     "json_valid": _share(text.json_valid),
+    "json_fields": _share(extraction.json_fields),
     "tool_call": _share(tool_call),
     "vqa_accuracy": _by_references(questions.vqa_accuracy),
     "anls": _by_references(questions.anls),

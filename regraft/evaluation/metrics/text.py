@@ -163,7 +163,7 @@ def _calls(text: str) -> Iterator[Call | None]:
     position = 0
     while start := _START.search(text, position):
         name = start["tagged"] or start["named"]
-        value, end = _json_at(text, start.end())
+        value, end = json_at(text, start.end())
         if start["tagged"] and value is None:
             body, closed, _ = text[start.end() :].partition("</function>")
             value = {key: _parsed(item) for key, item in _PARAMETER.findall(body)} if closed else None
@@ -187,7 +187,7 @@ def _calls_in(value: Any) -> Iterator[Call]:
         yield from _calls_in(inner)
 
 
-def _json_at(text: str, position: int) -> tuple[Any, int]:
+def json_at(text: str, position: int) -> tuple[Any, int]:
     try:
         return _DECODER.raw_decode(text, position)
     except (ValueError, RecursionError):
@@ -198,5 +198,5 @@ def _parsed(value: Any) -> Any:
     """OpenAI's format holds the arguments as JSON inside a string."""
     if not isinstance(value, str):
         return value
-    parsed, end = _json_at(value, 0)
+    parsed, end = json_at(value, 0)
     return parsed if value and end == len(value) else value

@@ -13,10 +13,11 @@ from regraft.data.tokenize import Encoder, Question
 from regraft.errors import InputError
 from regraft.evaluation.eval_sets import EvalSet
 from regraft.evaluation.metrics import find_metric
+from regraft.evaluation.metrics.extraction import read_fields
 from regraft.evaluation.metrics.labels import LABEL_METRICS, closed_set
 from regraft.evaluation.metrics.preferences import AGAINST_THE_BASE
 from regraft.evaluation.metrics.ranking import OF_EMBEDDERS
-from regraft.evaluation.metrics.text import find_final_number, read_calls
+from regraft.evaluation.metrics.text import find_final_number, read_calls, split_thinking
 from regraft.images.processors import find_processor
 from regraft.inference.eval_model import EvalModel
 from regraft.models.base import LM_HEAD
@@ -27,7 +28,7 @@ from regraft.redaction import quoted
 _ITS_DATA = "its data"
 """In a message, the section that a model's own templates come from."""
 _WELL_KNOWN_ANSWERS = (["completion"], ["output"])
-CHECKED_ON_REFERENCES = {"final_number", "tool_call", *LABEL_METRICS}
+CHECKED_ON_REFERENCES = {"final_number", "json_fields", "tool_call", *LABEL_METRICS}
 
 
 def formats_for(model: EvalModel, eval_set: EvalSet) -> dict[str, PromptFormat]:
@@ -131,6 +132,8 @@ def check_references(eval_set: EvalSet, tokenizer_folder: Path, trust_remote_cod
     for row, question in questions:
         if "final_number" in eval_set.metrics and find_final_number(question.answer) is None:
             raise row.error("final_number finds no number in this row's answer. Correct the row, or use another metric")
+        if "json_fields" in eval_set.metrics and read_fields(split_thinking(question.answer)[1]) is None:
+            raise row.error("json_fields needs a JSON object as this row's answer. Correct it, or use another metric")
         if "tool_call" in eval_set.metrics:
             calls = read_calls(question.answer)
             if calls is None or len(calls) < question.tool_calls:
