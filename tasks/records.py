@@ -21,6 +21,7 @@ from regraft.records import write_atomically
 from regraft.registry.client import Registry
 from regraft.registry.promotion import release_hold
 from regraft.registry.versions import Event
+from regraft.report.mlflow_datasets import datasets_of
 from regraft.report.mlflow_logging import log_result
 from regraft.report.page import render_report, render_summary
 from regraft.runs.history import remember_review, remembered_review
@@ -36,16 +37,16 @@ from regraft.system.folders import using_cache
 from regraft.tasks.base import emit, note_reuse, regraft_task, reused_tasks
 from regraft.tasks.deployed import expect_next_night
 from regraft.tracking.nights import NightLog
-from regraft.tracking.store import run_link
-from regraft.tracking.tracker import (
+from regraft.tracking.requests import (
     ResumePoint,
-    Tracker,
-    flatten,
     has_told_of,
     remember_decision,
     remember_parents,
     remember_resume_point,
 )
+from regraft.tracking.store import run_link
+from regraft.tracking.system_metrics import logging_system_metrics
+from regraft.tracking.tracker import Tracker, flatten
 from regraft.tracking.trainings import remember_training
 
 log = logging.getLogger(__name__)
@@ -59,12 +60,13 @@ _night: ContextVar[NightLog] = ContextVar("night")
 
 @regraft_task
 def open_run(run: Run, inputs: RunInputs) -> Tracker:
-    _rename_flow_run(run.name)  # One name finds the run in Prefect, in MLflow and on disk.
+    _rename_flow_run(run.name)  # That of its folder, which MLflow has as a tag.
     config_is_unchanged = record_provenance(run)
     tracker = Tracker(run.config.name, run.name)
-    task = run.task
+    tracker.name_after(None)
+    tracker.set_tags({"mlflow.source.name": f"regraft {flow_run.flow_name}", "mlflow.source.type": "JOB"})
     resolved: dict[str, object] = {
-        "task": task,
+        "task": run.task,
         "base_revision": run.base.pin.revision,
         "steps": run.plan.steps,
         "lr": run.plan.lr,
@@ -78,6 +80,7 @@ def open_run(run: Run, inputs: RunInputs) -> Tracker:
     if inputs.resume_point:
         inputs.review = remembered_review(tracker)
     else:
+        tracker.log_datasets(datasets_of(run, inputs.files))
         remember_rows(tracker, inputs.files.train, inputs.columns)
         remember_review(tracker, inputs.snapshot, inputs.review, run.config.evaluate.log_text)
     resume_point = ResumePoint(request=inputs.request, base=run.base.pin, run=run.name, data=run.data.folder.name)
@@ -209,7 +212,8 @@ def run_scope(run: Run, inputs: RunInputs, debug_log: DebugLog) -> Iterator[tupl
         with mirrored(run) as mirror:
             tracker = open_run(run, inputs)
             try:
-                yield tracker, mirror
+                with logging_system_metrics(tracker.run_id):
+                    yield tracker, mirror
             except BaseException as error:
                 with suppress(RegraftError):  # If MLflow is what failed, the first error says so.
                     if mirror:

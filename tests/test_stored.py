@@ -18,7 +18,7 @@ from regraft.runs.result import Result
 from regraft.runs.resume import restore_resume_point
 from regraft.runs.validation import RunInputs, validate
 from regraft.system import folders
-from regraft.tracking.tracker import latest_decided_run
+from regraft.tracking.requests import latest_decided_run
 
 from pools import create_pool
 from reference import assert_same_weights, forget_after, plain_training, state_of, weights_of

@@ -18,6 +18,8 @@ from regraft.runs.mirror import MirroredRun
 from regraft.system import folders
 from regraft.system.folders import MANIFEST, Manifest, home
 from regraft.system.remote_storage import Remote
+from regraft.tracking.artifacts import Artifacts
+from regraft.tracking.logged_models import logged_models
 from regraft.tracking.records import StoredRun, StoredText
 from regraft.tracking.traces import Traces
 
@@ -85,8 +87,10 @@ def caches() -> list[Copy]:
 
 
 def in_mlflow(name: str, runs: list[StoredRun], texts: list[StoredText], subject: Subject) -> Iterator[Copy]:
-    for run in runs:
-        yield from _Files(f"runs:/{run.id}", list(run.files()), run.read, run.write).copies("artifact", subject)
+    owners = {f"runs:/{run.id}": run.artifacts for run in runs}
+    owners |= {f"models:/{model.model_id}": Artifacts(model.artifact_location) for model in logged_models(name)}
+    for title, own in owners.items():
+        yield from _Files(title, list(own.files()), own.read, own.write).copies("artifact", subject)
     for stored in texts:
         if (clean := scrubbed_text(stored.text, subject)) != stored.text:
             yield Copy("tag", stored.where, partial(stored.replace, clean))

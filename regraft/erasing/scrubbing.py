@@ -14,6 +14,7 @@ from regraft.data.rows import as_text, is_json
 from regraft.data.snapshot import SNAPSHOT, Snapshot
 from regraft.erasing.subject import Subject
 from regraft.evaluation.results import USERS_TEXT
+from regraft.report.mlflow_tables import LABELS, PREDICTIONS
 
 ERASED = "[erased]"
 _QUOTING_KEYS = {
@@ -27,7 +28,7 @@ Scrubber = Callable[[bytes, Subject], bytes | None]
 def scrubber_for(name: str) -> Scrubber | None:
     """It gives None for a file that has nothing of the subject's."""
     path = PurePosixPath(name)
-    return _snapshot if path.name == SNAPSHOT else _BY_SUFFIX.get(path.suffix)
+    return _BY_NAME.get(path.name) or _BY_SUFFIX.get(path.suffix)
 
 
 def scrubbed_text(text: str, subject: Subject) -> str:
@@ -99,6 +100,12 @@ def _table(text: str, subject: Subject) -> str:
     return text if kept == rows else clean.getvalue()
 
 
+def _mlflow_table(text: str, subject: Subject) -> str:
+    table = json.loads(text)
+    kept = [row for row in table["data"] if not any(isinstance(one, str) and subject.is_quoted_in(one) for one in row)]
+    return text if kept == table["data"] else json.dumps(table | {"data": kept}, ensure_ascii=False)
+
+
 def _snapshot(content: bytes, subject: Subject) -> bytes | None:
     snapshot = Snapshot.parse(content, SNAPSHOT)
     labels = {key: ERASED if subject.is_quoted_in(text) else text for key, text in snapshot.info.labels.items()}
@@ -110,6 +117,7 @@ def _snapshot(content: bytes, subject: Subject) -> bytes | None:
         return file.read_bytes()
 
 
+_BY_NAME = {SNAPSHOT: _snapshot, **dict.fromkeys([PREDICTIONS, LABELS], _of_text(_mlflow_table))}
 _BY_SUFFIX = {
     ".jsonl": _of_text(_outcomes),
     ".html": _of_text(_page),

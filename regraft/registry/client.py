@@ -16,13 +16,15 @@ from regraft.records import Record
 from regraft.registry.versions import CHALLENGER, CHAMPION, ERASED_TAG, Action, Event, Hold, RegistryState, Version
 from regraft.system.environment import overridden
 from regraft.system.lease import LEASE_SECONDS, Lease, hold_lease
+from regraft.tracking.logged_models import link_version
 from regraft.tracking.records import StoredText, quoting_tags
 from regraft.tracking.store import explained, open_client
+from regraft.tracking.tags import own_tags, spellings, stored_key
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT, _MODEL, _CONTENT, _EVENT = "regraft.format", "regraft.run", "regraft.content", "regraft.event."
 _BEAT, _BEST, _LOCK = "beat_version", "regraft.best", "regraft.lock."
-_HOLD, _ACCEPTED = "regraft.hold", "regraft.accepted"
+_HOLD, _ACCEPTED, _LOGGED_MODEL = "regraft.hold", "regraft.accepted", "regraft.logged_model"
 _WRITE_SECONDS = int(LEASE_SECONDS / 2)
 _LONGEST_REASON, _LONGEST_HOLD, _LONGEST_DESCRIPTION = 1000, 1500, 5000
 
@@ -31,6 +33,7 @@ class Entry(Record):
     """An uploaded model that is about to become a version."""
 
     source: str
+    logged_model: str
     mlflow_run_id: str
     model: str | None
     content: str
@@ -59,13 +62,12 @@ class Registry:
             versions = {int(found.version): _version(found) for found in self._all_versions()}
             for number in set(numbers.values()) - versions.keys():  # A search may lag behind a write.
                 versions[number] = _version(self._client.get_model_version(self.name, str(number)))
-        hold, accepted = (
-            Hold.parse(model.tags[tag], self.name) if tag in model.tags else None for tag in (_HOLD, _ACCEPTED)
-        )
+        tags = own_tags(model.tags)
+        hold, accepted = (Hold.parse(tags[tag], self.name) if tag in tags else None for tag in (_HOLD, _ACCEPTED))
         return RegistryState(
             versions=dict(sorted(versions.items())),
             aliases=numbers,
-            rollbacks=_events(model.tags),
+            rollbacks=_events(tags),
             last_hold=hold,
             last_accepted=accepted,
         )
@@ -150,19 +152,22 @@ class Editor:
     def register(self, entry: Entry) -> int:
         """The version with this content, which is created unless an interrupted attempt left it."""
         own = {_FORMAT: FORMAT_VERSION, _MODEL: entry.model, _CONTENT: entry.content, _BEAT: entry.beat or "none"}
-        own[_BEST] = entry.best
-        tags = entry.lineage | {key: str(value) for key, value in own.items() if value}
+        own |= {_BEST: entry.best, _LOGGED_MODEL: entry.logged_model}
+        tags = entry.lineage | {stored_key(key): str(value) for key, value in own.items() if value}
         description = entry.description[:_LONGEST_DESCRIPTION]
         self._require_time_left()
         if left := self.state.with_content(entry.content):
             self._client.set_model_version_tag(self._name, str(left.number), _BEAT, tags[_BEAT])
             if left.best != entry.best:
-                self._client.set_model_version_tag(self._name, str(left.number), _BEST, str(entry.best or "none"))
+                self._client.set_model_version_tag(
+                    self._name, str(left.number), stored_key(_BEST), str(entry.best or "none")
+                )
             self._client.update_model_version(self._name, str(left.number), description)
             return left.number
         created = self._client.create_model_version(
-            self._name, entry.source, entry.mlflow_run_id, tags, description=description
+            self._name, entry.source, entry.mlflow_run_id, tags, description=description, model_id=entry.logged_model
         )
+        link_version(entry.logged_model, self._name, int(created.version))
         return int(created.version)
 
     def appoint(self, number: int, action: Action, reason: str, held: bool = False) -> None:
@@ -197,9 +202,10 @@ class Editor:
     def _set_tag(self, tag: str, hold: Hold | None, present: Hold | None) -> None:
         if hold:
             shortened = hold.model_copy(update={"reason": hold.reason[:_LONGEST_HOLD]})
-            self._client.set_registered_model_tag(self._name, tag, shortened.model_dump_json())
+            self._client.set_registered_model_tag(self._name, stored_key(tag), shortened.model_dump_json())
         elif present:
-            self._client.delete_registered_model_tag(self._name, tag)
+            for key in spellings(tag, self._client.get_registered_model(self._name).tags):
+                self._client.delete_registered_model_tag(self._name, key)
 
     def _require_time_left(self) -> None:
         """Called before a write. The other half of the lease is for that write to arrive."""
@@ -218,11 +224,13 @@ class Editor:
             reason=reason[:_LONGEST_REASON],
             held=held,
         )
-        self._client.set_model_version_tag(self._name, str(number), f"{_EVENT}{event.number}", event.model_dump_json())
+        self._client.set_model_version_tag(
+            self._name, str(number), stored_key(f"{_EVENT}{event.number}"), event.model_dump_json()
+        )
         for rollback in (one for one in [*self.state.history, event] if one.action == "rolled back"):
             if rollback not in self.state.rollbacks:
                 self._client.set_registered_model_tag(
-                    self._name, f"{_EVENT}{rollback.number}", rollback.model_dump_json()
+                    self._name, stored_key(f"{_EVENT}{rollback.number}"), rollback.model_dump_json()
                 )
 
 
@@ -234,7 +242,7 @@ def versions_stored_in(folder_name: str) -> list[str]:
 
 
 def _version(found: ModelVersion) -> Version:
-    tags = found.tags
+    tags = own_tags(found.tags)
     if int(tags.get(_FORMAT, FORMAT_VERSION)) > FORMAT_VERSION:
         raise InputError(f"Version {found.version} of {found.name} was registered by a newer regraft. Upgrade it.")
     return Version(
@@ -247,6 +255,7 @@ def _version(found: ModelVersion) -> Version:
         beat=int(tags[_BEAT]) if tags.get(_BEAT, "").isdecimal() else None,
         best=int(tags[_BEST]) if tags.get(_BEST, "").isdecimal() else None,
         mlflow_run_id=found.run_id or None,
+        logged_model=tags.get(_LOGGED_MODEL),
         lineage={key: value for key, value in tags.items() if not key.startswith(("regraft.", "mlflow."))},
         events=_events(tags),
     )

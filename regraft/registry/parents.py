@@ -16,7 +16,7 @@ from regraft.models.base import Base, skeleton
 from regraft.registry.client import Registry
 from regraft.registry.lookup import find_version, registered_name, saved_adapter, saved_adapter_of
 from regraft.registry.versions import CHAMPION, Version
-from regraft.tracking.tracker import remembered_parents
+from regraft.tracking.requests import remembered_parents
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from regraft.models.metadata import Origin
 from regraft.records import Record
 from regraft.registry.client import Editor, Registry
 from regraft.registry.lookup import of_adapter, of_published, of_version
-from regraft.registry.transfer import Lineage, ModelFiles, upload_entry
+from regraft.registry.transfer import Lineage, ModelFiles, changed_settings, upload_entry
 from regraft.registry.versions import CHALLENGER, CHAMPION, Action, Hold, RegistryState, Version
 from regraft.runs.folder import RunFolder
 
@@ -134,7 +134,7 @@ class _Promotion:
         self._registry, self._folder = Registry(run.origin.name), EvalFolder(root=run.folder.eval)
         base_is_rival = run.eval_sets[0].rows.objective.base_is_rival
         self._verdict: Verdict = judge(run.gate, self._folder, comparison.titles, base_is_rival)
-        self._hold = self._find_hold(review)
+        self._hold, self._changes = self._find_hold(review), review.changes
 
     def decide(self) -> Decision | None:
         decision = self._decide(self._registry.read())
@@ -221,6 +221,7 @@ class _Promotion:
                 editor.record(number, action, replaced, self._verdict.reason, held)
 
     def _lineage(self) -> Lineage:
+        rival = self._comparison.rival
         return Lineage(
             name=self._run.origin.name,
             base=self._run.base.pin,
@@ -230,6 +231,8 @@ class _Promotion:
             best_version=self._still_the_best(),
             verdict=self._verdict,
             metrics=self._folder.scores().metrics,
+            changed_rows=self._changes.in_words() if self._changes else None,
+            changed_settings=changed_settings(rival, self._run.config, self._run.base.pin) if rival else {},
         )
 
     def _still_the_best(self) -> int | None:

@@ -1,5 +1,6 @@
 """Uploads a model to MLflow with its lineage and model card, and downloads a version."""
 
+import json
 import logging
 import shutil
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any
 import jinja2
 import mlflow.artifacts
 import yaml
+from mlflow.entities import LoggedModel
 
 from regraft import redaction
 from regraft.errors import InputError, TransientError
@@ -25,14 +27,16 @@ from regraft.records import StoredRecord, digest
 from regraft.registry.client import Entry
 from regraft.registry.versions import ERASED_TAG, MLMODEL, TOKENIZER, WEIGHTS, Version
 from regraft.system import folders
+from regraft.tracking.artifacts import Artifacts
 from regraft.tracking.erasures import erased_training_hashes
+from regraft.tracking.logged_models import finish_logged_model, open_logged_model
 from regraft.tracking.store import explained, open_client, tracking_uri
-from regraft.tracking.tracker import read_artifact
+from regraft.tracking.tracker import flatten, read_artifact
 from regraft.training.checkpoints import OPTIMIZER
 
 log = logging.getLogger(__name__)
 
-_ADAPTER, _LINEAGE = "adapter", "lineage.json"
+_ADAPTER, _LINEAGE, _LONGEST_SETTING = "adapter", "lineage.json", 60
 
 
 @dataclass(frozen=True)
@@ -44,12 +48,9 @@ class ModelFiles:
     trust_remote_code: bool
 
 
-def upload_model(files: ModelFiles, mlflow_run_id: str, documents: Mapping[str, str]) -> str:
-    """Stores a model, with `documents` by file name beside it. Returns its address.
-
-    The place depends on the content, so that no later upload can change a registered version.
-    """
-    client, model, place = open_client(), files.folder, _place(folders.content_digest(files.folder))
+def _upload(files: ModelFiles, logged: LoggedModel, documents: Mapping[str, str]) -> None:
+    """With `documents`, by file name, beside the model."""
+    model, store = files.folder, Artifacts(logged.artifact_location).repository
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, explained():
         wrapper = Path(scratch, "wrapper")
         metadata = read_metadata(model)
@@ -63,12 +64,12 @@ def upload_model(files: ModelFiles, mlflow_run_id: str, documents: Mapping[str, 
         last = (wrapper / MLMODEL).rename(Path(scratch, MLMODEL))  # Its presence says that the weights arrived whole.
         for name, text in documents.items():
             (wrapper / name).write_text(text, encoding="utf-8")
-        if f"{place}/{MLMODEL}" not in {found.path for found in client.list_artifacts(mlflow_run_id, place)}:
+        if MLMODEL not in {found.path for found in store.list_artifacts(None)}:
             log.info("Uploading the model to MLflow.")
-            client.log_artifacts(mlflow_run_id, str(model), f"{place}/{WEIGHTS}")
-        client.log_artifacts(mlflow_run_id, str(wrapper), place)
-        client.log_artifact(mlflow_run_id, str(last), place)
-        return f"{client.get_run(mlflow_run_id).info.artifact_uri}/{place}"
+            store.log_artifacts(str(model), WEIGHTS)
+        store.log_artifacts(str(wrapper))
+        store.log_artifact(str(last))
+    finish_logged_model(logged)
 
 
 def download_version(version: Version) -> Path:
@@ -155,6 +156,9 @@ class Lineage(StoredRecord):
     """The past champion that was still better."""
     verdict: Verdict | None = None
     metrics: dict[str, dict[str, float]] = {}
+    changed_rows: str | None = None
+    changed_settings: dict[str, tuple[str, str]] = {}
+    """Since the version that it beat: by the key, its value then and now."""
 
     def tags(self) -> dict[str, str]:
         base = {"base": self.base.source, "base_revision": self.base.revision} if self.base else {}
@@ -165,12 +169,31 @@ def read_version_file(version: Version, name: str) -> bytes | None:
     """None for a version that regraft did not register."""
     if not (version.content and version.mlflow_run_id):
         return None
-    return read_artifact(version.mlflow_run_id, f"{_place(version.content)}/{name}")
+    if version.logged_model:
+        return Artifacts.of_model(version.logged_model).read_if_there(name)
+    return read_artifact(version.mlflow_run_id, f"models/{version.content[:12]}/{name}")
 
 
 def read_lineage(version: Version) -> Lineage | None:
     stored = read_version_file(version, _LINEAGE)
     return Lineage.parse(stored, f"The lineage of {version.title}") if stored else None
+
+
+def changed_settings(version: Version, config: dict[str, Any], base: Pin) -> dict[str, tuple[str, str]]:
+    """Keys that one of the two releases lacks are left out."""
+    if not ((lineage := read_lineage(version)) and lineage.config and lineage.base):
+        return {}
+    then, now = (
+        flatten(one) | {"model.revision": pin.revision[:12]}
+        for one, pin in ((lineage.config, lineage.base), (config, base))
+    )
+    changed = (key for key in now if key in then and now[key] != then[key])
+    return {key: (_briefly(then[key]), _briefly(now[key])) for key in changed}
+
+
+def _briefly(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_SETTING else "…" + text[1 - _LONGEST_SETTING :]
 
 
 def may_log_text(version: Version) -> bool:
@@ -194,21 +217,20 @@ def scores_at_promotion(version: Version) -> UsualScores | None:
     )
 
 
-def _place(content: str) -> str:
-    return f"models/{content[:12]}"
-
-
 def upload_entry(files: ModelFiles, mlflow_run_id: str, lineage: Lineage) -> Entry:
     start = read_start(files.adapter) if files.adapter else Start()
     lineage = lineage.model_copy(update={"continued_from": start.continued, "stacked_on": start.stack})
     card = _model_card(files.folder, lineage)
     documents = {"README.md": card, _LINEAGE: lineage.model_dump_json(indent=2) + "\n"}
     is_marked = TrainedRows(files.folder).has_any(erased_training_hashes(lineage.name))
+    content = folders.content_digest(files.folder)
+    _upload(files, logged := open_logged_model(lineage.name, mlflow_run_id, content, lineage.tags()), documents)
     return Entry(
-        source=upload_model(files, mlflow_run_id, documents),
+        source=logged.artifact_location,
+        logged_model=logged.model_id,
         mlflow_run_id=mlflow_run_id,
         model=lineage.origin.model_id if lineage.origin else None,
-        content=folders.content_digest(files.folder),
+        content=content,
         beat=lineage.beat_version,
         best=lineage.best_version,
         lineage=lineage.tags() | ({ERASED_TAG: f"{datetime.now(UTC):%Y-%m-%d}"} if is_marked else {}),

@@ -55,6 +55,8 @@ class Version(Record):
     best: int | None = None
     """The past champion that was still better when this one passed the gate."""
     mlflow_run_id: str | None
+    logged_model: str | None = None
+    """The id of the one that holds its files. In format 1, its run does."""
     lineage: dict[str, str]
     events: list[Event]
 

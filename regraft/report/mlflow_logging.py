@@ -7,27 +7,36 @@ from pathlib import Path
 from regraft.data.row_ids import keeping
 from regraft.evaluation.results import EvalFolder, Scores
 from regraft.gate.holding import Review
-from regraft.report.page import render_report
+from regraft.report.mlflow_datasets import scored_rows
+from regraft.report.mlflow_tables import tables_of
+from regraft.report.page import render_description, render_report
 from regraft.runs.columns import used_columns
 from regraft.runs.folder import RunFolder
 from regraft.runs.result import ROLES, DataResult, Evaluation, Result
 from regraft.runs.run import Run
 from regraft.system import folders
+from regraft.tracking.logged_models import find_logged_model, link_metrics
 from regraft.tracking.tracker import Tracker
 from regraft.training.checkpoints import read_history
 
 
 def log_result(run: Run, result: Result, tracker: Tracker) -> None:
     tracker.log_steps(read_history(run.folder.history))
-    tracker.log_metrics(dict(_figures(EvalFolder(root=run.folder.eval), result)), step=run.plan.steps)
+    figures = dict(_figures(EvalFolder(root=run.folder.eval), result))
+    if model := find_logged_model(run.config.name, tracker.run_id, folders.content_digest(run.folder.merged)):
+        own = {name: value for name, value in figures.items() if name.startswith("candidate/")}
+        link_metrics(model, own, run.plan.steps, scored_rows(run))
+    tracker.log_metrics(figures, step=run.plan.steps)
     if gate := result.gate:
-        tracker.log_decision("held" if gate.held else gate.outcome, gate.reason, replace=gate.outcome != "unchanged")
+        description = render_description(result, gate)
+        tracker.log_decision("held" if gate.held else gate.outcome, gate.version, gate.reason, description)
     tracker.log_folder(run.folder.adapter)
     for path in run.objective.findings(run).files if run.config.evaluate.log_text else ():
         tracker.log_file(path)
     with tempfile.TemporaryDirectory(prefix="regraft-") as scratch:
         shared = _for_sharing(run, result, Path(scratch))
         tracker.log_folder(shared.eval)
+        tracker.log_tables(tables_of(EvalFolder(root=shared.eval)))
         tracker.log_file(shared.report)
         tracker.log_file(shared.result)
 

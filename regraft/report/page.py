@@ -1,4 +1,4 @@
-"""Renders report.html, and its summary for Prefect's UI.
+"""Renders report.html, and its summaries for Prefect's and MLflow's UIs.
 
 The page has no script and loads nothing, and everything from a user is escaped.
 """
@@ -147,12 +147,20 @@ def _shortened(text: str) -> str:
 def render_summary(name: str, result: Result, decision: Decision, link: str | None) -> str:
     run = f"`{result.mlflow_run_id}`"
     where = f"[MLflow run]({link}), with the full report" if link else f"MLflow run {run}; see it with `regraft ui`"
+    return "\n\n".join([f"# {plain(name)}: {decision.headline}", *_paragraphs(result, decision), f"{where}."])
+
+
+def render_description(result: Result, decision: Decision) -> str:
+    """Of its MLflow run."""
+    return f"**{decision.headline}.** " + "\n\n".join(_paragraphs(result, decision))
+
+
+def _paragraphs(result: Result, decision: Decision) -> list[str]:
     scores = [] if result.skipped else ["\n".join(_score_table(result, decision))]
     changes = [] if result.skipped or not result.data.changes else [plain(result.data.changes.in_words())]
     kind = [plain(reason)] if not result.skipped and (reason := result.train.get("kind_reason")) else []
     notice = [f"**{plain(result.notice)}**"] if result.notice else []
-    heading = f"# {plain(name)}: {decision.headline}"
-    return "\n\n".join([heading, plain(decision.reason), *notice, *kind, *changes, *scores, f"{where}."])
+    return [plain(decision.reason), *notice, *kind, *changes, *scores]
 
 
 def _score_table(result: Result, decision: Decision) -> Iterator[str]:

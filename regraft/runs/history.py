@@ -22,7 +22,8 @@ from regraft.registry.client import Registry
 from regraft.registry.transfer import scores_at_promotion
 from regraft.registry.versions import CHAMPION
 from regraft.runs.skip_check import ROW_IDS
-from regraft.tracking.tracker import Tracker, latest_trusted_run, read_artifact, read_hashes
+from regraft.tracking.requests import latest_trusted_run
+from regraft.tracking.tracker import Tracker, read_artifact, read_hashes
 
 _REVIEW = "review.json"
 _LEAST_SHARE_SURVIVING = 0.2

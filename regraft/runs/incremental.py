@@ -16,7 +16,7 @@ from regraft.models.metadata import distinct
 from regraft.registry.client import Registry
 from regraft.registry.versions import Version
 from regraft.system import folders
-from regraft.tracking.tracker import Request
+from regraft.tracking.requests import Request
 from regraft.tracking.trainings import examples_of, kind_for_request, kind_of_run, latest_full_training
 from regraft.training.kind import TrainingKind
 from regraft.training.schedule import Replay

@@ -4,7 +4,8 @@ from functools import cached_property
 
 from regraft.evaluation.results import KEPT_OUTCOMES, KeptOutcomes, Outcome, Outcomes
 from regraft.registry.versions import Version
-from regraft.tracking.tracker import latest_trusted_run, read_artifact
+from regraft.tracking.requests import latest_trusted_run
+from regraft.tracking.tracker import read_artifact
 
 
 class PastOutcomes:

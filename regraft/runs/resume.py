@@ -11,7 +11,7 @@ from regraft.runs.mirror import MirroredRun
 from regraft.runs.skip_check import count_rows, require_unshrunk
 from regraft.system import folders
 from regraft.system.remote_storage import get_folder
-from regraft.tracking.tracker import ResumePoint, unfinished_resume_point
+from regraft.tracking.requests import ResumePoint, unfinished_resume_point
 
 log = logging.getLogger(__name__)
 

@@ -29,7 +29,8 @@ from regraft.runs.identity import settings_digest, training_digest
 from regraft.runs.result import Result
 from regraft.system import folders
 from regraft.system.folders import home
-from regraft.tracking.tracker import DecidedRun, Request, Tracker, latest_decided_run, read_hashes
+from regraft.tracking.requests import DecidedRun, Request, latest_decided_run
+from regraft.tracking.tracker import Tracker, read_hashes
 
 log = logging.getLogger(__name__)
 

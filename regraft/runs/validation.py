@@ -54,7 +54,7 @@ from regraft.tracking import is_blank
 if TYPE_CHECKING:
     from regraft.gate.holding import Review
     from regraft.runs.history import History, Tonight
-    from regraft.tracking.tracker import Request, ResumePoint
+    from regraft.tracking.requests import Request, ResumePoint
 
 log = logging.getLogger(__name__)
 

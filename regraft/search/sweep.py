@@ -52,7 +52,7 @@ from regraft.system.jobs import (
 )
 from regraft.system.launchers import current_allocation
 from regraft.system.progress import labelled
-from regraft.tracking.tracker import remember_parents
+from regraft.tracking.requests import remember_parents
 from regraft.training.launch import ensure_trained
 from regraft.training.memory import MOST_MEMORY_FOR_THE_BASE
 

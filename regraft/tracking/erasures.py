@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from regraft.data.erased import ErasedRows
 from regraft.records import StoredRecord, digest
-from regraft.tracking.store import experiment_tags, explained, open_experiment
+from regraft.tracking.store import experiment_tags, set_experiment_tags
 
 _ERASED = "regraft.erased."
 _HASHES_IN_A_TAG = 200
@@ -32,10 +32,7 @@ def remember_erased(name: str, erased: ErasedRows, trained: Sequence[int]) -> No
     for columns in {columns for columns, _ in erased.entries}:
         inputs = {one for own, one in erased.entries if own == columns}
         parts += [_Erased(columns=columns, inputs=some) for some in _in_tags(inputs)]
-    with explained():
-        client, experiment = open_experiment(name)
-        for text in (part.model_dump_json() for part in parts):
-            client.set_experiment_tag(experiment, _ERASED + digest(text)[:16], text)
+    set_experiment_tags(name, {_ERASED + digest(text)[:16]: text for text in map(_Erased.model_dump_json, parts)})
 
 
 def _in_tags(hashes: set[int]) -> Iterator[list[str]]:

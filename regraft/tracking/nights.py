@@ -14,7 +14,7 @@ from pydantic import AwareDatetime
 
 from regraft.errors import RegraftError
 from regraft.records import Record, StoredRecord
-from regraft.tracking.store import experiment_tags, explained, open_experiment
+from regraft.tracking.store import experiment_tags, set_experiment_tags
 from regraft.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -78,12 +78,11 @@ class NightLog:
     def write(self) -> bool:
         if not self.name:
             return False
-        with self._writing, _trying(), explained():
-            client, experiment = open_experiment(self.name)
+        with self._writing, _trying():
             night = self._night.model_copy(update={"last_seen": _now(), "reason": self._night.reason[:_LONGEST_REASON]})
-            client.set_experiment_tag(experiment, f"{_NIGHT}{night.time:%Y%m%d-%H%M%S-%f}", night.model_dump_json())
-            for tag in sorted(_with_prefix(client.get_experiment(experiment).tags, _NIGHT))[:-_NIGHTS_KEPT]:
-                client.delete_experiment_tag(experiment, tag)
+            tag = f"{_NIGHT}{night.time:%Y%m%d-%H%M%S-%f}"
+            outdated = sorted({tag, *experiment_tags(self.name, _NIGHT)})[:-_NIGHTS_KEPT]
+            set_experiment_tags(self.name, {tag: night.model_dump_json()} | dict.fromkeys(outdated))
             return True
         return False
 
@@ -98,13 +97,11 @@ def _trying() -> Iterator[None]:
 
 def expect_night(name: str, flow: str, due: datetime | None) -> None:
     """None for a deployment without a schedule."""
-    with _trying(), explained():
-        if due:
-            client, experiment = open_experiment(name)
-            client.set_experiment_tag(experiment, _SCHEDULE + flow, Schedule(noted=_now(), due=due).model_dump_json())
-        elif _SCHEDULE + flow in experiment_tags(name):
-            client, experiment = open_experiment(name)
-            client.delete_experiment_tag(experiment, _SCHEDULE + flow)
+    with _trying():
+        if due or _SCHEDULE + flow in experiment_tags(name):
+            set_experiment_tags(
+                name, {_SCHEDULE + flow: Schedule(noted=_now(), due=due).model_dump_json() if due else None}
+            )
 
 
 class Nights(Record):

@@ -1,16 +1,16 @@
 """All that MLflow holds for one name and that may quote its data: runs' artifacts, and tags and descriptions."""
 
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from mlflow import MlflowClient
 from mlflow.entities import ViewType
 
+from regraft.tracking.artifacts import Artifacts
 from regraft.tracking.store import explained, open_client
+from regraft.tracking.tags import own_key
 from regraft.tracking.tracker import RUN_TAG
 
 QUOTING_TAGS = (
@@ -38,26 +38,11 @@ class StoredRun:
     name: str
     tags: dict[str, str]
     is_deleted: bool
+    artifacts: Artifacts
 
     @property
     def is_a_trial(self) -> bool:
         return RUN_TAG not in self.tags
-
-    def files(self, folder: str | None = None) -> Iterator[str]:
-        with explained():
-            found = self.client.list_artifacts(self.id, folder)
-        for one in found:
-            yield from self.files(one.path) if one.is_dir else [one.path]
-
-    def read(self, name: str) -> bytes:
-        with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, explained():
-            return Path(self.client.download_artifacts(self.id, name, scratch)).read_bytes()
-
-    def write(self, name: str, content: bytes) -> None:
-        folder, own = name.rpartition("/")[0], PurePosixPath(name).name
-        with tempfile.TemporaryDirectory(prefix="regraft-") as scratch, explained():
-            Path(scratch, own).write_bytes(content)
-            self.client.log_artifact(self.id, str(Path(scratch, own)), folder or None)
 
     def set_tag(self, key: str, value: str) -> None:
         """MLflow keeps a deleted run, but does not let it change."""
@@ -79,7 +64,16 @@ def stored_runs(name: str) -> list[StoredRun]:
             page = client.search_runs([experiment.experiment_id], run_view_type=ViewType.ALL, page_token=token)
             for run in page:
                 is_deleted = run.info.lifecycle_stage != "active"
-                runs.append(StoredRun(client, run.info.run_id, run.info.run_name, run.data.tags, is_deleted))
+                runs.append(
+                    StoredRun(
+                        client,
+                        run.info.run_id,
+                        run.info.run_name,
+                        run.data.tags,
+                        is_deleted,
+                        Artifacts(run.info.artifact_uri),
+                    )
+                )
             if not (token := page.token):
                 break
     return runs
@@ -100,5 +94,5 @@ def quoting_tags(owner: str, tags: dict[str, str], set_tag: Callable[[str, str],
     return [
         StoredText(f"the tag {key} of {owner}", text, explained()(partial(set_tag, key)))
         for key, text in tags.items()
-        if key.startswith(QUOTING_TAGS)
+        if own_key(key).startswith(QUOTING_TAGS)
     ]

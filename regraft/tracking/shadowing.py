@@ -3,7 +3,7 @@
 from typing import Any
 
 from regraft.records import StoredRecord
-from regraft.tracking.store import experiment_tags, explained, open_experiment
+from regraft.tracking.store import experiment_tags, set_experiment_tags
 from regraft.tracking.traces import Exchange, Traces
 
 _COUNTS = "regraft.shadow."
@@ -20,12 +20,9 @@ class ShadowCounts(StoredRecord):
 
 def save_shadow_counts(name: str, server: str, counts: ShadowCounts) -> None:
     """Those of other pairs of versions are out of date."""
-    with explained():
-        client, experiment = open_experiment(name)
-        for tag, other in _all_counts(name).items():
-            if (other.served, other.shadow) != (counts.served, counts.shadow):
-                client.delete_experiment_tag(experiment, tag)
-        client.set_experiment_tag(experiment, _COUNTS + server, counts.model_dump_json())
+    pair = counts.served, counts.shadow
+    outdated = (tag for tag, other in _all_counts(name).items() if (other.served, other.shadow) != pair)
+    set_experiment_tags(name, dict.fromkeys(outdated) | {_COUNTS + server: counts.model_dump_json()})
 
 
 def read_shadowing(name: str, aliased: set[str]) -> dict[str, Any] | None:

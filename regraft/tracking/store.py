@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from json import JSONDecodeError
 from urllib.parse import urlsplit
@@ -19,6 +19,7 @@ from regraft.system import folders
 from regraft.system.folders import has_writable_home, home
 from regraft.system.spawn import spawn, stop
 from regraft.tracking import is_blank
+from regraft.tracking.tags import own_tags, spellings, stored_key
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,22 @@ def experiment_tags(name: str, prefix: str = "") -> dict[str, str]:
     client = open_client()
     with explained():
         experiment = client.get_experiment_by_name(name)
-    return {tag: text for tag, text in experiment.tags.items() if tag.startswith(prefix)} if experiment else {}
+    return {
+        tag: text for tag, text in own_tags(experiment.tags if experiment else {}).items() if tag.startswith(prefix)
+    }
+
+
+def set_experiment_tags(name: str, tags: Mapping[str, str | None]) -> None:
+    """None deletes one."""
+    client, experiment = open_experiment(name)
+    with explained():
+        for key, text in tags.items():
+            if text is not None:
+                client.set_experiment_tag(experiment, stored_key(key), text)
+        present = client.get_experiment(experiment).tags
+        for key, text in tags.items():
+            for stale in (one for one in spellings(key, present) if text is None or one != stored_key(key)):
+                client.delete_experiment_tag(experiment, stale)
 
 
 @contextmanager

@@ -1,14 +1,11 @@
 """What MLflow remembers of each training, so that a later night can continue it: its kind and its examples."""
 
-from mlflow.entities import Run
-
 from regraft.data.row_ids import RowIds
 from regraft.models.metadata import distinct
-from regraft.tracking.tracker import RUN_TAG, Tracker, first_found, read_hashes
+from regraft.tracking.tracker import RUN_TAG, FoundRun, Tracker, first_found, read_hashes
 from regraft.training.kind import TrainingKind
 
 _KIND, _RECORD, _EXAMPLES = "training", "regraft.training", "examples.npy"
-_LATEST = "attributes.start_time DESC"
 
 
 def remember_training(tracker: Tracker, training: str, kind: TrainingKind, examples: RowIds) -> None:
@@ -19,22 +16,22 @@ def remember_training(tracker: Tracker, training: str, kind: TrainingKind, examp
 
 
 def kind_for_request(name: str, training: str) -> TrainingKind | None:
-    return _parsed(first_found(name, f"tags.`{_RECORD}.{training}` LIKE '%'", _LATEST), f"{_RECORD}.{training}")
+    return _parsed(first_found(name, f"{_RECORD}.{training}", "LIKE '%'"), f"{_RECORD}.{training}")
 
 
 def kind_of_run(name: str, run: str) -> TrainingKind | None:
-    return _parsed(first_found(name, f"tags.`{RUN_TAG}` = '{run}'", _LATEST), _RECORD)
+    return _parsed(first_found(name, RUN_TAG, f"= '{run}'"), _RECORD)
 
 
 def latest_full_training(name: str) -> TrainingKind | None:
-    return _parsed(first_found(name, f"tags.`{_KIND}` = 'full' AND attributes.status = 'FINISHED'", _LATEST), _RECORD)
+    return _parsed(first_found(name, _KIND, "= 'full' AND attributes.status = 'FINISHED'"), _RECORD)
 
 
 def examples_of(mlflow_run_id: str | None) -> RowIds | None:
     return read_hashes(mlflow_run_id, _EXAMPLES) if mlflow_run_id else None
 
 
-def _parsed(run: Run | None, tag: str) -> TrainingKind | None:
-    if not run or tag not in run.data.tags:
+def _parsed(run: FoundRun | None, tag: str) -> TrainingKind | None:
+    if not run or tag not in run.tags:
         return None
-    return TrainingKind.parse(run.data.tags[tag], f"The MLflow run {run.info.run_id}")
+    return TrainingKind.parse(run.tags[tag], f"The MLflow run {run.id}")

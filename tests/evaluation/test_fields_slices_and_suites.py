@@ -91,7 +91,7 @@ def test_a_run_reports_fields_and_slices_and_keeps_their_names_from_mlflow(retra
     report = Path(result["run_dir"], "report.html").read_text()
     assert all(f'<td class="text">{text}</td>' in report for text in ("hue", "&lt;b&gt;Oslo&lt;/b&gt;"))
     (run,) = stored_runs("tiny")
-    assert b"urich" not in b"".join(map(run.read, run.files())) + json.dumps(run.tags).encode()
+    assert b"urich" not in b"".join(map(run.artifacts.read, run.artifacts.files())) + json.dumps(run.tags).encode()
 
 
 def local_task(rows, name="arc_local"):

@@ -219,7 +219,7 @@ def test_prefect_shows_each_task_and_retries_only_what_may_pass(retrain, monkeyp
         expected = dict.fromkeys([*TASKS[:-1], *uncached.split(), "open_run", "find_champion"], (1, "Completed"))
         assert task_runs() == expected | {"train": (2, "Completed"), "evaluate": (1, "Failed")}
     (tracked,) = mlflow().search_runs([mlflow().get_experiment_by_name("tiny").experiment_id])
-    assert (tracked.info.status, tracked.info.run_name) == ("FAILED", flow_run.name)
+    assert (tracked.info.status, tracked.data.tags["regraft.run"]) == ("FAILED", flow_run.name)
 
 
 def test_a_cancelled_and_then_killed_run_leaves_no_process_and_ends_with_the_unbroken_weights(

@@ -45,7 +45,7 @@ def outcome_of(result):
         "versions": {number: version.content for number, version in state.versions.items()},
         "history": [(event.action, event.version, event.replaced) for event in state.history],
         "runs": sorted(
-            (run.info.run_name, run.info.status, run.data.tags["gate.outcome"], run.data.tags["gate.reason"])
+            (run.data.tags["regraft.run"], run.info.status, run.data.tags["gate.outcome"], run.data.tags["gate.reason"])
             for run in runs
         ),
         "losses": sorted((metric.step, metric.value) for metric in losses),

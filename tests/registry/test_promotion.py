@@ -22,6 +22,7 @@ from regraft.registry.promotion import plan_comparison, promote_if_better
 from regraft.registry.rollback import roll_back
 from regraft.runs.run import ensure_merged
 from regraft.system import lease
+from regraft.tracking.artifacts import Artifacts
 from regraft.tracking.tracker import Tracker
 
 from servers import free_port, serve
@@ -281,12 +282,11 @@ def test_a_registry_that_cannot_be_read_is_an_error_and_never_no_champion(monkey
 def test_damaged_files_in_the_registry_and_a_newer_format_are_errors(compete, colours, on_server, regraft):
     run, _ = compete(colours())
     version = MlflowClient().get_model_version(on_server, "1")
-    Path("config.json").write_text("{}")
-    MlflowClient().log_artifact(version.run_id, "config.json", version.source.partition("/artifacts/")[2] + "/model")
+    Artifacts(version.source).write("model/config.json", b"{}")
     shutil.rmtree(run.folder.root)
     assert "config.json does not match" in regraft("predict", f"models:/{on_server}/1", "a", status=1)
     assert "Did you mean '@champion'" in regraft("predict", f"models:/{on_server}@champ", "a", status=2)
-    MlflowClient().set_model_version_tag(on_server, "1", "regraft.format", "2")
+    MlflowClient().set_model_version_tag(on_server, "1", "regraft.format", "3")
     assert "newer regraft" in regraft("status", on_server, status=2)
     assert "nothing called 'other'" in regraft("status", "other", status=2)
 

@@ -5,7 +5,8 @@ import shutil
 from regraft import load_config
 from regraft.runs.resume import restore_resume_point
 from regraft.runs.validation import RunInputs
-from regraft.tracking.tracker import ResumePoint, Tracker, remember_resume_point
+from regraft.tracking.requests import ResumePoint, remember_resume_point
+from regraft.tracking.tracker import Tracker
 
 
 def test_it_begins_anew_with_other_settings_or_without_its_data(config_file, caplog):
