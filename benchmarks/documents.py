@@ -84,14 +84,16 @@ def controls(out: Path, rows: Rows, others: Rows, settings: dict[str, object]) -
     asked = plain | {"task": "chat", "data.eval": settings["data.eval"], "data.completion": "{answer}"}
     passages = list(dict.fromkeys(row["context"] for row in rows))
     texts = write_rows(out / "texts.jsonl", [{"text": text} for text in passages])
-    by_heart = {"name": "text", "data.train": texts, "data.eval": texts, "train.epochs": 10, "train.batch_size": 4}
-    next_token = command("run", settings=plain | by_heart)
+    (config := out / "text.yaml").write_text("name: text\n")
+    by_heart = {"data.train": texts, "data.eval": texts, "train.epochs": 10, "train.batch_size": 4}
+    next_token = command("run", config, settings=plain | by_heart)
     other = command(
         "run", CONFIG, settings=settings | {"name": "others", "data.train": write_articles(out / "others", others)}
     )
     found = write_rows(out / "retrieved.jsonl", retrieved(rows, passages))
     print(
-        "Next-token loss on the articles:", *(f"{next_token['metrics'][one]['loss']:.2f}" for one in ("base", "candidate"))
+        "Next-token loss on the articles:",
+        *(f"{next_token['metrics'][one]['loss']:.2f}" for one in ("base", "candidate")),
     )
     return {
         "next-token training": evaluated(next_token["merged_dir"], asked | {"data.prompt": "{question}"}),
@@ -131,7 +133,9 @@ def main() -> None:
     folder = Path(result["run_dir"], "eval")
     adapter = read_scores(folder / "candidate.jsonl")
     print(
-        f"adapter: {np.mean(list(adapter.values())):.3f} on {len(adapter)} questions, from", result["data"]["train_rows"], "rows",
+        f"adapter: {np.mean(list(adapter.values())):.3f} on {len(adapter)} questions, from",
+        result["data"]["train_rows"],
+        "rows",
         flush=True,
     )
     rivals = {

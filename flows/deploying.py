@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,18 +13,21 @@ from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.objects import ConcurrencyLimitStrategy, ConcurrencyOptions, WorkPool
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.events.actions import RunDeployment
+from prefect.events.schemas.automations import AutomationCore, EventTrigger
 from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 from pydantic import ValidationError
 
 from regraft.config.loading import DeployedConfig
 from regraft.errors import InputError, suggest
 from regraft.flows.notifying import ensure_notifications, find_block
+from regraft.flows.parameters import form_of
 from regraft.flows.retraining import retrain
 from regraft.flows.searching import sweep, tune
 from regraft.flows.server import require_own_server
 from regraft.redaction import holds_secret, is_secret_name, redact_tokens
 from regraft.system.folders import home
-from regraft.tasks.deployed import RESUBMISSIONS, ensure_automations, overdue_at, title_of
+from regraft.tasks.deployed import RESUBMISSIONS, ensure_automations, keep_automation, overdue_at, title_of
 from regraft.tracking.nights import expect_night
 from regraft.tracking.store import SERVER_SCHEMES
 
@@ -47,12 +51,18 @@ class DeploymentOptions:
     flow: str = "retrain"
     notify: str | None = None
     """A notification block."""
+    on_events: list[str] = field(default_factory=list)
+    on_resource: str | None = None
 
 
 def deploy(config: DeployedConfig, options: DeploymentOptions) -> dict[str, Any]:
     schedules = [DeploymentScheduleCreate(schedule=_schedule(options))] if options.cron else []
     if options.flow == "sweep" and not config.content.get("sweep", {}).get("space"):
         raise InputError("sweep.space is not set, so there is nothing to search. Give a key choices there.")
+    if options.on_resource and not options.on_events:
+        raise InputError("--on-resource narrows --on-event down. Name the event too.")
+    if own := [name for name in options.on_events if _sets_itself_off(name, options.on_resource, config.name)]:
+        raise InputError(f"--on-event: its own runs send '{own[0]}', so they would never end. Add --on-resource.")
     require_own_server()
     with get_client(sync_client=True) as client:
         pool = _read_pool(client, options.pool)
@@ -62,12 +72,14 @@ def deploy(config: DeployedConfig, options: DeploymentOptions) -> dict[str, Any]
         block, title = options.notify and find_block(client, options.notify), title_of(options.flow, config.name)
         identity = _create(client, config, options, variables, schedules)
         ensure_automations(client, identity, title, _HEARTBEAT_SECONDS)
+        _ensure_trigger(client, identity, title, options)
         if block:
             ensure_notifications(client, block, config.name, identity, title)
     if options.flow != "tune" and _shares_our_mlflow(pool, variables):  # Otherwise its first run will do this.
         expect_night(config.name, options.flow, overdue_at([one.schedule for one in schedules]))
     schedule = {"cron": options.cron, "timezone": options.timezone, "notify": options.notify}
-    return {"deployment": f"{options.flow}/{config.name}", "id": identity, "pool": pool.name, **schedule}
+    schedule_and_events = schedule | {"on_events": options.on_events}
+    return {"deployment": f"{options.flow}/{config.name}", "id": identity, "pool": pool.name, **schedule_and_events}
 
 
 def _create(
@@ -78,9 +90,9 @@ def _create(
     schedules: list[DeploymentScheduleCreate],
 ) -> str:
     flow = _FLOWS[options.flow]
-    one_at_a_time = ConcurrencyOptions(
-        collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW, grace_period_seconds=_START_SECONDS
-    )
+    # An event's data may have come after the run at work has read its own, and no schedule need make up for it.
+    strategy = ConcurrencyLimitStrategy.ENQUEUE if options.on_events else ConcurrencyLimitStrategy.CANCEL_NEW
+    one_at_a_time = ConcurrencyOptions(collision_strategy=strategy, grace_period_seconds=_START_SECONDS)
     try:
         identity = client.create_deployment(
             client.create_flow(flow),
@@ -88,7 +100,7 @@ def _create(
             description=flow.description,
             entrypoint=f"{flow.fn.__module__}.{flow.fn.__name__}",
             parameters={"config": config.content, "overrides": {}, "resubmissions": options.resubmissions},
-            parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
+            parameter_openapi_schema=form_of(flow.parameters.model_dump_for_openapi()),
             work_pool_name=options.pool,
             job_variables=variables,
             schedules=schedules,
@@ -98,6 +110,30 @@ def _create(
     except PrefectHTTPStatusError as error:
         raise InputError(f"Prefect refuses the deployment: {error.response.text}. Correct --job-variable.") from None
     return str(identity)
+
+
+def _sets_itself_off(event: str, resource: str | None, name: str) -> bool:
+    own = {f"regraft.model.{name}": "regraft.", "prefect.flow-run.": "prefect.flow-run."}
+    start = event.removesuffix("*")
+    return any(
+        (start.startswith(events) or (event != start and events.startswith(start))) and fnmatch(source, resource or "*")
+        for source, events in own.items()
+    )
+
+
+def _ensure_trigger(client: SyncPrefectClient, deployment_id: str, title: str, options: DeploymentOptions) -> None:
+    """Like a schedule, it lasts until a deployment without it."""
+    name = f"regraft {title}: run on an event"
+    if options.on_events:
+        match = {"prefect.resource.id": options.on_resource} if options.on_resource else {}
+        trigger, start = (
+            EventTrigger(expect=set(options.on_events), match=match),
+            RunDeployment(deployment_id=deployment_id),
+        )
+        return keep_automation(client, AutomationCore(name=name, trigger=trigger, actions=[start]))
+    for automation in client.read_automations_by_name(name):
+        client.delete_automation(automation.id)
+    return None
 
 
 def _schedule(options: DeploymentOptions) -> CronSchedule:

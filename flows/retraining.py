@@ -5,11 +5,22 @@ from typing import Any
 from prefect import flow
 
 from regraft.config import Config
+from regraft.flows.parameters import (
+    Epochs,
+    Files,
+    Force,
+    LearningRate,
+    Overrides,
+    Resubmissions,
+    TrainingData,
+    WholeConfig,
+)
 from regraft.runs.result import DebugLog, Result
 from regraft.runs.run import Run
 from regraft.runs.validation import RunInputs
 from regraft.search.tune import with_settings
 from regraft.system.jobs import worker_on_standby
+from regraft.tasks.base import completed
 from regraft.tasks.deployed import RESUBMISSIONS, take_turn
 from regraft.tasks.inputs import (
     ask_teacher,
@@ -40,27 +51,27 @@ from regraft.tasks.records import flow_scope, record_result, record_skip, run_sc
 
 @flow(name="retrain", persist_result=False)
 def retrain(
-    configs: list[str] | None = None,
-    overrides: dict[str, Any] | None = None,
-    config: dict[str, Any] | None = None,
-    resubmissions: int = RESUBMISSIONS,
+    configs: Files = None,
+    overrides: Overrides = None,
+    config: WholeConfig = None,
+    resubmissions: Resubmissions = RESUBMISSIONS,
+    force: Force = False,
+    data: TrainingData = None,
+    epochs: Epochs = None,
+    learning_rate: LearningRate = None,
 ) -> dict[str, Any]:
     """Train a LoRA adapter, merge and evaluate it, and promote it if it is better. Finished work is reused.
 
-    Args:
-        configs: YAML files on the worker. Later ones win.
-        overrides: Single keys that win over all else, such as {"train.lr": 1e-4}.
-        config: A whole config, which the files and the overrides are layered on. The worker resolves ${NAME}.
-        resubmissions: How often a deployment's run is submitted again after a crash or an eviction.
-
-    Returns:
-        The content of the run's result.json.
+    The result is the content of the run's result.json.
     """
+    fields = {"retrain.force": force, "data.train": data, "train.epochs": epochs, "train.lr": learning_rate}
+    overrides = (overrides or {}) | {key: value for key, value in fields.items() if value}
     with flow_scope(config) as scope:
         take_turn(resubmissions)
-        resolved = resolve_config(config or {}, configs or [], overrides or {})
+        resolved = resolve_config(config or {}, configs or [], overrides)
         with scope.of(resolved):
-            return run_pipeline(resolved, scope.debug_log).model_dump(mode="json")
+            result = run_pipeline(resolved, scope.debug_log)
+            return completed(result, result.in_a_sentence())
 
 
 def run_pipeline(config: Config, debug_log: DebugLog) -> Result:

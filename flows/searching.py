@@ -5,8 +5,10 @@ from typing import Any
 from prefect import flow
 
 from regraft.config.search_space import with_choices
+from regraft.flows.parameters import Again, Files, Overrides, Resubmissions, WholeConfig
 from regraft.flows.retraining import plan, run_pipeline
 from regraft.search.tune import tune_of
+from regraft.tasks.base import completed
 from regraft.tasks.deployed import RESUBMISSIONS, take_turn
 from regraft.tasks.inputs import read_data, resolve_config
 from regraft.tasks.model import prepare_validation, record_sweep, run_trials, tune_engine
@@ -15,23 +17,15 @@ from regraft.tasks.records import flow_scope
 
 @flow(name="tune", persist_result=False)
 def tune(
-    configs: list[str] | None = None,
-    overrides: dict[str, Any] | None = None,
-    config: dict[str, Any] | None = None,
-    resubmissions: int = RESUBMISSIONS,
-    again: bool = False,
+    configs: Files = None,
+    overrides: Overrides = None,
+    config: WholeConfig = None,
+    resubmissions: Resubmissions = RESUBMISSIONS,
+    again: Again = False,
 ) -> dict[str, Any]:
     """Find the fastest engine settings that fit this machine. Finished trials are reused.
 
-    Args:
-        configs: YAML files on the worker. Later ones win.
-        overrides: Single keys that win over all else, such as {"tune.budget_minutes": 20}.
-        config: A whole config, which the files and the overrides are layered on. The worker resolves ${NAME}.
-        resubmissions: How often a deployment's run is submitted again after a crash or an eviction.
-        again: Measure afresh, although this search has come to its end before.
-
-    Returns:
-        The content of the search's result.json.
+    The result is the content of the search's result.json.
     """
     with flow_scope(config, is_a_night=False) as scope:
         take_turn(resubmissions)
@@ -39,28 +33,21 @@ def tune(
         with scope.of(resolved):
             run = plan(read_data(resolved))
             scope.debug_log.keep_in(tune_of(run).folder)
-            return tune_engine(run, again).model_dump(mode="json")
+            result = tune_engine(run, again)
+            return completed(result, f"The fastest settings are: {result.best['name']}.")
 
 
 @flow(name="sweep", persist_result=False)
 def sweep(
-    configs: list[str] | None = None,
-    overrides: dict[str, Any] | None = None,
-    config: dict[str, Any] | None = None,
-    resubmissions: int = RESUBMISSIONS,
-    again: bool = False,
+    configs: Files = None,
+    overrides: Overrides = None,
+    config: WholeConfig = None,
+    resubmissions: Resubmissions = RESUBMISSIONS,
+    again: Again = False,
 ) -> dict[str, Any]:
     """Find the best settings on a validation split, then retrain with them and face the gate. Finished work is reused.
 
-    Args:
-        configs: YAML files on the worker. Later ones win.
-        overrides: Single keys that win over all else, such as {"sweep.trials": 30}.
-        config: A whole config, which the files and the overrides are layered on. The worker resolves ${NAME}.
-        resubmissions: How often a deployment's run is submitted again after a crash or an eviction.
-        again: Run the trials afresh, although this search has come to its end before.
-
-    Returns:
-        The content of the search's result.json, with that of the winner's run under "run".
+    The result is the content of the search's result.json, with that of the winner's run under "run".
     """
     with flow_scope(config) as scope:
         take_turn(resubmissions)
@@ -70,4 +57,5 @@ def sweep(
             scope.debug_log.keep_in(planned.search.folder)
             selection = run_trials(planned, again)
             winner = run_pipeline(with_choices(resolved, selection.best["settings"]), scope.debug_log)
-            return record_sweep(planned, selection, winner).model_dump(mode="json")
+            sentence = f"The best settings are: {selection.best['name']}. {winner.in_a_sentence()}"
+            return completed(record_sweep(planned, selection, winner), sentence)

@@ -3,16 +3,21 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.events import emit_event
 from prefect.runtime import task_run
+from prefect.states import Completed
 
 from regraft.errors import TransientError
+from regraft.records import Record
+from regraft.redaction import redact
+from regraft.system.progress import observed_by
 from regraft.system.silence import watched
+from regraft.tasks.progress_bar import ProgressBar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,23 +26,34 @@ reused_tasks: ContextVar[dict[str, bool]] = ContextVar("reused_tasks")
 """For each task of the current flow run, whether it found its output in place."""
 
 
-def regraft_task(function: Callable[P, R]) -> Task[P, R]:
-    """Tried again only after a failure that may pass. Prefect's cache is off: it keys a path by name, not content."""
+def regraft_task(title: str) -> Callable[[Callable[P, R]], Task[P, R]]:
+    """`title` is for Prefect's UI, and the function's name for result.json.
 
-    @wraps(function)
-    def within_the_limit(*arguments: P.args, **named: P.kwargs) -> R:
-        with watched(f"The step {task_run.task_name}"):
-            return function(*arguments, **named)
+    It is tried again only after a failure that may pass. Prefect's cache is off: it keys a path by name, not content.
+    """
 
-    return task(
-        name=function.__name__,
-        task_run_name=function.__name__,
-        cache_policy=NO_CACHE,
-        persist_result=False,
-        retries=len(_RETRY_DELAYS_SECONDS),
-        retry_delay_seconds=_RETRY_DELAYS_SECONDS,
-        retry_condition_fn=_may_pass,
-    )(within_the_limit)
+    def as_a_task(function: Callable[P, R]) -> Task[P, R]:
+        @wraps(function)
+        def within_the_limit(*arguments: P.args, **named: P.kwargs) -> R:
+            with watched(f"The step {task_run.task_name}"), ProgressBar() as bar, observed_by(bar.show):
+                return function(*arguments, **named)
+
+        return task(
+            name=function.__name__,
+            task_run_name=title,
+            cache_policy=NO_CACHE,
+            persist_result=False,
+            retries=len(_RETRY_DELAYS_SECONDS),
+            retry_delay_seconds=_RETRY_DELAYS_SECONDS,
+            retry_condition_fn=_may_pass,
+        )(within_the_limit)
+
+    return as_a_task
+
+
+def completed(result: Record, sentence: str) -> dict[str, Any]:
+    """A flow's final state. Prefect gives whoever has called the flow the state's data."""
+    return cast("dict[str, Any]", Completed(message=redact(sentence), data=result.model_dump(mode="json")))
 
 
 def note_reuse(reused: bool, task_name: str | None = None) -> None:

@@ -4,11 +4,12 @@ import logging
 import os
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.client.schemas.objects import StateType
+from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.exceptions import PrefectHTTPStatusError
@@ -114,14 +115,21 @@ def keep_automation(client: SyncPrefectClient, wanted: AutomationCore) -> None:
 
 
 def _cancel_backlog(client: SyncPrefectClient, deployment_id: str) -> None:
-    """Scheduled runs that came due while no worker was free. This one reads the data that they would."""
+    """Runs that a schedule or an event called for while no worker was free. This one reads the data that they would."""
     overdue = FlowRunFilter.model_validate(
         {
             "deployment_id": {"any_": [deployment_id]},
-            "state": {"name": {"any_": ["Scheduled", "Late"]}},
+            "state": {"name": {"any_": ["Scheduled", "Late", "AwaitingConcurrencySlot"]}},
             "next_scheduled_start_time": {"before_": datetime.now(UTC)},
         }
     )
-    while late := [run for run in client.read_flow_runs(flow_run_filter=overdue) if run.auto_scheduled]:
+    usual = client.read_deployment(deployment_id).parameters
+    while late := [run for run in client.read_flow_runs(flow_run_filter=overdue) if _is_routine(run, usual)]:
         for run in late:
             client.set_flow_run_state(run.id, Cancelled(message="Another run has taken its turn."), force=True)
+
+
+def _is_routine(run: FlowRun, usual: dict[str, Any]) -> bool:
+    """One that a person has started, or that has parameters of its own, keeps its turn."""
+    is_triggered = bool(run.created_by and run.created_by.type == "AUTOMATION") and run.parameters == usual
+    return run.auto_scheduled or is_triggered

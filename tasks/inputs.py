@@ -19,12 +19,12 @@ from regraft.tasks.base import note_reuse, regraft_task
 log = logging.getLogger(__name__)
 
 
-@regraft_task
+@regraft_task("Resolve the config")
 def resolve_config(deployed: dict[str, Any], files: list[str], overrides: dict[str, Any]) -> Config:
     return load_deployed_config(deployed, files, overrides)
 
 
-@regraft_task
+@regraft_task("Read the data")
 def read_data(config: Config) -> RunInputs:
     inputs = take_over(RunInputs) or RunInputs(config)
     if flow_run.run_count > 1:
@@ -33,25 +33,25 @@ def read_data(config: Config) -> RunInputs:
     return inputs
 
 
-@regraft_task
+@regraft_task("Look for anything new")
 def find_nothing_new(inputs: RunInputs) -> Result | None:
     return inputs.standing_result
 
 
-@regraft_task
+@regraft_task("Find the base model")
 def load_model(inputs: RunInputs) -> None:
     """Its config and its tokenizer. The weights wait until all input is known to be good."""
     log.info("Base: %s at %s.", inputs.base.pin.source, inputs.base.pin.revision[:12])
     note_reuse(folders.used_before(record_folder(inputs.base.pin)))
 
 
-@regraft_task
+@regraft_task("Find the parent adapters")
 def find_parents(inputs: RunInputs) -> None:
     for parent in inputs.parents.all:
         log.info("%s %s.", "Continuing" if parent is inputs.parents.continued else "Stacking on", parent.title)
 
 
-@regraft_task
+@regraft_task("Ask the teacher")
 def ask_teacher(inputs: RunInputs) -> None:
     inputs.dry_run.validate()
     for calls in inputs.dry_run.completed.calls:
@@ -61,7 +61,7 @@ def ask_teacher(inputs: RunInputs) -> None:
     note_reuse(not any(calls.new for calls in inputs.completed.calls))
 
 
-@regraft_task
+@regraft_task("Tokenise the data")
 def prepare_data(inputs: RunInputs) -> None:
     summary = inputs.data.summary
     log.info("Data: %d rows to train on and %d to evaluate on.", summary.counts.train_rows, summary.counts.eval_rows)
@@ -70,7 +70,7 @@ def prepare_data(inputs: RunInputs) -> None:
     note_reuse(folders.used_before(inputs.data.folder))
 
 
-@regraft_task
+@regraft_task("Check the settings")
 def validate(inputs: RunInputs) -> Run:
     run = inputs.validate()
     if run.kind:
@@ -78,7 +78,7 @@ def validate(inputs: RunInputs) -> Run:
     return run
 
 
-@regraft_task
+@regraft_task("See what has changed")
 def compare_rows(inputs: RunInputs) -> None:
     """With those of the champion's run."""
     if inputs.resume_point:
@@ -92,6 +92,6 @@ def compare_rows(inputs: RunInputs) -> None:
         log.warning("The data looks wrong: %s.", suspicion)
 
 
-@regraft_task
+@regraft_task("Download the weights")
 def download_weights(run: Run) -> None:
     fetch_weights(run.base)

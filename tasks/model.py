@@ -25,14 +25,14 @@ from regraft.training.launch import ensure_trained
 log = logging.getLogger(__name__)
 
 
-@regraft_task
+@regraft_task("Check the champion")
 def check_champion(run: Run) -> None:
     """With `retrain.force` the model is trained anyway, for a person to promote."""
     if not run.config.retrain.force:
         require_comparable(run.candidate)
 
 
-@regraft_task
+@regraft_task("Prepare the adapter")
 def prepare_adapter(run: Run, tracker: Tracker) -> None:
     note_reuse(ensure_initial_adapter(run.adapter_job))
     counts = ParameterCounts.load(run.folder.initial_adapter / PARAMETER_COUNTS)
@@ -46,15 +46,15 @@ def prepare_adapter(run: Run, tracker: Tracker) -> None:
 def run_extra_steps(run: Run) -> None:
     """Each of the objective's is a task of its own."""
     for name, step in run.objective.extra_steps(run).items():
-        _extra_step.with_options(name=name, task_run_name=name)(run, step)
+        _extra_step.with_options(name=name, task_run_name=name.replace("_", " ").capitalize())(run, step)
 
 
-@regraft_task
+@regraft_task("Prepare")
 def _extra_step(run: Run, step: Callable[[], bool]) -> None:
     note_reuse(run.is_trained or step())
 
 
-@regraft_task
+@regraft_task("Train")
 def train(run: Run, tracker: Tracker, mirror: Mirror | None) -> None:
     def on_step(step: Step) -> None:
         if mirror:
@@ -64,31 +64,31 @@ def train(run: Run, tracker: Tracker, mirror: Mirror | None) -> None:
     note_reuse(run.is_trained or ensure_trained(run.train_job, on_step))
 
 
-@regraft_task
+@regraft_task("Save the adapter")
 def find_latest_checkpoint(run: Run) -> None:
     """And makes `adapter/` of it."""
     note_reuse(ensure_adapter(run))
 
 
-@regraft_task
+@regraft_task("Merge")
 def merge(run: Run) -> None:
     note_reuse(ensure_merged(run))
 
 
-@regraft_task
+@regraft_task("Find the champion")
 def find_champion(run: Run) -> Comparison:
     comparison = plan_comparison(run.candidate)
     log.info("Champion: %s.", comparison.champion.title if comparison.champion else "none yet")
     return comparison
 
 
-@regraft_task
+@regraft_task("Evaluate")
 def evaluate(run: Run, comparison: Comparison) -> None:
     past = PastOutcomes(run.config.name, comparison.rival)
     note_reuse(ensure_evaluated(comparison.eval_models, run.eval_sets, run.folder.eval, past.find, run.suites))
 
 
-@regraft_task
+@regraft_task("Promote if better")
 def promote(run: Run, comparison: Comparison, tracker: Tracker, inputs: RunInputs) -> Decision | None:
     decision = promote_if_better(run.candidate, comparison, tracker.run_id, inputs.current_review())
     if decision is None:
@@ -99,23 +99,23 @@ def promote(run: Run, comparison: Comparison, tracker: Tracker, inputs: RunInput
     return decision
 
 
-@regraft_task
+@regraft_task("Tune the engine")
 def tune_engine(run: Run, again: bool = False) -> TuneResult:
     result = tune(run, again)
     note_reuse(result.reused)
     return result
 
 
-@regraft_task
+@regraft_task("Plan the sweep")
 def prepare_validation(config: Config) -> Sweep:
     return take_over(Sweep) or plan_sweep(config)
 
 
-@regraft_task
+@regraft_task("Run the trials")
 def run_trials(sweep: Sweep, again: bool) -> SweepResult:
     return select(sweep, again)
 
 
-@regraft_task
+@regraft_task("Record the sweep")
 def record_sweep(sweep: Sweep, selection: SweepResult, winner: Result) -> SweepResult:
     return conclude(sweep, selection, winner)

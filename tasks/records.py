@@ -58,7 +58,7 @@ _WORK = [
 _night: ContextVar[NightLog] = ContextVar("night")
 
 
-@regraft_task
+@regraft_task("Open the MLflow run")
 def open_run(run: Run, inputs: RunInputs) -> Tracker:
     _rename_flow_run(run.name)  # That of its folder, which MLflow has as a tag.
     config_is_unchanged = record_provenance(run)
@@ -93,7 +93,7 @@ def open_run(run: Run, inputs: RunInputs) -> Tracker:
     return tracker
 
 
-@regraft_task
+@regraft_task("Write the report")
 def record_result(run: Run, inputs: RunInputs, decision: Decision, tracker: Tracker) -> Result:
     cached = [name for name, reused in reused_tasks.get({}).items() if reused]
     latest = next(reversed(Registry(run.config.name).read().history), None)
@@ -108,7 +108,7 @@ def record_result(run: Run, inputs: RunInputs, decision: Decision, tracker: Trac
     return result
 
 
-@regraft_task
+@regraft_task("Record the skip")
 def record_skip(config: Config, earlier: Result) -> Result:
     _rename_flow_run(f"{config.name}-nothing-new")
     result = keep_skip(earlier, cached=_WORK)

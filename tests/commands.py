@@ -20,7 +20,17 @@ from servers import has_ended, kill_all, paused, wait_until
 
 REGRAFT = [sys.executable, "-m", "regraft"]
 START_UP, SHUT_DOWN = "start-up", "shut-down"
-_STAGE_ENDS = re.compile(r"Beginning flow run|Task run '(\w+)' - Finished in state Completed")
+_STAGE_ENDS = re.compile(r"Beginning flow run|Task run '([\w ]+)' - Finished in state Completed")
+
+
+def task_named(title):
+    """Its name in result.json."""
+    from regraft.tasks import inputs, model, records
+
+    tasks = (
+        one for module in (inputs, model, records) for one in vars(module).values() if hasattr(one, "task_run_name")
+    )
+    return next((one.name for one in tasks if one.task_run_name == title), title.lower().replace(" ", "_"))
 
 
 class Command:
@@ -39,7 +49,7 @@ class Command:
         for line in self.process.stderr:
             self.log.append(line)
             if found := _STAGE_ENDS.search(line):
-                yield found[1] or START_UP
+                yield task_named(found[1]) if found[1] else START_UP
         yield SHUT_DOWN
 
     def finish(self):

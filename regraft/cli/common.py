@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.segment import Segment
 
+from regraft.api.models import load_options
 from regraft.config.schema import Config
 from regraft.redaction import harmless
 from regraft.system.hardware import Dtype
@@ -71,7 +72,5 @@ def count_argument(text: str) -> int:
 
 
 def loading_of(arguments: Namespace, config: Config | None = None) -> "LoadOptions":
-    from regraft.lora.lookup import LoadOptions
-
     trusted = arguments.trust_remote_code or bool(config and config.model.trust_remote_code)
-    return LoadOptions(getattr(arguments, "dtype", "auto"), arguments.base, trusted)
+    return load_options(getattr(arguments, "dtype", "auto"), arguments.base, trusted)

@@ -3,39 +3,43 @@
 import argparse
 import io
 import json
-import logging
-import os
 import signal
 import sys
 import traceback
 from collections.abc import Container
 from contextlib import redirect_stdout
+from itertools import starmap
 from typing import NoReturn
 
 from rich.console import Console
 from rich.text import Text
 
 import regraft
+from regraft.api.console import on_the_console
 from regraft.cli import adapter, init_and_check, models, operations, registry, serving, training
 from regraft.cli.adapter import TOOLS
 from regraft.cli.common import json_argument, loading_arguments
 from regraft.errors import InputError, RegraftError, explain_full_disk
 from regraft.redaction import redact
-from regraft.system.environment import bypass_proxy_for_loopback, collect_seldom
+from regraft.system.environment import collect_seldom
 from regraft.system.progress import console
 
 _OVERRIDES = "Any config key can be overridden, as in --train.lr=1e-4. Later files win, and overrides win over files."
 _Commands = dict[str, argparse.ArgumentParser]
 _GROUPS = init_and_check, training, models, serving, adapter, registry, operations
 COMMANDS = {command.name: command for group in _GROUPS for command in group.COMMANDS}
-_QUIET_LIBRARIES = {
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # Prefect's own records still reach its server
-    "TRANSFORMERS_VERBOSITY": "error",
-    "HF_HUB_VERBOSITY": "error",
+PURPOSES = {
+    "Train a model": ["init", "check", "run", "sweep", "tune"],
+    "Try it": ["predict", "evaluate", "ui"],
+    "Put it into service": ["serve", "export", "promote", "rollback"],
+    "Keep it current": ["deploy", "status", "accept"],
+    "Work on adapters": ["merge", "adapter"],
+    "Look after machines and data": ["doctor", "gc", "erase"],
 }
+_OPENING = """Keeps a fine-tuned model current. To begin:
+
+  regraft init data.csv
+  regraft run data.yaml"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,7 +48,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
-    parser, commands = _parser()
+    parser, commands = build_parser()
     if not words or words[0] not in COMMANDS:
         return parser.parse_args(words)
     name, *rest = words
@@ -80,17 +84,30 @@ def _take_overrides(words: list[str], own_flags: Container[str]) -> tuple[list[s
     return kept, overrides
 
 
-def _parser() -> tuple[argparse.ArgumentParser, _Commands]:
-    parser = _Parser(prog="regraft", description="Keeps a fine-tuned model current.", allow_abbrev=False)
+def build_parser() -> tuple[argparse.ArgumentParser, _Commands]:
+    parser = _Parser(
+        prog="regraft",
+        usage="regraft COMMAND ...",
+        description="\n\n".join([_OPENING, *starmap(_listed, PURPOSES.items())]),
+        epilog="'regraft COMMAND --help' explains one.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
     parser.add_argument("--version", action="version", version=f"regraft {regraft.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", prog="regraft", help=argparse.SUPPRESS
+    )
     for name, summary, add_arguments, _, takes_overrides in COMMANDS.values():
         epilog = _OVERRIDES if takes_overrides else None
-        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        command = commands.add_parser(name, description=summary, epilog=epilog, allow_abbrev=False)
         add_arguments(command)
         if name not in ("ui", "serve", "adapter"):
             json_argument(command)
     return parser, dict(commands.choices) | _add_tools(commands.choices["adapter"])
+
+
+def _listed(purpose: str, names: list[str]) -> str:
+    return "\n".join([f"{purpose}:", *(f"  {name:<10}{COMMANDS[name].summary}" for name in names)])
 
 
 def _add_tools(command: argparse.ArgumentParser) -> _Commands:
@@ -104,10 +121,11 @@ def _add_tools(command: argparse.ArgumentParser) -> _Commands:
 
 def main(words: list[str] | None = None) -> int:
     collect_seldom()
-    bypass_proxy_for_loopback()
-    _set_up_output()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Workers often run in an ASCII locale.
     try:
-        return _run_command(sys.argv[1:] if words is None else words)
+        with on_the_console():
+            return _run_command(sys.argv[1:] if words is None else words)
     except Exception as error:
         return _fail(*_message_and_status(error))
     except KeyboardInterrupt:
@@ -142,32 +160,3 @@ def _run_command(words: list[str]) -> int:
 def _fail(message: str, status: int) -> int:
     console.print(Text.assemble(("Error: ", "bold red"), redact(message)), soft_wrap=True)
     return status
-
-
-class _ConsoleHandler(logging.Handler):
-    """Shows each warning once, although several steps may give it."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.INFO)
-        self._warnings: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        text = redact(record.getMessage())
-        if record.levelno < logging.WARNING:
-            console.print(Text(text), soft_wrap=True)
-        elif text not in self._warnings or record.name.startswith("regraft.serving."):  # A server runs for months.
-            self._warnings.add(text)
-            console.print(Text.assemble(("Warning: ", "yellow"), text), soft_wrap=True)
-
-
-_CONSOLE_HANDLER = _ConsoleHandler()
-
-
-def _set_up_output() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Workers often run in an ASCII locale.
-    for name, value in _QUIET_LIBRARIES.items():
-        os.environ.setdefault(name, value)
-    logger = logging.getLogger("regraft")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(_CONSOLE_HANDLER)

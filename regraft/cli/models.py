@@ -12,19 +12,16 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from regraft.api import models as api
 from regraft.cli.common import (
     Command,
     Output,
     Verbatim,
     count_argument,
     loading_arguments,
-    loading_of,
     model_arguments,
     precision_argument,
 )
-from regraft.config.loading import load_config_without_training
-from regraft.errors import InputError
-from regraft.objectives.interface import PredictRequest
 from regraft.redaction import harmless
 from regraft.system.folders import using_cache
 
@@ -64,19 +61,14 @@ def _evaluate_arguments(command: ArgumentParser) -> None:
     precision_argument(command, _OWN_PRECISION)
 
 
-@using_cache()
 def evaluate(arguments: Namespace) -> Output:
-    config = load_config_without_training(arguments.configs, arguments.overrides)
-    if not (config.data.eval or config.data.train or config.evaluate.suites):
-        raise InputError("There are no rows to evaluate on. Set data.eval, in a config file or as --data.eval=FILE.")
-    from regraft.evaluation.results import EvalFolder
-    from regraft.registry.lookup import locate
-    from regraft.runs.result import Evaluation
-    from regraft.runs.standalone_evaluation import evaluate_model
-
-    folder = evaluate_model(locate(arguments.model, loading_of(arguments, config)), config)
-    document = {"eval_dir": str(folder), **Evaluation.read(EvalFolder(root=folder), ("candidate",)).model_dump()}
+    options = _named(arguments, "dtype base trust_remote_code")
+    document = api.evaluate(arguments.model, arguments.configs, arguments.overrides, **options).model_dump(mode="json")
     return Output(document, _show_evaluation(document))
+
+
+def _named(arguments: Namespace, names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names.split()}
 
 
 def _show_evaluation(document: dict[str, Any]) -> list[RenderableType]:
@@ -153,27 +145,10 @@ def _predict_arguments(command: ArgumentParser) -> None:
     precision_argument(command, _OWN_PRECISION)
 
 
-@using_cache()
 def predict(arguments: Namespace) -> Output:
-    if arguments.image and arguments.file:
-        raise InputError("--image goes with TEXT. A file's rows name their own images, so remove it.")
-    if (arguments.text is None and not arguments.image) == (arguments.file is None):
-        raise InputError("Give either a TEXT to answer or --file. See 'regraft predict --help'.")
-    if not arguments.max_new_tokens:
-        raise InputError("--max-new-tokens is 0, which leaves no room for an answer. Raise it.")
-    from regraft.registry.lookup import find_version, locate, of_version
-
-    # The alias is read once, so the stamp is true even if the champion changes meanwhile.
-    version = find_version(arguments.model) if arguments.model.startswith("models:") else None
-    model = of_version(version, loading_of(arguments)) if version else locate(arguments.model, loading_of(arguments))
-    given = {key: getattr(arguments, key) for key in ("text", "file", "max_new_tokens", "out", "role", "dimensions")}
-    if arguments.image and not model.objective.takes_images:
-        raise InputError(f"{model.title} is {model.objective.head.makes}, which takes no images. Remove --image.")
-    request = PredictRequest(
-        **given, registered_as=(version.name, version.number) if version else None, images=arguments.image
-    )
-    document, lines = model.objective.predict(model, request)
-    return Output(document, list(map(Verbatim, lines)))
+    options = _named(arguments, "file max_new_tokens out role dimensions dtype base trust_remote_code")
+    found = api.predict(arguments.model, arguments.text, images=arguments.image, **options)
+    return Output(found.model_dump(mode="json"), list(map(Verbatim, found.lines)))
 
 
 def _export_arguments(command: ArgumentParser) -> None:
@@ -181,24 +156,19 @@ def _export_arguments(command: ArgumentParser) -> None:
     command.add_argument("--out", required=True, metavar="DIR_OR_URL", help="{version} in it becomes the version")
     command.add_argument("--adapter", action="store_true", help="only the adapter, for vLLM's LoRA serving")
     command.add_argument(
-        "--format", type=str.lower, choices=["safetensors", "gguf"], help="gguf is for llama.cpp and Ollama"
+        "--format",
+        type=str.lower,
+        choices=["safetensors", "gguf"],
+        default="safetensors",
+        help="gguf is for llama.cpp and Ollama",
     )
     command.add_argument("--quantize", metavar="TYPE", help="of a GGUF file, such as q8_0 or q4_k_m (default: none)")
 
 
-@using_cache()
 def export(arguments: Namespace) -> Output:
-    if arguments.adapter if arguments.format == "gguf" else arguments.quantize is not None:
-        raise InputError("--quantize goes only with --format gguf, and --adapter only without it. Remove one.")
-    from regraft.serving.export import export as export_model
-    from regraft.serving.gguf.export import export_gguf
-
-    model, out, loading = arguments.model, arguments.out, loading_of(arguments)
-    if arguments.format == "gguf":
-        exported = export_gguf(model, out, loading, arguments.quantize)
-    else:
-        exported = export_model(model, out, "adapter" if arguments.adapter else "model", loading)
-    return Output(exported.content(), _show_export(exported.content()))
+    options = _named(arguments, "adapter format quantize base trust_remote_code")
+    document = api.export(arguments.model, arguments.out, **options).content()
+    return Output(document, _show_export(document))
 
 
 def _show_export(document: dict[str, Any]) -> list[RenderableType]:

@@ -31,6 +31,14 @@ def _deploy_arguments(command: ArgumentParser) -> None:
     command.add_argument("--cron", metavar="EXPR", help="the schedule, as in '0 2 * * *' (default: none)")
     command.add_argument("--timezone", default="UTC", metavar="ZONE", help="of the schedule (default: UTC)")
     command.add_argument(
+        "--on-event",
+        action="append",
+        default=[],
+        metavar="EVENT",
+        help="a Prefect event that starts a run; may be repeated",
+    )
+    command.add_argument("--on-resource", metavar="ID", help="only the events of this resource; it may end in *")
+    command.add_argument(
         "--notify", metavar="BLOCK", help="a Prefect notification block for promotions, holds and failures"
     )
     command.add_argument(
@@ -70,6 +78,8 @@ def deploy(arguments: Namespace) -> Output:
         arguments.resubmissions,
         arguments.flow,
         arguments.notify,
+        arguments.on_event,
+        arguments.on_resource,
     )
     document = deploying.deploy(config, options)
     return Output(document, _show_deployment(document))
@@ -92,6 +102,7 @@ def _show_deployment(document: dict[str, Any]) -> list[RenderableType]:
     when = f"at '{document['cron']}' ({document['timezone']})" if document["cron"] else "with no schedule"
     return [
         Text(f"Deployed {document['deployment']} on the pool {document['pool']}, {when}."),
+        *(Text(f"The event {event} starts a run.") for event in document["on_events"]),
         *([Text(f"Promotions, holds and failures go to {document['notify']}.")] if document["notify"] else []),
         Text(f"To run it now: prefect deployment run {document['deployment']}"),
     ]

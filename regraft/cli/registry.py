@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from regraft.cli.common import Command, Output, loading_of, model_arguments
-from regraft.config.loading import load_config_without_training
+from regraft.api import registry as api
+from regraft.cli.common import Command, Output, model_arguments
 from regraft.data.rows import as_text
 from regraft.redaction import harmless
-from regraft.system.folders import using_cache
 
 if TYPE_CHECKING:
     from regraft.registry.rollback import Change
@@ -39,37 +38,24 @@ def _promote_arguments(command: ArgumentParser) -> None:
 
 
 def status(arguments: Namespace) -> Output:
-    from regraft.registry.status import read_status
-
-    document = read_status(arguments.name)
+    document = api.status(arguments.name).model_dump(mode="json")
     return Output(document, _show_status(document), int(arguments.check and bool(document["needs_a_person"])))
 
 
 def accept(arguments: Namespace) -> Output:
-    from regraft.registry import rollback
-
-    return _changed("promoted", rollback.accept(arguments.name))
+    return _changed(api.accept(arguments.name))
 
 
-@using_cache()
 def promote(arguments: Namespace) -> Output:
-    config = load_config_without_training(arguments.configs, arguments.overrides)
-    from regraft.registry.rollback import Request, promote_by_hand
-
-    name = config.name if "name" in config.model_fields_set or arguments.configs else None
-    return _changed("promoted", promote_by_hand(Request(arguments.model, loading_of(arguments, config), config, name)))
+    loading = {"base": arguments.base, "trust_remote_code": arguments.trust_remote_code}
+    return _changed(api.promote(arguments.model, arguments.configs, arguments.overrides, **loading))
 
 
 def rollback(arguments: Namespace) -> Output:
-    from regraft.registry.rollback import roll_back
-
-    return _changed("rolled-back", roll_back(arguments.name))
+    return _changed(api.rollback(arguments.name))
 
 
-def _changed(event: str, change: "Change") -> Output:
-    from regraft.flows.server import announce
-
-    announce(event, change)
+def _changed(change: "Change") -> Output:
     return Output(change.model_dump(), _show_change(change.model_dump()))
 
 

@@ -1,29 +1,18 @@
 """`run`, `tune` and `sweep`: the commands that run a flow."""
 
-import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
-from logging.handlers import BufferingHandler
 from typing import Any
 
-from pydantic import SecretStr
 from rich.console import RenderableType
 from rich.text import Text
 
+from regraft.api.training import run_flow
 from regraft.cli.common import Command, Output, config_arguments
 from regraft.cli.models import score_tables, show_merge
 from regraft.config.loading import load_config
-from regraft.config.schema import Config
 from regraft.config.search_space import sweep_space, tune_space
-from regraft.errors import cause_of
-from regraft.redaction import redact
-from regraft.system.embedded_prefect import EarlyServer
-from regraft.system.folders import using_cache
-from regraft.system.jobs import worker_on_standby
-from regraft.system.launchers import find_allocation, leading
-from regraft.system.silence import watched
 
 ShownTrial = dict[str, Any]
 _STYLES = {"promoted": "bold green", "challenger": "bold yellow", "rejected": "bold red", "unchanged": "bold"}
@@ -36,84 +25,22 @@ def _search_arguments(command: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> Output | None:
     config = load_config(arguments.configs, arguments.overrides)
-    result = _run_flow("retrain", config, arguments.configs, arguments.overrides)
+    result = run_flow("retrain", config, arguments.configs, arguments.overrides)
     return None if result is None else Output(result, _show_result(result))
 
 
 def tune(arguments: Namespace) -> Output | None:
     config = load_config(arguments.configs, arguments.overrides | {"train.tune": True})
     tune_space(config)
-    result = _run_flow("tune", config, arguments.configs, arguments.overrides, again=arguments.again)
+    result = run_flow("tune", config, arguments.configs, arguments.overrides, again=arguments.again)
     return None if result is None else Output(result, _show_tune(result))
 
 
 def sweep(arguments: Namespace) -> Output | None:
     config = load_config(arguments.configs, arguments.overrides)
     sweep_space(config)
-    result = _run_flow("sweep", config, arguments.configs, arguments.overrides, again=arguments.again)
+    result = run_flow("sweep", config, arguments.configs, arguments.overrides, again=arguments.again)
     return None if result is None else Output(result, _show_sweep(result))
-
-
-def _run_flow(
-    name: str, config: Config, files: list[str], overrides: dict[str, str], **options: bool
-) -> dict[str, Any] | None:
-    """Returns None on a process other than the first, under torchrun or srun."""
-    allocation = find_allocation()
-    if allocation and not allocation.leads:
-        allocation.follow()
-        return None
-    with closing(EarlyServer()) as server, leading(allocation), ExitStack() as processes, ExitStack() as cache_lock:
-        server.start_if_usual()
-        from regraft.runs.result import listening
-        from regraft.runs.validation import handing_over
-
-        cache_lock.enter_context(using_cache())
-        with listening(early_log := BufferingHandler(sys.maxsize)):
-            validated = _validate_or_record(name, config, processes)
-        from regraft import flows
-        from regraft.flows.server import has_own_server, prefect_server
-        from regraft.tracking.store import open_experiment
-
-        server.close() if has_own_server() else server.start()
-        open_experiment(config.name)  # A wrong MLFLOW_TRACKING_URI, too, is found before a flow starts.
-        # Prefect stores a flow's parameters, but masks a SecretStr.
-        masked = {key: text if redact(text) == text else SecretStr(text) for key, text in overrides.items()}
-
-        with prefect_server(server), handing_over(validated, cache_lock, early_log.buffer):
-            result: dict[str, Any] = getattr(flows, name)(files, masked, **options)
-            return result
-
-
-def _validate_or_record(flow: str, config: Config, processes: ExitStack) -> object:
-    """A failure here is a failed night too, unless this is a first try and there is no MLflow yet."""
-    from regraft.runs.validation import guarded
-    from regraft.tracking import is_blank
-
-    try:
-        with guarded(config), watched("Reading the data"):
-            return _validate(flow, config, processes)
-    except Exception as error:
-        if flow != "tune" and not is_blank():
-            from regraft.tracking.nights import NightLog
-
-            NightLog(config.name).fail(cause_of(error))
-        raise
-
-
-def _validate(flow: str, config: Config, processes: ExitStack) -> object:
-    """The flow's own validation, which it then does not repeat. Unchanged data is not tokenised."""
-    from regraft.runs.validation import RunInputs
-
-    if flow == "sweep":
-        from regraft.search.sweep_plan import plan_sweep
-
-        return plan_sweep(config)
-    inputs = RunInputs(config)
-    if flow == "retrain" and not inputs.standing_result:
-        processes.enter_context(worker_on_standby())
-    if flow == "tune" or not inputs.standing_result:
-        inputs.dry_run.validate()
-    return inputs
 
 
 def _show_result(document: dict[str, Any]) -> list[RenderableType]:

@@ -70,7 +70,8 @@ def questions_in(request: PredictRequest, model: EvalModel) -> list[Asked]:
         raise InputError(f"--out, --as and --dimensions are for embedders, and {model.title} is none. Remove them.")
     if request.file:
         return read_questions(request.file, model.metadata.prompt_format if model.metadata else None)
-    return [Asked(given=request.text or "", images="".join(map(_mark_of, request.images)))]
+    images = "".join(map(_mark_of, request.images))
+    return [Asked(given=text, origin=origin, images=images) for origin, text in request.named_texts().items()]
 
 
 def _mark_of(source: str) -> str:

@@ -175,7 +175,7 @@ class Completed(NamedTuple):
 class PredictRequest:
     """The arguments of `regraft predict`."""
 
-    text: str | None
+    texts: Sequence[str]
     file: str | None
     max_new_tokens: int
     out: Path | None
@@ -183,6 +183,11 @@ class PredictRequest:
     dimensions: int | None
     registered_as: tuple[str, int] | None
     images: Sequence[str] = ()
+
+    def named_texts(self) -> dict[str, str]:
+        """By what a message calls each."""
+        is_alone = len(self.texts) == 1
+        return {"TEXT" if is_alone else f"Text {number}": text for number, text in enumerate(self.texts, 1)}
 
 
 class Objective(ABC):

@@ -96,6 +96,9 @@ class Result(StoredRecord):
     notice: Annotated[str | None, ABSENT_IF_NONE] = None
     """What a person must do because of the decision."""
 
+    def in_a_sentence(self) -> str:
+        return f"{self.gate.headline}: {self.gate.reason}" if self.gate else "It has not faced the gate."
+
 
 def collect_result(
     run: Run, decision: Decision, mlflow_run_id: str, cached: list[str], request: str = "", review: Review | None = None

@@ -51,6 +51,19 @@ def labelled(label: str) -> Iterator[None]:
         _label.reset(token)
 
 
+_observer: ContextVar[Callable[[float, str], None] | None] = ContextVar("observer", default=None)
+
+
+@contextmanager
+def observed_by(observer: Callable[[float, str], None]) -> Iterator[None]:
+    """Inside, it gets all progress too, in per cent and in words."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
 @contextmanager
 def progress(title: str) -> Iterator[ShowProgress]:
     clock, next_line, label = _Clock(), 0.0, _label.get()
@@ -63,6 +76,8 @@ def progress(title: str) -> Iterator[ShowProgress]:
             nonlocal next_line
             status = ", ".join(filter(None, [f"{done}/{total}", note, clock.time_left(done, total)]))
             bar.update(task, completed=done, total=total, description=status)
+            if observer := _observer.get():
+                observer(100 * done / max(total, 1), f"{heading} {status}")
             if done == total or time.monotonic() >= next_line:
                 log.log(logging.DEBUG if has_bar else logging.INFO, "%s %s", heading, status)
                 next_line = time.monotonic() + _SECONDS_BETWEEN_LINES

@@ -313,3 +313,26 @@ def test_promotions_holds_and_failures_reach_a_webhook_and_a_schedule_is_noted(p
     assert (due.hour, timedelta(hours=6) <= due - datetime.now(UTC) <= timedelta(hours=30)) == (8, True)
     regraft(*words)
     assert "nothing called" in regraft("status", "told", status=2)
+
+
+def test_an_event_starts_a_night_and_one_run_serves_a_burst_of_them(prefect, config_file, regraft):
+    from prefect.flow_engine import run_flow
+
+    from regraft.flows import retrain
+
+    words = [config_file, "--name=evented", "--pool=regraft-process", "--data.train=gone.csv"]
+    assert "would never end" in regraft("deploy", *words, "--on-event=regraft.*", status=2)
+    identity = regraft("deploy", *words, "--on-event=data.exported", "--on-resource=tickets.*")["id"]
+    for resource in ("invoices.1", "tickets.1", "tickets.2"):
+        emit_event("data.exported", {"prefect.resource.id": resource})
+    wait_until(lambda: len(runs_of(prefect, identity)) == 2, pause=1)
+    first, second = runs_of(prefect, identity)
+    forced = prefect.create_flow_run_from_deployment(identity, parameters={"force": True, "data": "other.csv"})
+    assert "gone.csv does not exist" in run_flow(retrain, first, first.parameters, return_type="state").message
+    assert [prefect.read_flow_run(one.id).state.name for one in (second, forced)] == ["Cancelled", "Scheduled"]
+    assert "other.csv does not exist" in run_flow(retrain, forced, forced.parameters, return_type="state").message
+
+    form = prefect.read_deployment(identity).parameter_openapi_schema["properties"]
+    assert (form["force"]["type"], all(one["description"] for one in form.values())) == ("boolean", True)
+    regraft("deploy", *words)
+    assert not prefect.read_automations_by_name("regraft evented: run on an event")

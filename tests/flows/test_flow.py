@@ -22,7 +22,7 @@ from regraft.registry import promotion
 from regraft.tracking.tracker import Tracker
 from regraft.training.checkpoints import read_history
 
-from commands import REGRAFT
+from commands import REGRAFT, task_named
 from forks import fresh_interpreters
 from reference import assert_same_weights, completion_sequences, mean_loss, weights_of, with_adapter
 from servers import free_port, has_ended, is_healthy, is_training, paused, serve_folder, wait_until
@@ -212,7 +212,7 @@ def test_prefect_shows_each_task_and_retries_only_what_may_pass(retrain, monkeyp
 
         def task_runs():
             found = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [flow_run.id]}))
-            return {run.name: (run.run_count, run.state_name) for run in found}
+            return {task_named(run.name): (run.run_count, run.state_name) for run in found}
 
         wait_until(lambda: task_runs().get("evaluate", (0, ""))[1] == "Failed", pause=0.5)
         uncached = "read_data find_nothing_new validate download_weights compare_rows check_champion"

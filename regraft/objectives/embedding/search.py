@@ -299,7 +299,8 @@ def write_vectors(job: EmbeddingJob) -> Iterator[ProgressEvent]:
 
 def _texts(job: EmbeddingJob) -> Iterator[tuple[str, Text]]:
     """Each with its row's id, or else its number from 0."""
-    rows = (row for file in job.files for row in rows_of(file)) if job.files else [Row({"text": job.text}, "TEXT")]
+    given = [Row({"text": text}, origin) for origin, text in job.texts.items()]
+    rows = given or (row for file in job.files for row in rows_of(file))
     for number, row in zip(count(), rows):
         text = query_of(row) if job.stamp.role == "query" else Text(passage_of(row))
         if not (text.words.strip() or job.files):

@@ -94,7 +94,8 @@ class EmbeddingJob(Record):
     embedding: EmbeddingFormat
     stamp: Stamp
     dimensions: int | None
-    text: str | None
+    texts: dict[str, str]
+    """By their origins."""
     files: list[DataFile]
     out: Path = Path()
 
@@ -132,7 +133,12 @@ def _plan_embedding(model: EvalModel, request: PredictRequest) -> EmbeddingJob:
     )
     files = find_files(request.file, "corpus", "--file") if request.file else []
     return EmbeddingJob(
-        eval_model=model, embedding=embedding, stamp=stamp, dimensions=dimensions, text=request.text, files=files
+        eval_model=model,
+        embedding=embedding,
+        stamp=stamp,
+        dimensions=dimensions,
+        texts=request.named_texts(),
+        files=files,
     )
 
 

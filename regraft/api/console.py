@@ -1,0 +1,56 @@
+"""regraft's log on standard error, without the libraries' own chatter."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.text import Text
+
+from regraft.redaction import redact
+from regraft.system.environment import bypass_proxy_for_loopback
+from regraft.system.progress import console
+
+_QUIET_LIBRARIES = {
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # Prefect's own records still reach its server
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+}
+
+
+class _ConsoleHandler(logging.Handler):
+    """Shows each warning once, although several steps may give it."""
+
+    def __init__(self, level: int) -> None:
+        super().__init__(level)
+        self._warnings: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = redact(record.getMessage())
+        if record.levelno < logging.WARNING:
+            console.print(Text(text), soft_wrap=True)
+        elif text not in self._warnings or record.name.startswith("regraft.serving."):  # A server runs for months.
+            self._warnings.add(text)
+            console.print(Text.assemble(("Warning: ", "yellow"), text), soft_wrap=True)
+
+
+@contextmanager
+def on_the_console() -> Iterator[None]:
+    """A program that gives the logger `regraft` a level or a handler of its own is followed in that."""
+    bypass_proxy_for_loopback()
+    logger, unset = logging.getLogger("regraft"), _QUIET_LIBRARIES.keys() - os.environ.keys()
+    level, handler = logger.level, _ConsoleHandler(logger.level or logging.INFO)
+    os.environ.update({name: _QUIET_LIBRARIES[name] for name in unset})
+    logger.setLevel(handler.level)
+    if not logger.handlers:
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        for name in unset:
+            os.environ.pop(name, None)
