@@ -109,6 +109,13 @@ def code(text: str) -> str:
     return plain(text) if "`" in text or "|" in text else f"`{text}`"
 
 
+def padded(markdown: str) -> str:
+    """MLflow's UI draws a table with no space between its columns."""
+    return "\n".join(
+        line.replace(" | ", " &emsp; | ") if line.startswith("|") else line for line in markdown.split("\n")
+    )
+
+
 def visible(text: str) -> str:
     """For a terminal, with every control character and line break shown."""
     return text.translate(_VISIBLE)

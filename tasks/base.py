@@ -5,12 +5,13 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
-from prefect import Task, task
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.events import emit_event
 from prefect.runtime import task_run
 from prefect.states import Completed
+from prefect.utilities.annotations import quote
 
 from regraft.errors import TransientError
 from regraft.records import Record
@@ -26,6 +27,13 @@ reused_tasks: ContextVar[dict[str, bool]] = ContextVar("reused_tasks")
 """For each task of the current flow run, whether it found its output in place."""
 
 
+class _Step(Task[P, R]):
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        """Nearly all take the run, so the lines that Prefect would draw for their inputs only hide their order."""
+        call: Callable[..., Any] = super().__call__
+        return call(*map(quote, arguments), **named)
+
+
 def regraft_task(title: str) -> Callable[[Callable[P, R]], Task[P, R]]:
     """`title` is for Prefect's UI, and the function's name for result.json.
 
@@ -38,7 +46,8 @@ def regraft_task(title: str) -> Callable[[Callable[P, R]], Task[P, R]]:
             with watched(f"The step {task_run.task_name}"), ProgressBar() as bar, observed_by(bar.show):
                 return function(*arguments, **named)
 
-        return task(
+        return _Step(
+            within_the_limit,
             name=function.__name__,
             task_run_name=title,
             cache_policy=NO_CACHE,
@@ -46,7 +55,7 @@ def regraft_task(title: str) -> Callable[[Callable[P, R]], Task[P, R]]:
             retries=len(_RETRY_DELAYS_SECONDS),
             retry_delay_seconds=_RETRY_DELAYS_SECONDS,
             retry_condition_fn=_may_pass,
-        )(within_the_limit)
+        )
 
     return as_a_task
 

@@ -234,7 +234,7 @@ def upload_entry(files: ModelFiles, mlflow_run_id: str, lineage: Lineage) -> Ent
         beat=lineage.beat_version,
         best=lineage.best_version,
         lineage=lineage.tags() | ({ERASED_TAG: f"{datetime.now(UTC):%Y-%m-%d}"} if is_marked else {}),
-        description=card,
+        description=redaction.padded(card),
     )
 
 

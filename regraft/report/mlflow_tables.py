@@ -15,16 +15,20 @@ def tables_of(folder: EvalFolder) -> dict[str, Table]:
 
 
 def _predictions(outcomes: list[Outcome]) -> Table:
-    """Chosen by their ids, so that two runs show the same rows."""
+    """Chosen by their ids, so that two runs show the same rows.
+
+    The UI groups by the first column, and compares the second.
+    """
     rows = sorted(outcomes, key=lambda row: row.row_id)[:_MOST_ROWS]
     texts = {
         "prompt": [naming_images(row.prompt) for row in rows],
-        "reference": [row.reference for row in rows],
         "prediction": [row.prediction for row in rows],
+        "reference": [row.reference for row in rows],
     }
     columns: dict[str, list[object]] = {name: list(cells) for name, cells in texts.items() if any(cells)}
     columns |= {name: [row.scores[name] for row in rows] for name in (rows[0].scores if rows else ())}
-    columns["row_id"] = [row.row_id for row in rows]
+    ids: dict[str, list[object]] = {"row_id": [row.row_id for row in rows]}
+    columns = columns | ids if "prompt" in columns else ids | columns
     return Table(list(columns), list(map(list, zip(*columns.values(), strict=True))))
 
 

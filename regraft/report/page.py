@@ -14,7 +14,7 @@ from regraft.evaluation.metrics import find_metric
 from regraft.evaluation.results import EvalFolder, Outcome
 from regraft.gate.comparison import read_pairs
 from regraft.gate.policy import Decision
-from regraft.redaction import plain
+from regraft.redaction import padded, plain
 from regraft.report import charts
 from regraft.report.thumbnails import naming_images, thumbnails
 from regraft.runs.result import ROLES, Result
@@ -152,7 +152,7 @@ def render_summary(name: str, result: Result, decision: Decision, link: str | No
 
 def render_description(result: Result, decision: Decision) -> str:
     """Of its MLflow run."""
-    return f"**{decision.headline}.** " + "\n\n".join(_paragraphs(result, decision))
+    return padded(f"**{decision.headline}.** " + "\n\n".join(_paragraphs(result, decision)))
 
 
 def _paragraphs(result: Result, decision: Decision) -> list[str]:

@@ -57,7 +57,7 @@ def test_a_version_has_its_lineage_and_loads_with_nothing_but_the_server(compete
     assert lineage.items() <= version.tags.items()
     files = Path(mlflow.artifacts.download_artifacts(address, dst_path="download"))
     assert json.loads((files / "lineage.json").read_text())["config"] == run.config.shareable()
-    assert "better than the base" in version.description == (files / "README.md").read_text()
+    assert "better than the base" in version.description.replace(" &emsp;", "") == (files / "README.md").read_text()
 
     served = mlflow.pyfunc.load_model(str(files))
     for row in evaluated:
