@@ -36,7 +36,7 @@ def write_rows(path: Path, rows: list[tuple[str, ...]]) -> None:
 
 
 def accuracy(*flags: str) -> float:
-    line = [sys.executable, "-m", "regraft", "run", str(CONFIG), "--train.precision=bf16", *flags, "--json"]
+    line = [sys.executable, "-m", "regraft", "run", str(CONFIG), *flags, "--json"]
     result = json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout)
     return float(result["metrics"]["candidate"]["exact_match"])
 

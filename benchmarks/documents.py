@@ -125,7 +125,7 @@ def main() -> None:
     every = list(map(json.loads, arguments.questions.read_text().splitlines()))
     titles = list(dict.fromkeys(row["title"] for row in every))
     rows, others = ([row for row in every if row["title"] in titles[first : first + 5]] for first in (5, 10))
-    settings: dict[str, object] = {"data.train": write_articles(out / "articles", rows), "train.precision": "bf16"}
+    settings: dict[str, object] = {"data.train": write_articles(out / "articles", rows), "train.precision": "fp32"}
     settings |= {"data.eval": write_rows(out / "questions.jsonl", rows)} | dict(
         one.split("=", 1) for one in arguments.settings
     )
