@@ -7,7 +7,7 @@ SIDE_BY_SIDE := --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 # Without bytecode, each process that a test starts would compile regraft again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-llama demo test test-quick test-gpu test-kills test-services lint reference simulate
+.PHONY: install install-llama demo test test-quick test-gpu test-kills test-services test-installed lint reference site simulate
 
 install: .venv/.installed
 
@@ -42,6 +42,13 @@ test-services: install
 reference: install
 	$(BIN)/python docs/write_reference.py
 	REGRAFT_WRITE_DOCS=1 $(BIN)/pytest --quiet tests/models/test_families.py
+
+site: install
+	$(BIN)/mkdocs build
+
+# It downloads a pretrained model, and installs regraft twice.
+test-installed: install
+	$(BIN)/pytest -m installed --durations=0
 
 simulate: install
 	$(BIN)/python benchmarks/gate.py

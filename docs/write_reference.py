@@ -1,14 +1,17 @@
-"""Writes the config reference and the JSON Schema from the config's classes and their docstrings."""
+"""Writes the config reference and the JSON Schema from the config's classes, and the commands from the parser."""
 
 import ast
 import inspect
 import json
 import re
+from argparse import ArgumentParser
 from collections.abc import Iterator
+from html import escape
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from regraft.cli.main import PURPOSES, build_parser
 from regraft.config import Config, keys
 from regraft.config.overrides import REFERENCE
 from regraft.config.schema.evaluation import Guard, SetConfig, SuiteConfig
@@ -29,6 +32,12 @@ train:
 You can also set it on the command line, as `--train.lr=3e-4`. A key with an empty default is unset. A run needs only
 `model.base` and `data.train`, plus templates if your columns have no [well-known layout](data.md#layouts).
 [Config](config.md) explains files, overrides and secrets.
+"""
+COMMANDS_INTRODUCTION = """<!-- Written by `make reference`. Edit the arguments in regraft/cli/ instead. -->
+
+# Commands
+
+This page has what `regraft COMMAND --help` prints. [Runs](runs.md#commands) explains `--json` and the exit status.
 """
 SECTIONS: dict[keys.Key, type[Section]] = {
     (): Config,
@@ -104,9 +113,29 @@ def as_written(key: keys.Key, checked: dict[str, Any], meaning: str) -> dict[str
     }
 
 
+def commands() -> str:
+    parsers, parts = build_parser()[1], [COMMANDS_INTRODUCTION]
+    for purpose, names in PURPOSES.items():
+        parts.append(f"## {purpose}\n")
+        for name, parser in (item for own in names for item in parsers.items() if item[0].split()[0] == own):
+            parts += [] if parser._subparsers else command(name, parser)
+    return "\n".join(parts)
+
+
+def command(name: str, parser: ArgumentParser) -> Iterator[str]:
+    usage = " ".join(parser.format_usage().split()[1:]).replace(" [-h]", "")
+    about = f"{parser.description[0].upper()}{parser.description[1:]}. {parser.epilog or ''}".strip()
+    yield f"### regraft {name}\n\n{about}\n\n```text\n{usage}\n```\n\n| Argument | Meaning |\n|---|---|"
+    for action in parser._actions[1:]:
+        value = "" if action.nargs == 0 else action.metavar or ", ".join(action.choices or [action.dest.upper()])
+        yield f"| `{' '.join([*action.option_strings, value]).strip()}` | {escape(action.help or '', quote=False)} |"
+    yield ""
+
+
 def files() -> dict[Path, str]:
     return {
         ROOT / "docs" / "reference.md": reference(),
+        ROOT / "docs" / "commands.md": commands(),
         ROOT / "configs" / "regraft.schema.json": json.dumps(json_schema(), indent=2) + "\n",
     }
 

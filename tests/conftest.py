@@ -43,6 +43,7 @@ SLOW_FIXTURES = {"prefect_url", "mlflow_server", "server", "nodes", "fresh_compi
 # Begun last, one of these would keep one process busy long after the other has finished.
 SLOWEST_FILES = [
     "deploying",
+    "tutorials",
     "flow",
     "nights",
     "bad_days",

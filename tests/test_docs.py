@@ -1,8 +1,11 @@
 """The manual and the shipped configs agree with the product."""
 
+import json
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from importlib import resources
 
 import jsonschema
@@ -21,7 +24,7 @@ from places import ROOT
 from reference import state_of, trained_spans
 from tiny import byte_tokenizer, chat, save_base, write_jsonl
 
-PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "deployments" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "deployments" / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 GENERATOR = runpy.run_path(str(ROOT / "docs" / "write_reference.py"))
 
 
@@ -83,7 +86,7 @@ def test_a_gpu_recipe_trains_a_tiny_twin_with_the_real_chat_template(
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_page_has_real_commands_keys_and_links(page):
     for line in (line for block in blocks(page, "sh") for line in block.splitlines()):
-        if command := re.match(r"(\w+=\S+ )*regraft (.*?)( > .*)?$", line):
+        if command := re.match(r"(\w+=\S+ )*regraft (.*?)( > .*| &)?$", line):
             overrides = getattr(parse_arguments(shlex.split(command[2], comments=True)), "overrides", {})
             assert [key for key in overrides if not keys.is_known(keys.from_dotted(key))] == []
     assert [error for block in blocks(page, "yaml") if parse_yaml(block, "") for error in schema_errors(block)] == []
@@ -107,3 +110,16 @@ def test_a_page_has_real_commands_keys_and_links(page):
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.slow
+def test_the_site_builds_without_a_broken_link_and_can_be_searched(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path / "site"], cwd=ROOT, check=True)
+    index = json.loads((tmp_path / "site" / "search" / "search_index.json").read_text())["docs"]
+    assert "docs/evaluation.html#slices" in [entry["location"] for entry in index if "worst_of" in entry["text"]]
+    for page in (tmp_path / "site").glob("[!4]*/**/*.html"):
+        assert [
+            one
+            for one in re.findall(r'<(?:img|script)[^>]* src="([^"]*)', page.read_text())
+            if not (page.parent / one).exists()
+        ] == []
