@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import uuid
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -74,6 +75,13 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
         file.flush()
         os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_into_cache(path: Path, content: bytes) -> None:
+    """Several processes may write it at once. Its readers check it, so this does not wait for the disk."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial.write_bytes(content)
     partial.replace(path)
 
 

@@ -1,6 +1,5 @@
 """What has changed in the training data since an earlier night."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from regraft.data.row_ids import RowIds
-from regraft.data.rows import as_text, is_json
+from regraft.data.rows import as_text, opened
 from regraft.data.snapshot import EMPTY_ANSWER, Mask, Snapshot, combined, count_answers, paired_columns, row_keys
 from regraft.records import Record
 from regraft.redaction import fingerprint, quoted
@@ -190,8 +189,8 @@ def untrained_labels(snapshot: Snapshot) -> list[str]:
 def _labels_of(snapshot: Snapshot, side: Mask) -> Iterator[str]:
     """Of the commonest answers first. A JSON list is several, and a model can learn to combine them anew."""
     for answer, _ in count_answers(snapshot.answers[side]).most_common():
-        text = snapshot.info.labels[answer]
-        yield from map(as_text, json.loads(text)) if text.startswith("[") and is_json(text) else [text]
+        listed = opened(text := snapshot.info.labels[answer])
+        yield from map(as_text, listed) if isinstance(listed, list) else [text]
 
 
 def describe_untrained(labels: list[str]) -> list[str]:

@@ -1,14 +1,13 @@
 """Recognises erased rows by a hash of their whole input, whatever their answer and other columns are."""
 
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from regraft.data.formats import conversation_column
+from regraft.data.detection import conversation_column
 from regraft.data.messages import Message, read_messages
 from regraft.data.preferences import is_a_preference_row, read_judged
-from regraft.data.rows import Fields, RowError, as_text, is_json, look_up, normalised_hash, with_plain_names
+from regraft.data.rows import Fields, RowError, as_text, look_up, normalised_hash, opened, with_plain_names
 from regraft.images.marks import IMAGES
 from regraft.records import digest
 
@@ -20,9 +19,7 @@ CHAT: Columns = ()
 
 def leaves(value: Any) -> Iterator[str]:
     """Each text in a value, however deep."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")) and is_json(value):
-        value = json.loads(value)  # A table holds a nested value as text.
-    if isinstance(value, dict | list):
+    if isinstance(value := opened(value), dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item)
     elif (text := as_text(value)).strip():

@@ -1,11 +1,10 @@
 """Turns a served request, with the answer that a person has approved or given, into a row of the user's own kind."""
 
-import json
 from typing import Any, NamedTuple
 
 from regraft.data.image_places import beside_images
 from regraft.data.messages import Message, read_messages
-from regraft.data.rows import Fields, RowError, Template, as_text, is_json, look_up
+from regraft.data.rows import Fields, RowError, Template, as_text, look_up, opened
 from regraft.images.marks import apart_from_images
 
 
@@ -76,7 +75,7 @@ def as_a_document(taught: Taught, source: str) -> Fields:
 def _cells(given: str | Fields, columns: list[str], what: str) -> Fields:
     if isinstance(given, str) and len(columns) <= 1:
         return dict.fromkeys(columns, given)
-    fields = json.loads(given) if isinstance(given, str) and is_json(given) else given
+    fields = opened(given)
     if not isinstance(fields, dict):
         raise RowError(f"{what} has to be a JSON object of the columns {', '.join(columns)}")
     return {column: look_up(fields, column, "the config") for column in columns}  # Nobody has approved the others.

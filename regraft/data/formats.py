@@ -1,14 +1,21 @@
-"""Recognises what a row holds, and turns it into a document, a prompt with its completion, or a chat."""
+"""Turns a row into a document, a prompt with its completion, or a chat."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any
 
-from regraft.config.schema.training import DataConfig
-from regraft.config.schema.types import Task
+from regraft.data.detection import (
+    CHAT_COLUMNS,
+    COLUMNS_BY_LAYOUT,
+    DOCUMENT_COLUMNS,
+    conversation_column,
+    is_marks,
+    layout_of,
+    lists_objects,
+    require_supervised,
+    unknown_layout,
+)
 from regraft.data.image_places import as_an_answer, placed, with_images_placed
 from regraft.data.messages import Message, is_trained, parsed, read_messages, text_in
 from regraft.data.references import REFERENCES, commonest_answer, listed_answers
@@ -27,29 +34,18 @@ from regraft.data.rows import (
     with_plain_names,
 )
 from regraft.data.tool_schemas import Tool, read_tools
-from regraft.images.marks import IMAGES, PLACEHOLDER, SLOT, apart_from_images
+from regraft.images.marks import IMAGES, PLACEHOLDER, SLOT
 from regraft.models.metadata import PromptFormat
-from regraft.redaction import quoted
 
-# Beside any other column, "text" is as likely the input of a labelled row as a document.
-_DOCUMENT_COLUMNS = {"text", PASSAGE, "id", "_id", "title", "url", "source", "date", "timestamp", "meta", "metadata"}
-_CHATS = ("messages", "conversations", "conversation", "contents")
 _SYSTEM = ("system", "system_instruction", "systeminstruction")
 _TOOLS = ("tools", "functions", "toolconfig")
 _ARGUMENTS = "chat_template_kwargs"
-_BY_LAYOUT = {"chat": _CHATS, "pair": ("prompt", "completion"), "alpaca": ("instruction", "input", "output", "history")}
 _OF_ANY_CHAT = (*_SYSTEM, *_TOOLS, _ARGUMENTS)
-_ANSWER = r"(responses?|messages|answer|completion|output|text)"
-BETTER, WORSE = (
-    rf"({_ANSWER}_)?({side})(_{_ANSWER})?" for side in ("chosen|preferred", "rejected|(non_|dis)preferred")
-)
-_MEDIA = r"(image|video|audio)s?(_(path|url)s?)?"
-IMAGE_COLUMN = r"images?(_(path|url)s?)?"
 _ANSWER_LISTS = ("answer", "answers", "label", "references")
 """Beside an image, a list in such a column holds several right answers, and is not one answer in JSON."""
-_PARTS_OF_A_ROW, _MOST_INNER_ITEMS = (*_CHATS, "answers", "annotations", "tools"), 20
-_VERDICTS = ("true", "false")
-LAYOUT_COLUMNS = "|".join([*_CHATS, *_BY_LAYOUT["pair"], *_BY_LAYOUT["alpaca"], *_OF_ANY_CHAT, "text"])
+LAYOUT_COLUMNS = "|".join(
+    [*CHAT_COLUMNS, *COLUMNS_BY_LAYOUT["pair"], *COLUMNS_BY_LAYOUT["alpaca"], *_OF_ANY_CHAT, "text"]
+)
 """All that is read of a row without templates."""
 _TEACHERS_ANSWER = Template.of_column(MODEL_LABELLED)
 
@@ -89,22 +85,6 @@ class Chat:
 Sample = Document | Pair | Chat
 
 
-def infer_task(fields: Fields, data: DataConfig, section: str = "data") -> Task:
-    fields = with_plain_names(fields)
-    if data.text:
-        return "text"
-    layout = "pair" if data.prompt else _recognise(fields)
-    if not data.prompt:
-        require_supervised(fields, f"{section}.prompt and {section}.completion")
-    if layout == "pair":
-        return "chat" if data.asks_for_a_chat else "completion"
-    if layout in ("chat", "alpaca"):
-        return "chat"
-    if layout == "text" and set(fields) <= _DOCUMENT_COLUMNS:
-        return "text"
-    raise _unrecognised(fields, section=section)
-
-
 class Layout:
     """Reads rows for one prompt format."""
 
@@ -137,11 +117,11 @@ class Layout:
         if self._format.task == "text":
             return Document(self._text.values(fields), self._text.render(fields), **fields.get(PASSAGE, {}))
         fields = fields if self._format.prompt else with_plain_names(fields)
-        layout = "pair" if self._format.prompt else _recognise(fields)
+        layout = "pair" if self._format.prompt else layout_of(fields)
         if not self._format.prompt:
             require_supervised(fields, f"{self._section}.prompt and {self._section}.completion")
         if layout not in ("pair", "alpaca", "chat"):
-            raise _unrecognised(fields, self._format.task)
+            raise unknown_layout(fields, self._format.task)
         if self._format.task == "chat":
             return self._chat(fields, layout, escape)
         if layout == "chat" or (layout == "alpaca" and (fields.get("history") or fields.get("system"))):
@@ -182,12 +162,12 @@ class Layout:
         if self._format.prompt or self._format.task == "text":
             return []
         own_names, fields = list(fields), with_plain_names(fields)
-        layout = _recognise(fields) or ""
-        chat_column = [name for name in [conversation_column(fields)] if name] or _BY_LAYOUT["pair"]
-        read = {*(chat_column if layout == "chat" else _BY_LAYOUT[layout]), *_DOCUMENT_COLUMNS - {"text"}}
+        layout = layout_of(fields) or ""
+        chat_column = [name for name in [conversation_column(fields)] if name] or COLUMNS_BY_LAYOUT["pair"]
+        read = {*(chat_column if layout == "chat" else COLUMNS_BY_LAYOUT[layout]), *DOCUMENT_COLUMNS - {"text"}}
         if IMAGES in fields:
             read.update(
-                [REFERENCES, "question", "texts", *_ANSWER_LISTS], (name for name in fields if _is_marks(fields[name]))
+                [REFERENCES, "question", "texts", *_ANSWER_LISTS], (name for name in fields if is_marks(fields[name]))
             )
         read.update(_OF_ANY_CHAT if self._format.task == "chat" else ())
         if layout == "chat" and (system := _system_text(_first_filled(fields, _SYSTEM))):
@@ -260,89 +240,17 @@ def _with_images(pair: Pair, fields: Fields) -> Pair:
     return Pair(inputs, placed([pair.prompt], marks)[0], as_an_answer(pair.completion))
 
 
-def _is_marks(cell: Any) -> bool:
-    return isinstance(cell, str) and not apart_from_images(cell)[1]
-
-
 def with_a_usual_layout(fields: Fields) -> Fields:
     """Beside an image, a question with its answer needs no templates. Nor do The Cauldron's `texts`."""
     plain = with_plain_names(fields)
-    if _lists_objects(texts := plain.get("texts")) and not _recognise(plain):
+    if lists_objects(texts := plain.get("texts")) and not layout_of(plain):
         exchanges = (_exchange(as_text(one.get("user")), as_text(one.get("assistant"))) for one in texts or ())
         return fields | {"messages": [message for own in exchanges for message in own]}
     column = next((name for name in ("answers", "answer") if name in plain), None)
-    if not (column and "question" in plain) or _recognise(plain) not in (None, "text") or "prompt" in plain:
+    if not (column and "question" in plain) or layout_of(plain) not in (None, "text") or "prompt" in plain:
         return fields
     listed = {REFERENCES: answers} if (answers := listed_answers(plain[column])) else {}
     return fields | {"prompt": plain["question"], "completion": commonest_answer(plain[column])} | listed
-
-
-def may_have_images(fields: Fields) -> bool:
-    """Whether a row without templates is one that a language model answers. An embedder's has a query."""
-    names = with_plain_names(fields).keys()
-    has_a_prompt = names & {*_CHATS, "prompt", "instruction", "question", "input", "texts"} or any(
-        map(is_a_verdict, names)
-    )
-    return bool(has_a_prompt) and "query" not in names
-
-
-def require_supervised(fields: Fields, templates: str) -> None:
-    """Read as a plain chat, a preference row would teach a bad answer, and a row with an image a blind one."""
-    if not (names := _telling_columns(tuple(fields))):
-        return
-    has_a_layout = _recognise(with_plain_names(fields)) not in (None, "text")
-    for name in names:
-        plain, is_a_flag = plain_name(name), as_text(fields[name]).strip().lower() in _VERDICTS
-        if (plain == "kto_tag" and fields[name] is not None) or (has_a_layout and plain == "label" and is_a_flag):
-            raise _preference_row(name, "export only the good rows, without that column")
-        if is_a_flag or plain == "label" or fields[name] in (None, "", 0, [], "[]", {}):
-            continue
-        if re.fullmatch(WORSE, plain) and (has_a_layout or any(re.fullmatch(BETTER, plain_name(n)) for n in names)):
-            raise _preference_row(name, f"name their column with {templates}")
-        is_read = IMAGES in fields and _is_marks(fields[name])
-        if has_a_layout and re.fullmatch(_MEDIA, plain) and not is_read:
-            raise RowError(
-                f"this row has {quoted(name)}, which would not be read: regraft gives images only to a model that "
-                f"writes text, and takes no video or audio. Remove such rows, or name the text to read with {templates}"
-            )
-
-
-@lru_cache(maxsize=256)
-def _telling_columns(names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if re.fullmatch(f"label|kto_tag|{BETTER}|{WORSE}|{_MEDIA}", plain_name(name))]
-
-
-def _preference_row(column: str, remedy: str) -> RowError:
-    return RowError(
-        f"this is a preference row (it has {quoted(column)}). To learn from both the good and the bad answers, set "
-        f"task: preference. To train on the good answers alone, {remedy}"
-    )
-
-
-def is_a_verdict(column: str) -> bool:
-    """Whether it holds a preference row's better or worse answer."""
-    return bool(re.fullmatch(f"{BETTER}|{WORSE}|kto_tag", plain_name(column.partition(".")[0])))
-
-
-def without_verdicts(fields: Fields) -> Fields:
-    """A preference row's prompt can be asked like any other."""
-    return {
-        name: value for name, value in with_plain_names(fields).items() if name != "label" and not is_a_verdict(name)
-    }
-
-
-def conversation_column(fields: Fields) -> str | None:
-    """Under its less usual names it must look like a chat, since those are also common for plain text."""
-    has_another_layout = any(fields.keys() >= set(pair) for pair in (("instruction", "output"), _BY_LAYOUT["pair"]))
-    present = (name for name in (_CHATS[:2] if has_another_layout else _CHATS) if fields.get(name) is not None)
-    return next(
-        (name for name in present if name in _CHATS[:2] or _lists_objects(fields[name]) or spells_a_list(fields[name])),
-        None,
-    )
-
-
-def spells_a_list(value: Any) -> bool:
-    return isinstance(value, str) and bool(re.match(r"\s*\[\s*\{", value))
 
 
 def _first_filled(fields: Fields, names: tuple[str, ...]) -> Any:
@@ -354,7 +262,7 @@ def _first_filled(fields: Fields, names: tuple[str, ...]) -> Any:
 def _system_text(value: Any) -> str:
     """Gemini's is a message, and Anthropic's and Bedrock's a list of parts. Any other value is written as JSON."""
     parts = value.get("parts") if isinstance(value, dict) else value
-    return text_in(parts) if _lists_objects(parts) and all("text" in part for part in parts or ()) else as_text(value)
+    return text_in(parts) if lists_objects(parts) and all("text" in part for part in parts or ()) else as_text(value)
 
 
 def _template_arguments(fields: Fields) -> dict[str, Any]:
@@ -372,44 +280,6 @@ def _opening(messages: list[Message]) -> list[str]:
     """All before the first trained answer. Every answer is scored, so chats that begin alike must stay together."""
     first_answer = next((i for i, message in enumerate(messages) if i and is_trained(message)), 0)
     return [message["content"] for message in messages[:first_answer]]
-
-
-def _recognise(fields: Fields) -> str | None:
-    if conversation_column(fields):
-        return "chat"
-    if "instruction" in fields and "output" in fields:
-        return "alpaca"
-    if "prompt" in fields and "completion" in fields:
-        return "chat" if isinstance(fields["prompt"], list) else "pair"
-    return "text" if "text" in fields else None
-
-
-def inner_rows(fields: Fields, is_alone: bool) -> str | None:
-    """The path of the rows, in a JSON object that only wraps them. Unless it `is_alone` in its file, they are many."""
-    path, level, most = "", [fields], 0
-    while lists := [
-        (name, one)
-        for name, one in level[0].items()
-        if _lists_objects(one) and (not path or name not in _PARTS_OF_A_ROW)
-    ]:
-        name, inner = max(lists, key=lambda item: len(item[1]))
-        path, level, most = f"{path}.0.{name}" if path else name, inner, max(most, len(inner))
-    return path if path and (is_alone or most > _MOST_INNER_ITEMS) else None
-
-
-def _lists_objects(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
-
-
-def _unrecognised(fields: Fields, task: Task | None = None, section: str = "data") -> RowError:
-    if len(fields) <= 3 and (path := inner_rows(fields, is_alone=False)):
-        return RowError(f"the rows seem to be in its list {quoted(path)}. Save one on each line of a .jsonl file")
-    columns = ", ".join(quoted(name) for name in fields if name not in (PASSAGE, IMAGES)) or "none"
-    return RowError(
-        f"its columns ({columns}) are no known layout{f' for the task {task!r}' if task else ''}. Name the columns in "
-        f'templates, as in {section}.prompt: "{{question}}\\n" and {section}.completion: "{{answer}}", '
-        "or for documents set task: text"
-    )
 
 
 def _conversation(fields: Fields) -> list[Message]:

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import regraft
+from regraft.data.detection import IMAGE_COLUMN, may_have_images, spells_a_list
 from regraft.data.downloads import download, explain
-from regraft.data.formats import IMAGE_COLUMN, may_have_images, spells_a_list, with_a_usual_layout
+from regraft.data.formats import with_a_usual_layout
 from regraft.data.image_places import beside_images
 from regraft.data.readers import JOINED, DataFile, joined_line, rows_of, unchanged
 from regraft.data.rows import Fields, Row, RowError, as_text, is_json, look_up, plain_name

@@ -11,19 +11,12 @@ from typing import Any
 
 from regraft.data.rows import RowError, as_text
 from regraft.errors import suggest
+from regraft.models.roles import CALL_ROLES, ROLES
 from regraft.redaction import quoted
 
 Message = dict[str, Any]
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 """Each template that shows reasoning reads one of these."""
-_CALL_ROLES = ("function_call", "tool_call")
-_ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "model", "ai", "bot", "reasoning", *_CALL_ROLES], "assistant"),
-    **dict.fromkeys(["tool", "function", "observation", "ipython", "tool_response", "tool_result"], "tool"),
-    "function_call_output": "tool",
-}
 _MASKS = ("weight", "loss_weight", "loss", "loss_scale", "loss_mask", "train", "training")
 _PART_KINDS = {
     **dict.fromkeys(["text", "inputtext", "outputtext", "refusal"], "text"),
@@ -105,14 +98,14 @@ def _speaker(turn: Message) -> str:
 def _messages_in(turn: Message, number: int) -> Iterator[Message]:
     """One, unless it holds tool results, each of which is a message."""
     speaker = _speaker(turn)
-    if speaker not in _ROLES:
-        raise RowError(f"message {number} has the unknown role {quoted(speaker)}. {suggest(speaker, _ROLES)}")
+    if speaker not in ROLES:
+        raise RowError(f"message {number} has the unknown role {quoted(speaker)}. {suggest(speaker, ROLES)}")
     message = {key: value for key, value in turn.items() if key not in ("from", "train_detail", *_MASKS)}
     parts = _sorted_parts(_take_parts(message, speaker, number), number)
     yield from map(_result, parts["result"])
     if parts["result"] and not (parts["text"] or parts["call"]):
         return
-    message |= {"role": _ROLES[speaker], "content": "".join(map(text_in, parts["text"]))}
+    message |= {"role": ROLES[speaker], "content": "".join(map(text_in, parts["text"]))}
     if parts["call"]:
         calls = [call for part in parts["call"] for call in _tool_calls(part, number)]
         # LangChain lists a call again beside the provider's own part for it.
@@ -130,13 +123,13 @@ def _take_parts(message: Message, speaker: str, number: int) -> list[Any]:
     calls = _take(message, "tool_calls", "function_call") or None
     if speaker == "function_call_output":
         return [{"tool_result": message | {"content": message.get("output")}}]
-    if speaker in _CALL_ROLES:
+    if speaker in CALL_ROLES:
         calls, content = content or {key: message.pop(key) for key in list(message)}, None
     if speaker == "reasoning":
         return [{"reasoning": content or message.pop("summary", "")}]
     if content is None and calls is None and (content := message.pop("refusal", None)) is None:
         raise RowError(f"message {number} has no content. Add it, or remove the message")
-    is_a_result = _ROLES[speaker] == "tool" and not _are_parts(content)
+    is_a_result = ROLES[speaker] == "tool" and not _are_parts(content)
     if content is None or isinstance(content, str | int | float) or is_a_result:
         content = [as_text(content)]
     return [*(content if isinstance(content, list) else [content]), *([{"tool_call": calls}] if calls else [])]

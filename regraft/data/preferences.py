@@ -5,7 +5,8 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from regraft.data.formats import BETTER, WORSE, alpaca_history, conversation_column, spells_a_list
+from regraft.data.detection import BETTER, WORSE, conversation_column, spells_a_list
+from regraft.data.formats import alpaca_history
 from regraft.data.messages import Message, parsed, read_messages
 from regraft.data.rows import Fields, RowError, as_text, with_plain_names
 from regraft.redaction import quoted

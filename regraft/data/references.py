@@ -1,10 +1,9 @@
 """A cell that lists several right answers."""
 
-import json
 from collections import Counter
 from typing import Any
 
-from regraft.data.rows import as_text, is_json
+from regraft.data.rows import as_text, opened
 
 REFERENCES = "regraft:references"
 """The field that has them in a row without templates."""
@@ -12,8 +11,7 @@ REFERENCES = "regraft:references"
 
 def listed_answers(cell: Any) -> list[str]:
     """Empty unless it is a list of texts or numbers or, as in VQA's own files, of objects with an `answer`."""
-    if isinstance(cell, str) and cell.lstrip().startswith("[") and is_json(cell):
-        cell = json.loads(cell)  # A table holds a list as text.
+    cell = opened(cell)
     items = [one.get("answer") if isinstance(one, dict) else one for one in cell] if isinstance(cell, list) else []
     return list(map(as_text, items)) if all(isinstance(one, str | int | float) for one in items) else []
 

@@ -246,6 +246,12 @@ def is_json(text: str) -> bool:
     return True
 
 
+def opened(cell: Any) -> Any:
+    """A table holds a list or an object as JSON text. Any other cell stays as it is."""
+    is_nested = isinstance(cell, str) and cell.lstrip().startswith(("{", "[")) and is_json(cell)
+    return json.loads(cell) if is_nested else cell
+
+
 def _in_string(value: Any) -> str:
     text = as_text(value)
     is_escaped_already = '\\"' in text and is_json(f'"{text}"')
@@ -272,8 +278,7 @@ def look_up(fields: Fields, column: str, key: str) -> Any:
         return renamed[plain_name(column)]
     value: Any = fields
     for part in column.split("."):
-        if isinstance(value, str) and value.lstrip().startswith(("{", "[")) and is_json(value):
-            value = json.loads(value)  # A table holds a nested value as text.
+        value = opened(value)
         if isinstance(value, list) and (item := _ITEM.fullmatch(part)):
             if -len(value) <= int(item["index"]) < len(value):
                 value = value[int(item["index"])]

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import tempfile
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from regraft.errors import InputError
+from regraft.records import write_into_cache
 from regraft.system.folders import home
 
 log = logging.getLogger(__name__)
@@ -66,9 +66,7 @@ class FeatureCache:
     def _write(self, name: str, tensors: Tensors) -> None:
         content = save({str(place): tensor.clone() for place, tensor in enumerate(tensors)})
         if self._make_room(_CHECKSUM_BYTES + len(content)):
-            with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".", delete=False) as partial_file:
-                partial_file.write(_checksum(content) + content)
-            Path(partial_file.name).replace(self._folder / name)
+            write_into_cache(self._folder / name, _checksum(content) + content)
 
     def _make_room(self, size: int) -> bool:
         """What this process has used stays. Otherwise each epoch would push out what the next one needs first."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from regraft.errors import RegraftError, first_line
 from regraft.images.marks import KEY_DIGITS, mark_of
+from regraft.records import write_into_cache
 from regraft.system.encoding import MIB
 from regraft.system.folders import home
 
@@ -64,10 +64,7 @@ def keep(content: bytes) -> int:
     if kept and key_of(kept) == key:
         raise ImageError("has the same checksum as another one, which is very rare. Save it again in another format")
     as_viewed(content)
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as partial:
-        partial.write(content)
-    Path(partial.name).chmod(path.parent.stat().st_mode & 0o666)
-    Path(partial.name).replace(path)
+    write_into_cache(path, content)
     return key
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from regraft.images.files import ImageError
 from regraft.images.marks import SLOT
+from regraft.models.roles import CALL_ROLES, RESULT_ROLES
 
 _TYPES = ("image", "image_url", "input_image")
-_OF_TOOLS = ("tool", "function", "observation", "ipython", "function_call", "tool_call", "tool_response", "tool_result")
 _SOURCE_KEYS = ("bytes", "data", "base64", "image_url", "image", "source", "url", "path", "value")
 _DATA_URL = re.compile(r"data:[^,]{0,200},", re.I)
 _BASE64_OF_AN_IMAGE = re.compile(r"(/9j/|iVBORw0K|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/=\s]{40,}")
@@ -34,7 +34,7 @@ def map_images(value: Any, change: Callable[[str], Any]) -> Any:
         return value
     if not value.keys() & {"role", "from", "parts"}:
         return {key: map_images(item, change) for key, item in value.items()}
-    if str(value.get("role") or value.get("from")).lower() in _OF_TOOLS:
+    if str(value.get("role") or value.get("from")).lower() in (*CALL_ROLES, *RESULT_ROLES):
         return value
     contents = (key for key in ("content", "parts", "value") if isinstance(value.get(key), list))
     return value | {key: [_of_a_part(part, change) for part in value[key]] for key in contents}

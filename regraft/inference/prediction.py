@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from regraft.data.formats import conversation_column, without_verdicts
+from regraft.data.detection import conversation_column, without_verdicts
 from regraft.data.image_places import beside_images
 from regraft.data.image_rows import read_image, with_images
 from regraft.data.messages import is_trained, read_messages

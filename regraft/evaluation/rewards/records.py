@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from regraft.config.schema.evaluation import JUDGE, JudgeConfig, metric_name, names_a_function
-from regraft.data.formats import Chat, Document, Sample, conversation_column
+from regraft.data.detection import conversation_column
+from regraft.data.formats import Chat, Document, Sample
 from regraft.data.messages import Message, has_content, is_trained
 from regraft.data.rows import Fields, Row, with_plain_names
 from regraft.errors import InputError

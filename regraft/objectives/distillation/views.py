@@ -6,7 +6,8 @@ from pathlib import Path
 
 from regraft.config import Config
 from regraft.config.schema.distillation import names_a_text_file
-from regraft.data.formats import Chat, Layout, Pair, Sample, conversation_column
+from regraft.data.detection import conversation_column
+from regraft.data.formats import Chat, Layout, Pair, Sample
 from regraft.data.messages import Message, has_content, read_messages
 from regraft.data.rows import MODEL_LABELLED, Cells, Fields, RowError, Template, as_text, plain_name, with_plain_names
 from regraft.data.shots import Shots

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from regraft.config.schema import Config
 from regraft.config.schema.training import DataConfig
 from regraft.data import preferences
-from regraft.data.formats import BETTER, WORSE
+from regraft.data.detection import BETTER, WORSE
 from regraft.data.readers import DataFile, rows_of
 from regraft.data.rows import Fields, Row
 from regraft.data.sources import DataFiles

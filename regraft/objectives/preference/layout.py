@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from regraft.data.formats import WORSE, Sample
+from regraft.data.detection import WORSE
+from regraft.data.formats import Sample
 from regraft.data.preferences import Judged, Text, column_of, read_judged, read_thumb, thumb_column
 from regraft.data.rows import Cells, Fields, RowError, Template, as_text, columns_in, plain_name, with_plain_names
 from regraft.data.tokenize import EMPTY, Encoded, Example, ReadRow

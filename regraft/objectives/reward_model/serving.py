@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from regraft.data.rows import Fields, is_json
+from regraft.data.rows import Fields, opened
 from regraft.errors import InputError
 from regraft.inference.eval_model import EvalModel
 from regraft.inference.prediction import Asked, questions_in, shown
@@ -78,7 +77,7 @@ def predict(model: EvalModel, request: PredictRequest) -> tuple[dict[str, Any], 
 
 def as_a_row(question: Asked) -> Fields:
     given = question.given
-    fields = json.loads(given) if isinstance(given, str) and is_json(given) else given
+    fields = opened(given)
     if not isinstance(fields, dict):
         raise InputError(
             f"{question.origin}: a reward model scores an answer to a prompt. "

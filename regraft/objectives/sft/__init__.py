@@ -11,8 +11,9 @@ import numpy as np
 
 from regraft.config.schema import Config
 from regraft.config.schema.training import DataConfig
+from regraft.data.detection import infer_task
 from regraft.data.feedback import Taught, as_a_chat, as_a_document, by_templates
-from regraft.data.formats import LAYOUT_COLUMNS, Layout, infer_task
+from regraft.data.formats import LAYOUT_COLUMNS, Layout
 from regraft.data.references import REFERENCES
 from regraft.data.row_ids import RowIds
 from regraft.data.rows import PASSAGE, Fields, Row, RowError

@@ -8,7 +8,7 @@ from typing import Any
 
 from regraft.config.schema.training import DataConfig
 from regraft.data.column_names import ANSWERS, CONTEXTS, INPUTS, OPTIONS
-from regraft.data.formats import infer_task, inner_rows, is_a_verdict, require_supervised
+from regraft.data.detection import infer_task, inner_rows, is_a_verdict, require_supervised
 from regraft.data.readers import DataFile, rows_of
 from regraft.data.rows import (
     Fields,

@@ -15,7 +15,8 @@ from regraft.config.schema.evaluation import SetConfig
 from regraft.config.schema.training import DataConfig
 from regraft.config.schema.types import Task
 from regraft.data.chat import read_chat_template
-from regraft.data.formats import Layout, infer_task
+from regraft.data.detection import infer_task
+from regraft.data.formats import Layout
 from regraft.data.readers import DataFile, rows_of
 from regraft.data.rows import Row, RowError, plain_name
 from regraft.data.sources import DataFiles

@@ -1,6 +1,5 @@
 """Looks at a table as a person would before choosing its columns: what each holds, and what its name says."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from regraft.data.column_names import ANSWERS, FACTS, GIVEAWAYS, INPUTS, OPTIONS
-from regraft.data.rows import Fields, as_text, holds_text, is_bookkeeping, is_json, plain_name, words_of
+from regraft.data.rows import Fields, as_text, holds_text, is_bookkeeping, opened, plain_name, words_of
 from regraft.data.stats import ROWS_FOR_EACH_LABEL
 
 _LONGEST_LABEL, _MOST_ITEMS, _MOST_LEVELS = 60, 8, 8
@@ -122,7 +121,7 @@ def _is_a_structured_answer(name: str, fields: list[Column]) -> bool:
 
 
 def _leaves(path: str, values: list[Any], level: int) -> Iterator[Column]:
-    inner = list(map(_opened, values))
+    inner = list(map(opened, values))
     if level > _MOST_LEVELS:
         return
     # An empty list, as of a task that nobody has labelled, is an empty cell for every path into it.
@@ -168,9 +167,3 @@ def _shared_keys(values: list[Any]) -> list[Any]:
         lengths = set(map(len, values))
         return list(range(min(lengths))) if len(lengths) == 1 and min(lengths) <= _MOST_ITEMS else [0]
     return []
-
-
-def _opened(value: Any) -> Any:
-    return (
-        json.loads(value) if isinstance(value, str) and value.lstrip()[:1] in ("{", "[") and is_json(value) else value
-    )
