@@ -8,7 +8,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[postgresql,qlora,s3]' \
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[postgresql,qlora,s3,suites]' \
     && useradd --create-home --uid 1000 regraft \
     && install --directory --owner regraft /var/lib/regraft
 

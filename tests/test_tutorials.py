@@ -11,12 +11,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 import regraft
 
 from places import ROOT
 from servers import copy_prefect_database, free_port, running
-from tiny import save_base
+from tiny import byte_tokenizer, chat, save_base
 
 _COMMAND = re.compile(r".*<<'END'\n(?:.*\n)*?END\n|.+\n")
 
@@ -44,7 +46,7 @@ def follow(name):
                 done = subprocess.run(
                     command, env=environment, capture_output=True, text=True, stdin=subprocess.DEVNULL
                 )
-                assert done.returncode == 0, f"{line}{done.stdout}{done.stderr}"
+                assert done.returncode == 0, f"{printed}{line}{done.stdout}{done.stderr}"
                 printed += done.stdout + done.stderr
     return printed
 
@@ -64,10 +66,24 @@ def test_a_classifier_then_feedback_then_a_schedule(encoder, monkeypatch, tmp_pa
     assert (len({night.run for night in status.nights}), bool(status.next_night_due)) == (3, True)
 
 
+def save_instruct_model(folder):
+    """The gate refuses answers that never end, and a few steps of an adapter do not teach a random model that."""
+    model = AutoModelForCausalLM.from_pretrained(save_base(folder))
+    turns = chat("Where is my card?", "Thank you. Our team will call you today.")["messages"]
+    ids = byte_tokenizer().apply_chat_template(turns, return_tensors="pt")["input_ids"]
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+
+
 @pytest.mark.slow
 def test_a_chat_model():
-    save_base(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    assert "rouge_l" in follow("chat")
+    save_instruct_model(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    printed = follow("chat")
+    assert ("rouge_l" in printed, printed.count("Starting Prefect.")) == (True, 1)
     assert Path("served/model.safetensors").is_file()
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -37,6 +38,14 @@ class _ConsoleHandler(logging.Handler):
             console.print(Text.assemble(("Warning: ", "yellow"), text), soft_wrap=True)
 
 
+def _is_on_the_console(handler: logging.Handler) -> bool:
+    return getattr(handler, "stream", None) in (sys.stderr, sys.stdout)
+
+
+def _is_of_a_library(record: logging.LogRecord) -> bool:
+    return record.name.partition(".")[0] != "regraft"
+
+
 @contextmanager
 def on_the_console() -> Iterator[None]:
     """A program that gives the logger `regraft` a level or a handler of its own is followed in that."""
@@ -45,11 +54,17 @@ def on_the_console() -> Iterator[None]:
     level, handler = logger.level, _ConsoleHandler(logger.level or logging.INFO)
     os.environ.update({name: _QUIET_LIBRARIES[name] for name in unset})
     logger.setLevel(handler.level)
+    # Importing Prefect gives the root logger one, which would show each line a second time.
+    others = [] if logger.handlers else list(filter(_is_on_the_console, logging.root.handlers))
+    for other in others:
+        other.addFilter(_is_of_a_library)
     if not logger.handlers:
         logger.addHandler(handler)
     try:
         yield
     finally:
+        for other in others:
+            other.removeFilter(_is_of_a_library)
         logger.removeHandler(handler)
         logger.setLevel(level)
         for name in unset:

@@ -33,7 +33,7 @@ class Entry(Record):
     """An uploaded model that is about to become a version."""
 
     source: str
-    logged_model: str
+    logged_model: str | None = None
     mlflow_run_id: str
     model: str | None
     content: str
@@ -167,7 +167,8 @@ class Editor:
         created = self._client.create_model_version(
             self._name, entry.source, entry.mlflow_run_id, tags, description=description, model_id=entry.logged_model
         )
-        link_version(entry.logged_model, self._name, int(created.version))
+        if entry.logged_model:
+            link_version(entry.logged_model, self._name, int(created.version))
         return int(created.version)
 
     def appoint(self, number: int, action: Action, reason: str, held: bool = False) -> None:

@@ -59,9 +59,9 @@ def _with_own_image_column(config: Config, eval_model: EvalModel) -> Config:
 
 def _as_a_run_splits(config: Config, objective: Objective, files: DataFiles) -> DataFiles:
     """A config that leaves the templates to the model can have had no run. Any other fault is found again later."""
-    if objective.has_a_teacher:  # It is asked only about the rows that are needed.
-        if config.data.eval and not config.evaluate.shots:
-            return objective.complete_held_out(config, files)
+    if not config.data.train or (objective.has_a_teacher and config.data.eval and not config.evaluate.shots):
+        return objective.complete_held_out(config, files)  # A teacher is asked only about the rows that are needed.
+    if objective.has_a_teacher:
         return RunInputs(config, files, needs_mlflow=False).split_files
     with suppress(InputError):
         return RunInputs(config, files, needs_mlflow=False).split_files

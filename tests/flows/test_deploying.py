@@ -67,7 +67,8 @@ def test_a_scheduled_run_promotes_the_next_finds_nothing_new_and_a_cancelled_one
         status = regraft("status", on_server, "--check")
         champion, nights = status["champion"], [night["outcome"] for night in status["nights"]]
         assert (nights, datetime.fromisoformat(status["next_night_due"]).hour) == (["skipped", "promoted"], 8)
-        (summary,) = prefect.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [first.id]}))
+        of_the_night = ArtifactFilter(flow_run_id={"any_": [first.id]}, type={"any_": ["markdown"]})
+        (summary,) = prefect.read_artifacts(artifact_filter=of_the_night)
         assert "Promoted as version 1" in summary.data
         assert f"/runs/{champion['mlflow_run_id']})" in summary.data
 

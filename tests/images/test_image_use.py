@@ -95,7 +95,7 @@ def test_a_night_promotes_shows_thumbnails_skips_and_erases(retrain, image_confi
 
 def test_without_log_text_no_image_leaves_the_machine(retrain, image_config):
     retrain({"evaluate.log_text": False})
-    files = [run.read(name) for run in stored_runs("tiny") for name in run.files() if name.endswith(".html")]
+    files = [run.artifacts.read(name) for run in stored_runs("tiny") for name in run.artifacts.files() if name.endswith(".html")]
     assert files
     assert not any(b"data:image" in content for content in files)
 
@@ -230,7 +230,7 @@ def test_erase_reaches_mlflow_the_report_and_the_shots(retrain, image_config, re
     gone = [row for row in image_config if mark_of(key_of(Path(row["image"]).read_bytes())) in marks]
 
     def holders():
-        files = {name: run.read(name) for run in stored_runs("tiny") for name in run.files()}
+        files = {name: run.artifacts.read(name) for run in stored_runs("tiny") for name in run.artifacts.files()}
         files |= {path: path.read_bytes() for path in Path(result["run_dir"]).glob("eval/*.jsonl")}
         return [name for name, content in files.items() if any(mark[7:-1].encode() in content for mark in marks)]
 

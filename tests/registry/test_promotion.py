@@ -10,6 +10,7 @@ from pathlib import Path
 import mlflow
 import pytest
 from mlflow import MlflowClient
+from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from regraft import InputError
@@ -213,7 +214,7 @@ def test_a_promotion_that_is_cut_off_is_finished_by_the_next_run(
     run = plan(**colours())
     contest = finish(run)
     with monkeypatch.context() as patch:
-        patch.setattr(MlflowClient, call, cut_off)
+        patch.setattr(HttpArtifactRepository if call == "log_artifact" else MlflowClient, call, cut_off)
         with pytest.raises(KeyboardInterrupt):
             decide(run, contest)
     assert decide(run, plan_comparison(run.candidate)).version == 1

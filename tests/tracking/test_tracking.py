@@ -81,8 +81,8 @@ def test_a_uri_that_mlflow_cannot_use_is_the_users_mistake(monkeypatch, wrong):
 def test_the_gates_reason_describes_a_run_until_a_person_does():
     tracker = Tracker("tiny", "run")
     for reason in ("First.", "Second."):
-        tracker.log_decision("rejected", reason, replace=True)
-    assert tracker.tag("mlflow.note.content") == "Second."
+        tracker.log_decision("rejected", None, reason, f"**Rejected.** {reason}")
+    assert tracker.tag("mlflow.note.content") == "**Rejected.** Second."
     tracker.set_tags({"mlflow.note.content": "Mine."})
-    tracker.log_decision("promoted", "Third.", replace=True)
+    tracker.log_decision("promoted", 1, "Third.", "**Promoted.** Third.")
     assert (tracker.tag("mlflow.note.content"), tracker.tag("gate.reason")) == ("Mine.", "Third.")
