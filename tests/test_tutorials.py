@@ -69,10 +69,10 @@ def test_a_classifier_then_feedback_then_a_schedule(encoder, monkeypatch, tmp_pa
 def save_instruct_model(folder):
     """The gate refuses answers that never end, and a few steps of an adapter do not teach a random model that."""
     model = AutoModelForCausalLM.from_pretrained(save_base(folder))
-    turns = chat("Where is my card?", "Thank you. Our team will call you today.")["messages"]
-    ids = byte_tokenizer().apply_chat_template(turns, return_tensors="pt")["input_ids"]
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(60):
+    tokenizer, optimizer = byte_tokenizer(), torch.optim.Adam(model.parameters(), 0.005)
+    for line in (ROOT / "configs" / "demo" / "train.csv").read_text().splitlines():
+        turns = chat(line, f"Thank you. Our {line.rpartition(',')[2]} team will call you today.")["messages"]
+        ids = tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
         optimizer.zero_grad()
         model(ids, labels=ids).loss.backward()
         optimizer.step()
