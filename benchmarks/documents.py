@@ -36,6 +36,15 @@ def write_articles(folder: Path, rows: Rows) -> Path:
     return folder
 
 
+def choose_articles(every: Rows) -> tuple[Rows, Rows]:
+    """The sixth to tenth, since the prompts were developed on the first five, and five others of about their length."""
+    titles = list(dict.fromkeys(row["title"] for row in every))
+    length = {title: sum(map(len, {row["context"] for row in every if row["title"] == title})) for title in titles}
+    ours, usual = titles[5:10], np.mean([length[title] for title in titles[5:10]])
+    others = sorted(titles[10:], key=lambda title: abs(length[title] - usual))[:5]
+    return [row for row in every if row["title"] in ours], [row for row in every if row["title"] in others]
+
+
 def command(*words: object, settings: dict[str, object]) -> dict[str, Any]:
     flags = [f"--{key}={value}" for key, value in settings.items()]
     line = [sys.executable, "-m", "regraft", *map(str, words), *flags, "--json"]
@@ -122,9 +131,7 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     out = arguments.out.absolute()
     os.environ |= {"REGRAFT_HOME": str(out / "home"), "HANDBOOK": str(out / "articles")}
-    every = list(map(json.loads, arguments.questions.read_text().splitlines()))
-    titles = list(dict.fromkeys(row["title"] for row in every))
-    rows, others = ([row for row in every if row["title"] in titles[first : first + 5]] for first in (5, 10))
+    rows, others = choose_articles(list(map(json.loads, arguments.questions.read_text().splitlines())))
     settings: dict[str, object] = {"data.train": write_articles(out / "articles", rows), "train.precision": "fp32"}
     settings |= {"data.eval": write_rows(out / "questions.jsonl", rows)} | dict(
         one.split("=", 1) for one in arguments.settings
