@@ -13,6 +13,7 @@ from regraft.erasing.subject import Subject
 from regraft.errors import InputError
 from regraft.models.metadata import TrainedRows
 from regraft.records import write_atomically
+from regraft.registry.client import Registry
 from regraft.runs.folder import REPLIES, RunFolder
 from regraft.runs.mirror import MirroredRun
 from regraft.system import folders
@@ -25,6 +26,7 @@ from regraft.tracking.traces import Traces
 
 _OF_A_MODEL = re.compile(r"^(models/[^/]+/)?\.?(merged|model|adapter|initial|checkpoints|components|code|sending)[./]")
 """A version is known by the checksums of these files, so they cannot change."""
+OUTCOMES = "candidate.jsonl"
 _CACHES_WITHOUT_ROWS = ("versions", "adapters", "merged", "gguf", "dequantized", "compiled")
 
 
@@ -67,6 +69,13 @@ def _is_named_for(name: str, folder: str) -> bool:
     return bool(re.fullmatch(rf"{re.escape(name)}-[0-9a-f]{{12}}", folder))
 
 
+def candidates_outcomes(name: str, runs: list[StoredRun]) -> Iterator[bytes]:
+    for root in [*run_folders(name), home("evaluations")]:
+        yield from (path.read_bytes() for path in root.rglob(OUTCOMES))
+    for run in runs:
+        yield from (run.artifacts.read(file) for file in run.artifacts.files() if file.endswith(OUTCOMES))
+
+
 def on_this_disk(name: str, subject: Subject) -> Iterator[Copy]:
     """`regraft evaluate` keeps its results under no name, so all of those are searched."""
     runs, kinds = run_folders(name), (f"{name}-tune", f"{name}-sweep")
@@ -89,6 +98,9 @@ def caches() -> list[Copy]:
 def in_mlflow(name: str, runs: list[StoredRun], texts: list[StoredText], subject: Subject) -> Iterator[Copy]:
     owners = {f"runs:/{run.id}": run.artifacts for run in runs}
     owners |= {f"models:/{model.model_id}": Artifacts(model.artifact_location) for model in logged_models(name)}
+    for version in Registry(name).read().versions.values():  # A search leaves out a logged model that was deleted.
+        if version.logged_model:
+            owners[f"models:/{version.logged_model}"] = Artifacts(version.source)
     for title, own in owners.items():
         yield from _Files(title, list(own.files()), own.read, own.write).copies("artifact", subject)
     for stored in texts:

@@ -18,7 +18,12 @@ _PREFECTS_TEXT = {
     "artifact": ["description"],
     "artifact_collection": ["description"],
 }
-_PREFECTS_JSON = {"artifact": ["data"], "artifact_collection": ["data"], "events": ["payload", "resource"]}
+_PREFECTS_JSON = {
+    "artifact": ["data"],
+    "artifact_collection": ["data"],
+    "events": ["payload", "resource"],
+    "event_resources": ["resource"],
+}
 _WAIT_SECONDS = 60
 
 

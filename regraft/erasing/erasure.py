@@ -22,6 +22,7 @@ from regraft.data.readers import LINES, DataFile, read_rows, rows_of
 from regraft.data.rows import Row, RowError, columns_in, look_up, plain_name
 from regraft.data.snapshot import SNAPSHOT, Snapshot, count_answers
 from regraft.erasing import copies, databases
+from regraft.erasing.scrubbing import known_by
 from regraft.erasing.subject import Subject
 from regraft.errors import InputError, RegraftError, TransientError
 from regraft.models.base import TRAINED_ROWS
@@ -75,6 +76,8 @@ class _Eraser:
         reading = objective.row_layout(config, self._rows[0]), _input_columns(config), self._answer_counts()
         self._barred = Subject(self._rows, *reading)
         self._subject = Subject([*self._rows, *objective.derived_rows(name, self._rows)], *reading)
+        for ids, names in [known_by(one, self._subject) for one in copies.candidates_outcomes(name, runs)]:
+            self._subject.include(ids, names)
         self._prefect = home() / "prefect" / "prefect.db"
         self._unreached: list[str] = []
 
@@ -106,7 +109,8 @@ class _Eraser:
         remember_erased(self._name, self._barred.rows, self._barred.trained_hashes)
         for number in trained:
             self._registry.mark_as_trained_on_erased_rows(number)
-        for copy in found:
+        # Outcomes go last, so that after a kill they still tell which rows and names are theirs.
+        for copy in sorted(found, key=lambda copy: copy.where.endswith(copies.OUTCOMES)):
             copy.remove()
         mlflows = [Path(tracking_uri().removeprefix(_SQLITE))] * tracking_uri().startswith(_SQLITE)
         for database in (path for path in [self._prefect, *mlflows] if path.is_file()):

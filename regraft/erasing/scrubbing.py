@@ -13,6 +13,7 @@ from typing import Any
 from regraft.data.rows import as_text, is_json
 from regraft.data.snapshot import SNAPSHOT, Snapshot
 from regraft.erasing.subject import Subject
+from regraft.evaluation.metrics.extraction import read_fields
 from regraft.evaluation.results import USERS_TEXT
 from regraft.report.mlflow_tables import LABELS, PREDICTIONS
 
@@ -39,10 +40,30 @@ def scrubbed_text(text: str, subject: Subject) -> str:
     return "\n".join(ERASED if subject.is_quoted_in(line) else line for line in text.split("\n"))
 
 
+def known_by(outcomes: bytes, subject: Subject) -> tuple[set[str], set[str]]:
+    """The ids of the subject's rows among them, and the names of the slices and fields that only those have."""
+    ids, own, others = set[str](), set[str](), set[str]()
+    for outcome in (json.loads(line) for line in outcomes.decode(errors="replace").split("\n") if is_json(line)):
+        names = {*(outcome.get("slices") or {}).values(), *(read_fields(as_text(outcome.get("reference"))) or ())}
+        is_theirs = _to_remove(outcome, subject) == USERS_TEXT
+        (own if is_theirs else others).update(names)
+        ids.update([outcome["row_id"]] * is_theirs)
+    return ids, own - others
+
+
+def _unnamed(key: str, value: Any, subject: Subject) -> Any:
+    """The scores of slices and fields stand under their names."""
+    if key == "slices" and isinstance(value, dict):
+        return {column: _unnamed("fields", own, subject) for column, own in value.items()}
+    if key == "fields" and isinstance(value, dict):
+        return {name: own for name, own in value.items() if not subject.is_quoted_in(name)}
+    return value
+
+
 def _value(value: Any, subject: Subject, may_quote: bool) -> Any:
     if isinstance(value, dict):
         return {
-            name: _value(item, subject, may_quote or name in _QUOTING_KEYS)
+            name: _value(_unnamed(name, item, subject), subject, may_quote or name in _QUOTING_KEYS)
             for name, item in value.items()
             if not (may_quote and isinstance(item, float) and subject.is_quoted_in(name))  # a label's score
         }
@@ -63,14 +84,17 @@ def _outcomes(text: str, subject: Subject) -> str:
     return "\n".join(_outcome(line, subject) if is_json(line) else line for line in text.split("\n"))
 
 
-def _outcome(line: str, subject: Subject) -> str:
+def _to_remove(outcome: dict[str, Any], subject: Subject) -> set[str]:
     """A model may also have written a trained text in its answer to another row."""
-    outcome = json.loads(line)
     quoting = {key for key in USERS_TEXT - {"row"} if subject.is_whole_in(as_text(outcome.get(key)))}
     is_theirs = subject.rows.has(outcome.get("row") or {}) or subject.is_an_input(outcome.get("prompt", ""))
     # As a solved row it stands in everyone's prompt, and all else in those outcomes is theirs.
     as_a_shot = {"prompt"} if subject.is_among(outcome.get("shots") or ()) else set()
-    gone = USERS_TEXT if is_theirs or (quoting - as_a_shot) & {"prompt", "reference"} else quoting | as_a_shot
+    return USERS_TEXT if is_theirs or (quoting - as_a_shot) & {"prompt", "reference"} else quoting | as_a_shot
+
+
+def _outcome(line: str, subject: Subject) -> str:
+    gone = _to_remove(outcome := json.loads(line), subject)
     if not gone & outcome.keys():
         return line
     kept = {key: one for key, one in outcome.items() if key not in gone | {"has_label_lists"}}
@@ -101,8 +125,13 @@ def _table(text: str, subject: Subject) -> str:
 
 
 def _mlflow_table(text: str, subject: Subject) -> str:
+    """It has neither a row's columns nor its images, so its id counts too."""
+
+    def is_theirs(cell: object) -> bool:
+        return isinstance(cell, str) and (cell in subject.row_ids or subject.is_quoted_in(cell))
+
     table = json.loads(text)
-    kept = [row for row in table["data"] if not any(isinstance(one, str) and subject.is_quoted_in(one) for one in row)]
+    kept = [row for row in table["data"] if not any(map(is_theirs, row))]
     return text if kept == table["data"] else json.dumps(table | {"data": kept}, ensure_ascii=False)
 
 

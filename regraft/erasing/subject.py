@@ -56,10 +56,17 @@ class Subject:
         self._own = {flat(one.inputs[0]) for one in by_row if len(one.inputs) == 1} | self._answers
         self._quotable = self._inputs | self._answers
         self._quotable |= {flat(text) for one in by_row for text in one.later_answers if _is_telling(text)}
-        self._edges = {edge for text in self._quotable if len(text) > 5 for edge in (text[:_EDGE], text[-_EDGE:])}
+        self._edges = _edges_of(self._quotable)
+        self.row_ids: set[str] = set()
         self._requests = {request for one in by_row for request in _requests_for(one)}
         self.trained_hashes = [one for row in by_row for one in row.hashes]
         self.rows = ErasedRows((one.columns, normalised_hash(*one.inputs)) for one in by_row)
+
+    def include(self, row_ids: set[str], names: set[str]) -> None:
+        """The ids that runs gave these rows, and names that no other row had, such as a customer's."""
+        self.row_ids |= row_ids
+        self._quotable |= set(map(flat, names)) - {flat("")}
+        self._edges = _edges_of(self._quotable)
 
     def is_quoted_in(self, text: str) -> bool:
         """Also in part. For prose, where removing too much costs nothing."""
@@ -81,6 +88,10 @@ class Subject:
         requests = map(_asked_in, inputs)
         said = (flat(text) for text in leaves([inputs, the_rest]) if _is_telling(text))
         return not (self._requests.isdisjoint(requests) and self._answers.isdisjoint(said))
+
+
+def _edges_of(texts: set[str]) -> set[str]:
+    return {edge for text in texts if len(text) > 5 for edge in (text[:_EDGE], text[-_EDGE:])}
 
 
 def _read(row: Row, layout: Reading, columns: Columns) -> _Texts:

@@ -213,3 +213,19 @@ def test_a_deleted_runs_tag_loses_its_quote_and_the_run_stays_deleted(regraft, b
     run = client.get_run(tracker.run_id)
     assert (run.data.tags["failure"], run.info.lifecycle_stage) == ("[erased]", "deleted")
     assert "your Prefect server" in str(done["cannot_remove"])
+
+
+def test_a_customers_name_goes_from_slices_fields_and_mlflows_table(retrain, colours, regraft, base):
+    """The row's two short columns are not looked for in prose, so the table knows it only by its id."""
+    rows = [row | {"city": "Oslo", "customer": "Acme", "label": {"hue": row["label"]}} for row in colour_rows(24)]
+    theirs = {"text": f"{MARKER} a", "city": "Rome", "customer": f"Mr {MARKER}", "label": {f"of {MARKER}": "red"}}
+    files = {"data.train": rows[:16], "data.eval": [*rows[16:], theirs]}
+    settings = {key: str(write_jsonl(Path(f"{key}.jsonl"), own)) for key, own in files.items()}
+    settings |= {"data.prompt": "{text} {city}\n", "evaluate.metrics": ["json_fields"], "train.max_steps": 2}
+    guard = {"metric": "loss", "worst_of": "customer", "floor": 0, "min_rows": 1}
+    result = retrain(colours() | settings | {"gate.guards": [guard]})
+    assert {"predictions.json", "scores.json", "result.json"} <= {Path(path).name for path in holders(base)}
+    regraft("erase", "tiny", write_jsonl(Path("erase.jsonl"), [theirs | {"label": "other"}]), "--yes")
+    assert holders(base) == set()
+    left = json.loads(Path(result["run_dir"], "result.json").read_text())["details"]["candidate"]
+    assert (list(left["slices"]["customer"]), list(left["fields"])) == (["Acme"], ["hue"])

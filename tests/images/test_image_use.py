@@ -95,7 +95,12 @@ def test_a_night_promotes_shows_thumbnails_skips_and_erases(retrain, image_confi
 
 def test_without_log_text_no_image_leaves_the_machine(retrain, image_config):
     retrain({"evaluate.log_text": False})
-    files = [run.artifacts.read(name) for run in stored_runs("tiny") for name in run.artifacts.files() if name.endswith(".html")]
+    files = [
+        run.artifacts.read(name)
+        for run in stored_runs("tiny")
+        for name in run.artifacts.files()
+        if name.endswith(".html")
+    ]
     assert files
     assert not any(b"data:image" in content for content in files)
 
