@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -170,7 +171,7 @@ def read_version_file(version: Version, name: str) -> bytes | None:
     if not (version.content and version.mlflow_run_id):
         return None
     if version.logged_model:
-        return Artifacts.of_model(version.logged_model).read_if_there(name)
+        return Artifacts(version.source).read_if_there(name)
     return read_artifact(version.mlflow_run_id, f"models/{version.content[:12]}/{name}")
 
 
@@ -188,12 +189,18 @@ def changed_settings(version: Version, config: dict[str, Any], base: Pin) -> dic
         for one, pin in ((lineage.config, lineage.base), (config, base))
     )
     changed = (key for key in now if key in then and now[key] != then[key])
-    return {key: (_briefly(then[key]), _briefly(now[key])) for key in changed}
+    return {key: _briefly(then[key], now[key]) for key in changed}
 
 
-def _briefly(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_SETTING else "…" + text[1 - _LONGEST_SETTING :]
+def _briefly(then: object, now: object) -> tuple[str, str]:
+    """Of long values, the part where they begin to differ."""
+    texts = [json.dumps(value, ensure_ascii=False) for value in (then, now)]
+    is_long = max(map(len, texts)) > _LONGEST_SETTING
+    shared = len(commonprefix(texts))  # noqa: RUF071 - they are not paths
+    start = max(0, shared - _LONGEST_SETTING // 3) * is_long
+    end = start + _LONGEST_SETTING
+    before, after = ("…" * bool(start) + text[start:end] + "…" * (len(text) > end) for text in texts)
+    return before, after
 
 
 def may_log_text(version: Version) -> bool:

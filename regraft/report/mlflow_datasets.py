@@ -47,8 +47,13 @@ def _described(source: Source | Query | TracesSource) -> tuple[str, str, str]:
     if isinstance(source, TracesSource):
         return f"traces of {source.traces}", "external", source.traces
     if isinstance(source, Query):
-        return "SQL query", "external", source.url.partition("?")[0].rpartition("@")[2]
+        return "SQL query", "external", _without_secrets(source.url)
     scheme = source.path.partition("://")[0] if "://" in source.path else ""
-    path = source.path.partition("?")[0] if scheme else source.path
+    path = f"{scheme}://{_without_secrets(source.path)}" if scheme else source.path
     kind = {"": "local", "file": "local", "https": "http"}.get(scheme, scheme)
     return PurePosixPath(path).name or "data", kind, path
+
+
+def _without_secrets(url: str) -> str:
+    """What stands between its login and its query. A password may hold a `?`, and a query an `@`."""
+    return redact(url).partition("://")[2].partition("?")[0].rpartition("@")[2]

@@ -1,5 +1,6 @@
 """Sends a finished run to MLflow: never its unused columns, and no text of its rows if the config says so."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -62,7 +63,7 @@ def _figures(folder: EvalFolder, result: Result) -> Iterator[tuple[str, float]]:
         yield from _scores(f"sets/{name}/", scores)
     for name, by_role in folder.suite_scores().items():
         for role, own in by_role.items():
-            yield from ((f"suites/{name}/{role}/{key.replace(',', ':')}", value) for key, value in own.metrics.items())
+            yield from ((f"suites/{name}/{role}/{_as_a_key(key)}", value) for key, value in own.metrics.items())
     yield from ((f"merge/{name}", value) for name, value in result.merge.items() if isinstance(value, float))
     findings = (result.findings or {}).items()
     yield from ((f"findings/{name}", value) for name, value in findings if isinstance(value, int | float))
@@ -70,6 +71,11 @@ def _figures(folder: EvalFolder, result: Result) -> Iterator[tuple[str, float]]:
     yield from ((f"changes/{name}", count) for name, count in changes.items())
     gains = result.gate.model_dump(include={"gain", "gain_low", "gain_high", "rows"}) if result.gate else {}
     yield from ((f"gate/{name}", value) for name, value in gains.items() if value is not None)
+
+
+def _as_a_key(metric: str) -> str:
+    """The harness's names, such as `exact_match,maj@8`, have characters that MLflow refuses."""
+    return re.sub(r"[^\w: -]", "_", metric.replace(",", ":"))
 
 
 def _scores(prefix: str, scores: Scores) -> Iterator[tuple[str, float]]:

@@ -20,11 +20,6 @@ class Artifacts:
         with explained():
             return cls(open_client().get_run(run_id).info.artifact_uri)
 
-    @classmethod
-    def of_model(cls, model_id: str) -> Self:
-        with explained():
-            return cls(open_client().get_logged_model(model_id).artifact_location)
-
     @property
     def repository(self) -> ArtifactRepository:
         return get_artifact_repository(self.location, tracking_uri=tracking_uri())

@@ -2,10 +2,10 @@
 
 import json
 import re
-import time
 from collections.abc import Iterator, Mapping
 
 from mlflow.entities import LoggedModel, LoggedModelOutput, Metric
+from mlflow.utils.time import get_current_time_millis
 
 from regraft.tracking.store import explained, open_client
 from regraft.tracking.tags import own_tags, stored_key
@@ -63,7 +63,7 @@ def link_version(model_id: str, name: str, number: int) -> None:
 
 def link_metrics(model: LoggedModel, metrics: Mapping[str, float], step: int, dataset: tuple[str, str]) -> None:
     """They become its run's too. `dataset` is a name and a digest."""
-    known, now = {(one.key, one.value, one.dataset_digest) for one in model.metrics or ()}, int(time.time() * 1000)
+    known, now = {(one.key, one.value, one.dataset_digest) for one in model.metrics or ()}, get_current_time_millis()
     new = [
         Metric(key, value, now, step, model.model_id, *dataset)
         for key, value in metrics.items()

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -10,6 +9,7 @@ from mlflow.entities import Metric
 from mlflow.system_metrics.metrics.base_metrics_monitor import BaseMetricsMonitor
 from mlflow.system_metrics.metrics.cpu_monitor import CPUMonitor
 from mlflow.system_metrics.metrics.gpu_monitor import GPUMonitor
+from mlflow.utils.time import get_current_time_millis
 
 from regraft.errors import RegraftError
 from regraft.tracking.store import explained, open_client
@@ -44,7 +44,7 @@ class _Sampler:
 
     def _sample(self) -> list[Metric]:
         """A step is a second since the run began, so a resumed run goes on after its first part."""
-        now, values = int(time.time() * 1000), dict[str, float]()
+        now, values = get_current_time_millis(), dict[str, float]()
         for monitor in self._monitors:
             monitor.collect_metrics()
             values |= monitor.aggregate_metrics()

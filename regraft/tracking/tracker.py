@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
+from mlflow.utils.time import get_current_time_millis
 
 from regraft.data.row_ids import RowIds
 from regraft.errors import TransientError, first_line
@@ -120,7 +121,11 @@ class Tracker:
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         with explained():
             known = self._client.get_run(self.run_id).data.metrics
-            changed = [Metric(key, value, _now(), step) for key, value in metrics.items() if known.get(key) != value]
+            changed = [
+                Metric(key, value, get_current_time_millis(), step)
+                for key, value in metrics.items()
+                if known.get(key) != value
+            ]
             self._client.log_batch(self.run_id, changed)
 
     def log_datasets(self, datasets: Iterable[DatasetRecord]) -> None:
@@ -252,16 +257,12 @@ def _step_metrics(step: Step) -> list[Metric]:
         "peak_memory_gib": step.peak_memory / 2**30,
         **(step.metrics or {}),
     }
-    return [Metric(f"train/{name}", value, _now(), step.step) for name, value in values.items()]
+    return [Metric(f"train/{name}", value, get_current_time_millis(), step.step) for name, value in values.items()]
 
 
 def _as_text(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…"
-
-
-def _now() -> int:
-    return int(time.time() * 1000)
 
 
 class FoundRun(NamedTuple):

@@ -11,8 +11,12 @@ from prefect.client.schemas.sorting import FlowRunSort
 from sklearn.metrics import precision_recall_fscore_support
 
 from regraft import flows
+from regraft.config.schema.types import Query, Source
 from regraft.evaluation.results import EvalFolder
 from regraft.records import file_digest
+from regraft.registry.transfer import _briefly
+from regraft.report.mlflow_datasets import _described
+from regraft.report.mlflow_logging import _as_a_key
 from regraft.tracking.artifacts import Artifacts
 from regraft.tracking.store import open_client, tracking_uri
 from regraft.tracking.tracker import Tracker, first_found
@@ -103,3 +107,24 @@ def test_state_under_its_old_name_is_found_until_its_run_is_opened_again():
     assert first_found("tiny", "regraft.trusted_at", "!= 'held'", by="regraft.trusted_at").id == old.run_id
     Tracker("tiny", "old").set_tags({"regraft.trusted_at": "held"})
     assert first_found("tiny", "regraft.trusted_at", "!= 'held'", by="regraft.trusted_at").id == new.run_id
+
+
+@pytest.mark.parametrize(
+    ("source", "place"),
+    [
+        (Query(url="postgresql://app:Xk29?z@db/prod?sslkey=a", sql="select 1"), "db/prod"),
+        (Source(path="https://me:Xk29@host/rows.csv?sig=a@b"), "https://host/rows.csv"),
+    ],
+)
+def test_a_data_sets_source_has_no_secret(source, place):
+    assert _described(source)[2] == place
+
+
+def test_a_long_setting_is_shown_where_it_changed():
+    before, after = _briefly(f"{'Hello. ' * 20}Be brief.{' Bye.' * 20}", f"{'Hello. ' * 20}Be kind.{' Bye.' * 20}")
+    assert ("Be brief." in before, "Be kind." in after, len(before) < 70) == (True, True, True)
+
+
+def test_mlflow_takes_any_name_of_a_suites_metric():
+    Tracker("tiny", "run").log_metrics({(key := _as_a_key("exact_match,maj@8")): 1.0}, step=0)
+    assert key == "exact_match:maj_8"
