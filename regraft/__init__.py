@@ -42,7 +42,7 @@ __all__ = [
     "status",
     "train",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These libraries read the switches once, when they are imported. Child processes inherit them.
 os.environ.setdefault("DO_NOT_TRACK", "1")

@@ -9,6 +9,7 @@ import datasets
 import nbclient
 import nbformat
 import pandas as pd
+import pyarrow
 import pytest
 
 import regraft as api
@@ -80,6 +81,8 @@ def test_from_a_data_frame_to_a_rollback(retrain, regraft, config_file, colours)
 
     model, held = "models:/tiny@champion", pd.DataFrame(colour_rows(6, start=100))
     assert api.predict(model, held["text"]).answers == api.predict(model, held).answers == list(held["label"])
+    for column in (datasets.Dataset.from_pandas(held)["text"], pyarrow.table(held)["text"]):
+        assert api.predict(model, column).answers == list(held["label"])
     assert api.predict(model, held["text"][0]).model_dump(mode="json") == regraft("predict", model, held["text"][0])
     scored = api.evaluate(first.merged_dir, config_file, settings, data=held)
     assert scored.scores["exact_match"] == sum(row.prediction == row.reference for row in scored.rows()) / 6 == 4 / 6

@@ -1,7 +1,7 @@
 """Rows that a program holds in memory, saved as the file that the rest of regraft reads."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,15 @@ def _library_of(value: object) -> str | None:
 
 def is_a_frame(value: object) -> bool:
     return bool(_library_of(value))
+
+
+def is_a_column(value: object) -> bool:
+    is_a_table = any(hasattr(value, one) for one in ("columns", "num_rows")) or isinstance(value, Mapping)
+    return getattr(value, "ndim", None) == 1 or (is_a_frame(value) and isinstance(value, Sized) and not is_a_table)
+
+
+def cells_of(column: Any) -> list[Any]:
+    return list(column.to_pylist() if _library_of(column) == "pyarrow" else column)
 
 
 def are_rows(value: object) -> bool:

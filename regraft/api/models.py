@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from regraft.api.console import on_the_console
-from regraft.api.frames import Rows, are_rows, as_files, save_rows, split_off_frames
+from regraft.api.frames import Rows, are_rows, as_files, cells_of, is_a_column, save_rows, split_off_frames
 from regraft.api.results import Evaluation, Predictions
 from regraft.config.loading import Files, load_config_without_training
 from regraft.config.schema.types import Auto
@@ -80,7 +80,7 @@ def predict(
 
 def _with_inputs(request: PredictRequest, inputs: Any, scratch: Path) -> PredictRequest:
     listed: Any = [inputs] if isinstance(inputs, str) or type(inputs) is dict else inputs
-    listed = listed.tolist() if getattr(listed, "ndim", None) == 1 else listed  # a column
+    listed = cells_of(listed) if is_a_column(listed) else listed
     if are_rows(listed):
         return replace(request, file=str(save_rows(listed, scratch / "inputs")))
     if not (isinstance(listed, list | tuple) and all(isinstance(one, str) for one in listed)):

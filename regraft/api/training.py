@@ -44,10 +44,10 @@ def train(
     """
     paths = [os.fspath(one) for one in ([configs] if isinstance(configs, str | Path) else configs)]
     settings, frames = split_off_frames(overrides, train=data, eval=eval_data)
+    if _has_followed():  # Before the rows are saved, since their lock is held for the whole run.
+        sys.exit()
     with as_files(frames, load_config(paths, settings).name) as files:
         document = run_flow("retrain", load_config(paths, settings | files), paths, settings | files)
-    if document is None:  # Under torchrun or srun, only the first process goes on.
-        sys.exit()
     from regraft.runs.result import Result
 
     return Result.model_validate(document)
@@ -57,10 +57,9 @@ def run_flow(
     name: str, config: Config, files: list[str], overrides: Mapping[str, Any], **options: bool
 ) -> dict[str, Any] | None:
     """Returns None on a process other than the first, under torchrun or srun."""
-    allocation = find_allocation()
-    if allocation and not allocation.leads:
-        allocation.follow()
+    if _has_followed():
         return None
+    allocation = find_allocation()
     with closing(EarlyServer()) as server, leading(allocation), ExitStack() as processes, ExitStack() as cache_lock:
         server.start_if_usual()
         from regraft.runs.result import listening
@@ -79,6 +78,14 @@ def run_flow(
         with prefect_server(server), handing_over(validated, cache_lock, early_log.buffer):
             result: dict[str, Any] = getattr(flows, name)(files, masked, **options)
             return result
+
+
+def _has_followed() -> bool:
+    """Under torchrun or srun, the first process runs the flow, and the others only its jobs."""
+    if not (allocation := find_allocation()) or allocation.leads:
+        return False
+    allocation.follow()
+    return True
 
 
 def _validate_or_record(flow: str, config: Config, processes: ExitStack) -> object:
@@ -115,5 +122,7 @@ def _validate(flow: str, config: Config, processes: ExitStack) -> object:
 
 def _masked(value: Any) -> Any:
     """Prefect stores a flow's parameters, but masks a SecretStr."""
+    if isinstance(value, SecretStr):
+        return value
     text = os.fspath(value) if isinstance(value, str | Path) else json.dumps(value, default=os.fspath)
     return SecretStr(text) if redact(text) != text else text if isinstance(value, str | Path) else json.loads(text)
