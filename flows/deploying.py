@@ -34,6 +34,11 @@ from regraft.tracking.store import SERVER_SCHEMES
 log = logging.getLogger(__name__)
 
 _FLOWS: dict[str, Flow[..., Any]] = {flow.name: flow for flow in (retrain, tune, sweep)}
+_OF_EVERY_RUN = [
+    *((f"prefect.{kind}.",) * 2 for kind in ("flow-run", "task-run", "artifact", "deployment")),
+    *((f"prefect.{kind}.", "prefect.flow-run.") for kind in ("deployment", "flow")),
+]
+"""How the names of a resource and of its events begin."""
 _HEARTBEAT_SECONDS = 30
 _TRACKING_URI = "MLFLOW_TRACKING_URI"
 _RELATIVE_STORE = re.compile(r"sqlite(\+\w+)?:///[^/]")
@@ -113,24 +118,29 @@ def _create(
 
 
 def _sets_itself_off(event: str, resource: str | None, name: str) -> bool:
-    own = {f"regraft.model.{name}": "regraft.", "prefect.flow-run.": "prefect.flow-run."}
+    own = [(f"regraft.model.{name}", "regraft."), *_OF_EVERY_RUN]
     start = event.removesuffix("*")
     return any(
         (start.startswith(events) or (event != start and events.startswith(start))) and fnmatch(source, resource or "*")
-        for source, events in own.items()
+        for source, events in own
     )
+
+
+def _trigger(options: DeploymentOptions) -> EventTrigger:
+    """A flow run's events have that run as their resource, and its deployment and flow as related ones."""
+    wanted = {"prefect.resource.id": options.on_resource} if options.on_resource else {}
+    is_related = (options.on_resource or "").startswith(("prefect.deployment.", "prefect.flow.")) and all(
+        event.startswith("prefect.flow-run.") for event in options.on_events
+    )
+    return EventTrigger(expect=set(options.on_events), **{"match_related" if is_related else "match": wanted})
 
 
 def _ensure_trigger(client: SyncPrefectClient, deployment_id: str, title: str, options: DeploymentOptions) -> None:
     """Like a schedule, it lasts until a deployment without it."""
     name = f"regraft {title}: run on an event"
     if options.on_events:
-        match = {"prefect.resource.id": options.on_resource} if options.on_resource else {}
-        trigger, start = (
-            EventTrigger(expect=set(options.on_events), match=match),
-            RunDeployment(deployment_id=deployment_id),
-        )
-        return keep_automation(client, AutomationCore(name=name, trigger=trigger, actions=[start]))
+        start = RunDeployment(deployment_id=deployment_id)
+        return keep_automation(client, AutomationCore(name=name, trigger=_trigger(options), actions=[start]))
     for automation in client.read_automations_by_name(name):
         client.delete_automation(automation.id)
     return None

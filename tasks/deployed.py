@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
@@ -124,12 +123,15 @@ def _cancel_backlog(client: SyncPrefectClient, deployment_id: str) -> None:
         }
     )
     usual = client.read_deployment(deployment_id).parameters
-    while late := [run for run in client.read_flow_runs(flow_run_filter=overdue) if _is_routine(run, usual)]:
+    # One that goes on after a crash keeps its old data, and one with parameters of its own may read other data.
+    given = {name: value for name, value in flow_run.parameters.items() if value}
+    is_fresh = flow_run.run_count == 1 and given == {name: value for name, value in usual.items() if value}
+
+    def is_covered(run: FlowRun) -> bool:
+        """One that a person has started keeps its turn."""
+        is_triggered = bool(run.created_by and run.created_by.type == "AUTOMATION") and run.parameters == usual
+        return run.auto_scheduled or (is_triggered and is_fresh)
+
+    while late := list(filter(is_covered, client.read_flow_runs(flow_run_filter=overdue))):
         for run in late:
             client.set_flow_run_state(run.id, Cancelled(message="Another run has taken its turn."), force=True)
-
-
-def _is_routine(run: FlowRun, usual: dict[str, Any]) -> bool:
-    """One that a person has started, or that has parameters of its own, keeps its turn."""
-    is_triggered = bool(run.created_by and run.created_by.type == "AUTOMATION") and run.parameters == usual
-    return run.auto_scheduled or is_triggered

@@ -322,16 +322,28 @@ def test_an_event_starts_a_night_and_one_run_serves_a_burst_of_them(prefect, con
     from regraft.flows import retrain
 
     words = [config_file, "--name=evented", "--pool=regraft-process", "--data.train=gone.csv"]
-    assert "would never end" in regraft("deploy", *words, "--on-event=regraft.*", status=2)
+    after_a_flow = "--on-event=prefect.flow-run.Completed"
+    loops = [
+        ["--on-event=regraft.*"],
+        ["--on-event=prefect.task-run.*"],
+        [after_a_flow, "--on-resource=prefect.flow.*"],
+    ]
+    assert all("would never end" in regraft("deploy", *words, *flags, status=2) for flags in loops)
+    regraft("deploy", *words, after_a_flow, "--on-resource=prefect.deployment.export")
+    (automation,) = prefect.read_automations_by_name("regraft evented: run on an event")
+    assert automation.trigger.match_related.root == {"prefect.resource.id": "prefect.deployment.export"}
     identity = regraft("deploy", *words, "--on-event=data.exported", "--on-resource=tickets.*")["id"]
     for resource in ("invoices.1", "tickets.1", "tickets.2"):
         emit_event("data.exported", {"prefect.resource.id": resource})
     wait_until(lambda: len(runs_of(prefect, identity)) == 2, pause=1)
     first, second = runs_of(prefect, identity)
     forced = prefect.create_flow_run_from_deployment(identity, parameters={"force": True, "data": "other.csv"})
-    assert "gone.csv does not exist" in run_flow(retrain, first, first.parameters, return_type="state").message
-    assert [prefect.read_flow_run(one.id).state.name for one in (second, forced)] == ["Cancelled", "Scheduled"]
     assert "other.csv does not exist" in run_flow(retrain, forced, forced.parameters, return_type="state").message
+    assert prefect.read_flow_run(second.id).state.name == "Scheduled"
+    by_hand = prefect.create_flow_run_from_deployment(identity)
+    assert "gone.csv does not exist" in run_flow(retrain, first, first.parameters, return_type="state").message
+    assert [prefect.read_flow_run(one.id).state.name for one in (second, by_hand)] == ["Cancelled", "Scheduled"]
+    prefect.delete_flow_run(by_hand.id)
 
     form = prefect.read_deployment(identity).parameter_openapi_schema["properties"]
     assert (form["force"]["type"], all(one["description"] for one in form.values())) == ("boolean", True)

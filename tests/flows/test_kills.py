@@ -1,8 +1,10 @@
 """SIGKILL at seeded moments of two nights' runs, each time followed by the same command.
 
-REGRAFT_TEST_KILLS sets their number. The seed fixes each kill's task, and how far into it the kill falls.
+REGRAFT_TEST_KILLS sets their number, which is spread over the objectives.
+The seed fixes each kill's task, and how far into it the kill falls.
 """
 
+import math
 import os
 import random
 from collections import Counter
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
+from objectives_nights import OBJECTIVES, two_nights
 
 from regraft.records import file_digest
 from regraft.registry.client import Registry
@@ -21,15 +24,10 @@ from regraft.tracking.store import tracking_uri
 from commands import Command, champion
 from forks import fresh_interpreters
 
-KILLS, KILLS_IN_A_ROUND = int(os.environ.get("REGRAFT_TEST_KILLS", 3)), 20
+ALL_KILLS = int(os.environ.get("REGRAFT_TEST_KILLS", 0))
+KILLS = math.ceil(ALL_KILLS / (1 + len(OBJECTIVES))) or 3
+"""For each objective."""
 FIRST_TO_BE_HIT = ["promote", "train", "merge"]
-
-
-@pytest.fixture(autouse=True)
-def real_start_ups_for_many_kills():
-    """Some of those fall into the start-up, most of which a fork leaves out."""
-    with fresh_interpreters() if len(FIRST_TO_BE_HIT) < KILLS else nullcontext():
-        yield
 
 
 def outcome_of(result):
@@ -60,24 +58,40 @@ def moments(stages, chance):
             yield chance.randrange(2), stage, chance.random()
 
 
-def test_runs_that_are_killed_end_as_unbroken_ones_do(config_file, colours, retrain, tmp_path, monkeypatch):
-    nights = [colours(known, train__save_every=5, lora__dropout=0.1) for known in (2, 3)]
-    first = outcome_of(retrain(nights[0]))  # In this process, since all forks order their sets alike.
-    result, seconds = Command(config_file, nights[1]).finish()
-    unbroken = [(first, seconds), (outcome_of(result), seconds)]
-    assert [outcome["champion"] for outcome, _ in unbroken] == [1, 2]
+@pytest.fixture
+def kill_and_compare(config_file, retrain, tmp_path, monkeypatch):
+    def carry_out(nights, seed):
+        nights = [night | {"train.save_every": 2, "lora.dropout": 0.1} for night in nights]
+        first = outcome_of(retrain(nights[0]))  # In this process, since all forks order their sets alike.
+        result, seconds = Command(config_file, nights[1]).finish()
+        unbroken = [first, outcome_of(result)]
+        assert [outcome["champion"] for outcome in unbroken] == [1, 2]
 
-    stages, hits = list(unbroken[0][1]), Counter()
-    planned = moments(stages, random.Random(0))
-    for round_number in count():
-        monkeypatch.setenv("REGRAFT_HOME", str(tmp_path / f"round-{round_number}"))
-        chosen = list(islice(planned, min(KILLS_IN_A_ROUND, KILLS - hits.total())))
-        chosen.sort(key=lambda moment: (stages.index(moment[1]), moment[2]))
-        for night, (overrides, (expected, seconds)) in enumerate(zip(nights, unbroken, strict=True)):
-            for stage, share in (moment[1:] for moment in chosen if moment[0] == night):
-                hits.update(filter(None, [Command(config_file, overrides).kill_in(stage, share, seconds)]))
-                assert champion() in (night, night + 1)
-            assert outcome_of(Command(config_file, overrides).finish()[0]) == expected
-        print(f"{hits.total()} kills:", {stage: hits[stage] for stage in stages})
-        if hits.total() >= KILLS:
-            break
+        stages, hits = list(seconds), Counter()
+        planned = moments(stages, random.Random(seed))
+        for round_number in count():
+            monkeypatch.setenv("REGRAFT_HOME", str(tmp_path / f"round-{round_number}"))
+            chosen = sorted(islice(planned, KILLS - hits.total()), key=lambda one: (stages.index(one[1]), one[2]))
+            for night, (overrides, expected) in enumerate(zip(nights, unbroken, strict=True)):
+                for stage, share in (moment[1:] for moment in chosen if moment[0] == night):
+                    hits.update(filter(None, [Command(config_file, overrides).kill_in(stage, share, seconds)]))
+                    assert champion() in (night, night + 1)
+                assert outcome_of(Command(config_file, overrides).finish()[0]) == expected
+            if hits.total() >= KILLS:
+                print(f"{hits.total()} kills:", dict(hits))
+                return
+
+    return carry_out
+
+
+def test_runs_that_are_killed_end_as_unbroken_ones_do(colours, kill_and_compare):
+    # A fork leaves out most of the start-up, and some of many kills fall into that.
+    with fresh_interpreters() if ALL_KILLS else nullcontext():
+        kill_and_compare([colours(known) for known in (2, 3)], seed=0)
+
+
+@pytest.mark.skipif(not ALL_KILLS, reason="runs with 'make test-kills'")
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_so_do_those_of_each_other_objective(objective, kill_and_compare):
+    with two_nights(objective) as nights:
+        kill_and_compare(nights, seed=objective)
