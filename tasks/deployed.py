@@ -27,7 +27,7 @@ RESUBMISSIONS = 3
 
 _MISSED_HEARTBEATS = 4
 _MOST_GRACE = timedelta(hours=6)
-_RULE = {"trigger", "actions"}
+_RULE, _A_PERSONS = {"trigger", "actions"}, {"enabled", "description", "tags"}
 _HEARTBEAT, CRASHED = "prefect.flow-run.heartbeat", "prefect.flow-run.Crashed"
 
 
@@ -108,7 +108,9 @@ def keep_automation(client: SyncPrefectClient, wanted: AutomationCore) -> None:
         if found is None:
             client.create_automation(wanted)
         elif found.model_dump(include=_RULE) != wanted.model_dump(include=_RULE):
-            client.update_automation(found.id, wanted.model_copy(update={"enabled": found.enabled}))
+            # An update sends only the fields that were set, and is refused without the trigger's and actions' types.
+            fields = found.model_dump(include=_A_PERSONS) | wanted.model_dump(include={"name", *_RULE})
+            client.update_automation(found.id, AutomationCore.model_validate(fields))
     except PrefectHTTPStatusError as error:
         log.warning("Prefect refuses the automation '%s', so runs go without it: %s.", wanted.name, first_line(error))
 
