@@ -18,7 +18,7 @@ ANY_MODEL = {"gate.min_gain": -1000, "gate.check_answers": False, "gate.hold_sus
 
 
 def nights_of(rows, settings):
-    held_out = {"data.eval": str(write_jsonl(Path("held-out.jsonl"), rows(12, start=100)))}
+    held_out = {"data.eval": str(write_jsonl(Path("held-out.jsonl"), rows(24, start=100)))}
     files = [write_jsonl(Path(f"night-{count}.jsonl"), rows(count)) for count in (24, 30)]
     return [ANY_MODEL | held_out | settings | {"data.train": str(file)} for file in files]
 
@@ -30,7 +30,7 @@ def encoder():
 def with_images():
     settings = {"model.base": str(save_image_model(Path("with-images").absolute(), "idefics3"))}
     settings |= {"data.prompt": "{question}", "data.completion": "{answer}", "data.images": "image"}
-    return nights_of(lambda count, start=0: question_rows(count // 3, start=start), settings)
+    return nights_of(lambda count, start=0: question_rows(count // 2, 2, start), settings)
 
 
 def partly_labelled(count, start=0):
@@ -64,7 +64,8 @@ NIGHTS = {
     "preference": lambda: nights_of(pair_rows, {}),
     "reward_model": lambda: nights_of(pair_rows, {"task": "reward_model"}),
     "rl": lambda: nights_of(prompt_rows, {"rl.rewards": function(LETTERS), "rl.max_new_tokens": 8}),
-    "distillation": lambda: nights_of(parity_rows, taught()),
+    # A random teacher never ends an answer, which blocks a student that is judged by its loss.
+    "distillation": lambda: nights_of(parity_rows, taught() | {"gate.metric": "rouge_l"}),
     "classifier_student": lambda: nights_of(
         partly_labelled, encoder() | LABELLED | taught() | {"task": "classification"}
     ),
