@@ -19,7 +19,7 @@ _WIDEST_SPAN = 100
 _FULL_LINE = 0.6
 """As a share of a paragraph's longest line. The break after a shorter one is the author's."""
 _LIST_ITEM = re.compile(r"[-*•]\s|\d{1,3}[.)]\s")
-_FRONT_MATTER = re.compile(r"\A---\n\w+:.*?\n---\n", re.S)
+_FRONT_MATTER = re.compile(r"\A---[ \t]*\n\w+:.*?\n---[ \t]*\n", re.S)
 _NOT_CONTENT = "head, title, script, style, template, noscript, svg, nav, body > footer, [hidden]"
 _HEADINGS = [f"h{level}" for level in range(1, 7)]
 _PARAGRAPH, _LINE, _HEADING = "\ufdd1", "\ufdd2", "\ufdd3"
@@ -50,8 +50,7 @@ class Source(NamedTuple):
     encoding: str | None
 
     def text(self) -> str:
-        content = self.path.read_bytes()
-        return content.decode(find_encoding(content, self.label, self.encoding, "data.encoding")).replace("\r\n", "\n")
+        return self.path.read_text(find_encoding(self.path.read_bytes(), self.label, self.encoding, "data.encoding"))
 
 
 def read_document(source: Source, suffix: str) -> Document:

@@ -77,6 +77,7 @@ def answers(inputs):
         lambda: write(
             "README.md", f"---\nlayout: page\n---\n# Leave *policy*\n{LEAVE[0]}\n[Café](x) {LEAVE[1][5:]}<!-- x -->"
         ),
+        lambda: write("a.md", f"--- \rlayout: page\r---  \r# Leave policy\r{LEAVE[0]}\r{LEAVE[1]}"),
         lambda: write(
             "a/b.htm",
             "<meta charset=latin-1><title>Leave policy</title><style>p {}</style><nav>Home</nav>"
