@@ -57,14 +57,9 @@ def read_scores(outcomes: Path) -> Scores:
 
 
 def evaluated(model: str, settings: dict[str, object]) -> Scores:
-    from regraft.lora.lookup import LoadOptions
-    from regraft.registry.lookup import locate
-    from regraft.runs.standalone_evaluation import evaluate_model
-
-    config = regraft.load_config([], settings | {"evaluate.metrics": ["token_f1"]})
-    return read_scores(
-        evaluate_model(locate(model, LoadOptions(settings["train.precision"])), config) / "candidate.jsonl"
-    )
+    settings = settings | {"evaluate.metrics": ["token_f1"]}
+    result = regraft.evaluate(model, overrides=settings, dtype=settings["train.precision"])
+    return read_scores(result.eval_dir / "candidate.jsonl")
 
 
 def with_the_teachers_prompt(settings: dict[str, object]) -> Scores:
