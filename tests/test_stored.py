@@ -28,6 +28,7 @@ from stored.identities import identity_of
 from tiny import chat, colour_rows, write_jsonl
 
 ARCHIVES = sorted(HERE.glob("*-models.tar.xz"))
+OF_THE_FIRST_RELEASE = pytest.mark.parametrize("archive", ARCHIVES[:1], ids=["0.1.0"])
 IDENTITIES = {
     f"{file.name.partition('-')[0]} {name}": (
         file.with_name(file.name.replace("identities.json", "models.tar.xz")),
@@ -139,6 +140,7 @@ def test_an_unchanged_night_is_skipped(facts, has_run_folders):
     assert "rolled back" in skips["rollback"].gate.reason
 
 
+@OF_THE_FIRST_RELEASE
 @pytest.mark.parametrize("has_a_new_row", [False, True])
 def test_a_night_is_not_skipped_if_the_release_made_other_tokens_of_its_rows(facts, monkeypatch, has_a_new_row):
     config = load_config("chat.yaml", {"retrain.min_new_rows": 5})
@@ -173,6 +175,7 @@ def test_a_new_candidate_is_compared_with_the_stored_champion(retrain, facts, na
         assert scores["champion"] == pytest.approx(earlier["metrics"]["sets"][set_name]["candidate"], rel=1e-3)
 
 
+@OF_THE_FIRST_RELEASE
 def test_new_rows_are_counted_and_a_broken_export_is_noticed_although_the_release_kept_only_row_ids(retrain, facts):
     def review(rows):
         write_jsonl(Path("all.jsonl"), rows)

@@ -31,6 +31,7 @@ COMMON = {
     "data": {"train": "all.jsonl", "eval": "eval.jsonl", "prompt": "{text}\n", "completion": "{label}"},
     "lora": {"rank": 2, "alpha": 16, "targets": ["v_proj", "o_proj"]},  # Each changed matrix adds to the archive.
     "train": {"max_steps": 30, "batch_size": 8, "lr": 0.01, "eps": 1e-4},
+    "evaluate": {"metrics": ["loss"]},  # So small a model never ends an answer, for which a guard would block it.
 }
 # What each model's config has in place of those sections.
 MODELS = {
@@ -39,12 +40,13 @@ MODELS = {
         "model": {"base": "org/encoder"},
         "data": {"train": "pairs.jsonl", "eval": "held-pairs.jsonl"},
         "lora": {"rank": 4, "alpha": 16, "targets": ["value", "attention.output.dense"]},
+        "evaluate": {},
         "gate": {"min_gain": -1},
     },
     "continued": {"lora": COMMON["lora"] | {"rank": 3, "continue_from": "models:/continued@champion"}},
     "qlora": {"model": {"base": "org/tiny", "quantization": "nf4"}},
     "sets": {
-        "evaluate": {"sets": {"other": "other.jsonl"}},
+        "evaluate": COMMON["evaluate"] | {"sets": {"other": "other.jsonl"}},
         "gate": {"guards": [{"metric": "loss", "set": "other", "max_drop": 0.5}]},
     },
     "challenger": {"gate": {"approval": "manual"}},
