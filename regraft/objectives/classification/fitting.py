@@ -83,13 +83,19 @@ def logistic_regression(rows: Rows, strength: float) -> Layer:
 
 def out_of_fold_logits(rows: Rows, groups: Tensor, strength: float) -> Tensor:
     """Each row's, from a regression that has seen no row of its group, unless there is only one group."""
-    distinct, ranks = groups.unique(return_inverse=True)
-    folds = (ranks if len(distinct) > 1 else torch.arange(len(rows), device=groups.device)) % _FOLDS
-    logits = rows.vectors.new_zeros((len(rows), rows.labels))
+    folds, logits = _folds(groups), rows.vectors.new_zeros((len(rows), rows.labels))
     for fold in folds.unique():
         layer = logistic_regression(rows.only(folds != fold), strength)
         logits[folds == fold] = layer(rows.vectors[folds == fold])
     return logits
+
+
+def has_labels_in_other_folds(rows: Rows, groups: Tensor) -> Tensor:
+    """For each row, whether the regression that predicts it out of fold has seen all of its labels."""
+    lines, folds = as_lines(rows.targets, rows.labels), _folds(groups)
+    counts = lines.new_zeros((_FOLDS, rows.labels)).index_add_(0, folds, lines)
+    is_only_here = counts == counts.sum(0)
+    return ~(is_only_here[folds] & (lines > 0)).any(1)
 
 
 def calibration(logits: Tensor, targets: Tensor) -> tuple[float, float]:
@@ -138,6 +144,11 @@ def find_threshold(confidence: np.ndarray, is_right: np.ndarray, target: float) 
     reaching = np.flatnonzero((bounds >= target) & is_a_cut)
     threshold = float(ordered[reaching[-1]]) if len(reaching) else target
     return Abstention(target_precision=target, threshold=threshold, is_confirmed=bool(len(reaching)))
+
+
+def _folds(groups: Tensor) -> Tensor:
+    distinct, ranks = groups.unique(return_inverse=True)
+    return (ranks if len(distinct) > 1 else torch.arange(len(groups), device=groups.device)) % _FOLDS
 
 
 @torch.enable_grad()

@@ -70,6 +70,14 @@ class _Fitter:
         scores = {strength: self.calibrated(layer, aside)[1] for strength, layer in layers.items()}
         return min(scores.items(), key=lambda item: item[1].brier)
 
+    def out_of_fold_calibration(self, logits: Tensor, rows: Rows) -> tuple[float, float]:
+        """A row whose label no other fold has is sure to be wrong, and would flatten every probability."""
+        usable = fitting.has_labels_in_other_folds(rows, self.groups)
+        if not usable.any():
+            log.warning("The labels have too few rows to calibrate the confidence. Give each of them three or more.")
+            return 1.0, 0.0
+        return fitting.calibration(logits[usable], rows.targets[usable])
+
     def classifier(self, layer: Layer, unseen: tuple[Tensor, Tensor] | None = None) -> Classifier:
         """`unseen` has the calibrated logits and the targets of rows that the layer was not fitted to."""
         abstention = None
@@ -116,7 +124,7 @@ def fit_baseline(job: FittingJob) -> Iterator[ProgressEvent]:
     fitter.classifier(layers[fitting.USUAL_STRENGTH]).save(job.baseline / TRAINING_LAYER)
     strength, score = fitter.best_strength(layers, rows.only(fitter.calibrates))
     unseen = fitting.out_of_fold_logits(rows, fitter.groups, strength)
-    scale, shift = fitting.calibration(unseen, rows.targets)
+    scale, shift = fitter.out_of_fold_calibration(unseen, rows)
     layer, unseen = fitting.logistic_regression(rows, strength).rescaled(scale, shift), unseen * scale + shift
     classifier = fitter.classifier(layer, (unseen, rows.targets))
     classifier.save(adapter / CLASSIFIER)

@@ -63,6 +63,19 @@ def test_no_row_is_predicted_by_a_regression_that_saw_its_group(groups, folds):
     np.testing.assert_allclose(found, expected, atol=0.01)
 
 
+@pytest.mark.parametrize("is_multi_label", [False, True])
+def test_a_row_calibrates_only_if_other_folds_have_its_labels(is_multi_label):
+    random = np.random.default_rng(0)
+    groups = random.permutation(40) // 2
+    lines = random.random((40, 30)) < 0.05 if is_multi_label else np.eye(30, dtype=bool)[random.integers(30, size=40)]
+    targets = torch.tensor(lines).float() if is_multi_label else torch.tensor(lines.argmax(1))
+    found = fitting.has_labels_in_other_folds(
+        fitting.Rows(torch.zeros(40, 1), targets, torch.ones(40), 30), torch.tensor(groups)
+    )
+    expected = [lines[groups % 5 != group % 5].any(0)[own].all() for own, group in zip(lines, groups, strict=True)]
+    assert (found.tolist(), set(expected)) == (expected, {False, True})
+
+
 @pytest.mark.parametrize("scale", [0.2, 5.0])
 def test_calibration_recovers_the_scale_and_the_shift(scale):
     torch.manual_seed(0)

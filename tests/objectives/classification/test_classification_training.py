@@ -28,7 +28,7 @@ from regraft.training.launch import ensure_trained
 from regraft.training.schedule import BatchOrder
 
 from classifiers import KINDS, kind_rows, pair_rows, plain_probabilities, tag_rows
-from embedders import save_encoder, vector_of
+from embedders import TOPICS, save_encoder, vector_of
 from reference import assert_same_weights, weights_of
 from servers import free_port, is_healthy, running
 from tiny import save_base, write_jsonl
@@ -161,6 +161,19 @@ def test_fine_tuning_that_does_not_help_leaves_the_frozen_classifier_as_the_cand
     for run, is_same in ((good, False), (ruined, True)):
         scores = EvalFolder(root=run.folder.eval).scores().metrics
         assert (scores["candidate"] == pytest.approx(scores["base"], abs=1e-4)) == is_same
+
+
+def test_labels_with_a_single_row_do_not_flatten_the_confidence(plan_classifier, finish, caplog):
+    rare = [{"text": f"{word} {word}", "label": f"about {word}"} for word in TOPICS[3:]]
+    rows, held_out = (
+        [{"text": f"{f'{TOPICS[n % 3]} ' * 4}{n}", "label": KINDS[n % 3]} for n in numbers]
+        for numbers in (range(9), range(10, 40))
+    )
+    finish(run := plan_classifier(rows + rare, held_out))
+    scores = EvalFolder(root=run.folder.eval).scores().metrics["candidate"]
+    assert (scores["exact_match"], scores["ece"] < 0.2, "too few rows" in caplog.text) == (1, True, False)
+    finish(plan_classifier(rows[:3], held_out))
+    assert "too few rows to calibrate" in caplog.text
 
 
 def test_changed_labels_come_first_among_the_suspects_in_a_file_that_runs_no_formula(plan_classifier, train):
