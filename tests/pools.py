@@ -1,12 +1,13 @@
 """A user's side of a real Prefect server."""
 
 import json
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.client.schemas.filters import FlowRunFilter
+from prefect.events import emit_event
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -33,6 +34,15 @@ def create_pool(client, name, kind="process", template=None):
 def runs_of(client, deployment_id):
     found = client.read_flow_runs(flow_run_filter=FlowRunFilter(deployment_id={"any_": [deployment_id]}))
     return sorted(found, key=lambda run: run.expected_start_time)
+
+
+def emit_until_a_run_starts(client, deployment_id, event, resource):
+    """The server loads a changed automation only after it has replied, and an event before that starts nothing."""
+    for _ in range(3):
+        emit_event(event, {"prefect.resource.id": resource})
+        with suppress(AssertionError):
+            return wait_until(lambda: runs_of(client, deployment_id), 30, pause=1)
+    raise AssertionError(f"{event} starts no run")
 
 
 def ending(client, run, seconds=600):

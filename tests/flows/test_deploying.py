@@ -17,7 +17,7 @@ from regraft.config.loading import config_to_deploy, load_deployed_config
 from regraft.training.checkpoints import latest_checkpoint, read_history
 
 from places import ROOT
-from pools import connected, create_pool, ending, events_of, runs_of
+from pools import connected, create_pool, emit_until_a_run_starts, ending, events_of, runs_of
 from servers import PREFECT, has_ended, is_training, serve_prefect, serve_webhook, wait_until, work
 
 DEPLOYMENTS = ROOT / "deployments"
@@ -333,9 +333,10 @@ def test_an_event_starts_a_night_and_one_run_serves_a_burst_of_them(prefect, con
     (automation,) = prefect.read_automations_by_name("regraft evented: run on an event")
     assert automation.trigger.match_related.root == {"prefect.resource.id": "prefect.deployment.export"}
     identity = regraft("deploy", *words, "--on-event=data.exported", "--on-resource=tickets.*")["id"]
-    for resource in ("invoices.1", "tickets.1", "tickets.2"):
+    emit_until_a_run_starts(prefect, identity, "data.exported", "tickets.1")
+    for resource in ("invoices.1", "tickets.2"):
         emit_event("data.exported", {"prefect.resource.id": resource})
-    wait_until(lambda: len(runs_of(prefect, identity)) == 2, pause=1)
+    wait_until(lambda: len(runs_of(prefect, identity)) >= 2, 60, pause=1)
     first, second = runs_of(prefect, identity)
     forced = prefect.create_flow_run_from_deployment(identity, parameters={"force": True, "data": "other.csv"})
     assert "other.csv does not exist" in run_flow(retrain, forced, forced.parameters, return_type="state").message
