@@ -2,6 +2,9 @@
 
 When two experts score nearly alike, rounding decides between them, and the logits then differ by far more than
 rounding. So a mixture of experts is compared with the same choices of experts on both sides.
+
+A row of special tokens alone magnifies rounding too: in bf16, SmolLM2's logits can move ten times as far as on text.
+So added tokens are compared by their embeddings, and not by logits.
 """
 
 import logging
@@ -15,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from regraft.errors import RegraftError
 from regraft.images.trial import own_logits
 from regraft.merge.jobs import MergeReport
-from regraft.models.loading import Model, token_outputs
+from regraft.models.loading import TORCH_DTYPES, Model, token_outputs
 from regraft.system.hardware import Dtype
 
 log = logging.getLogger(__name__)
@@ -27,6 +30,8 @@ _TIMES_THE_BASE_NOISE = 3
 # Beyond what the base's own rounding explains, this share of a router's choices may be near-ties.
 _NEAR_TIES = 0.03
 _AFTER_AN_IMAGE = 64
+# An embedding is rounded once, and twice more where the model scales it. Each time it moves by at most half an epsilon.
+_EPSILONS = 2
 
 
 class Routing(TorchFunctionMode):
@@ -61,6 +66,8 @@ class Routing(TorchFunctionMode):
 
 class Probe(NamedTuple):
     rows: list[list[int]]
+    added_tokens: list[int]
+    """They may be absent from the rows, and they are where a merge goes wrong."""
     with_an_image: dict[str, Any] | None = None
     """A processor's output, for the model's own pass on pixels."""
 
@@ -68,6 +75,8 @@ class Probe(NamedTuple):
 class Pass(NamedTuple):
     logits: torch.Tensor
     """Or an embedder's last states, at every position of every row, as one fp32 matrix."""
+    embeddings: torch.Tensor
+    """Of the added tokens."""
     routing: Routing
 
 
@@ -81,7 +90,8 @@ def run_probe(model: Model, probe: Probe, routed_as: Pass | None = None) -> Pass
         logits = token_outputs(model, input_ids=padded.to(model.device), use_cache=False)
         with_an_image = [own_logits(model, probe.with_an_image, _AFTER_AN_IMAGE)] if probe.with_an_image else []
     of_rows = [own[: len(row)].float().cpu() for own, row in zip(logits, rows, strict=True)]
-    return Pass(torch.cat(of_rows + with_an_image), routing)
+    embeddings = model.get_input_embeddings()(torch.tensor([probe.added_tokens], dtype=torch.long, device=model.device))
+    return Pass(torch.cat(of_rows + with_an_image), embeddings[0].float().cpu(), routing)
 
 
 def compare(expected: Pass, actual: Pass, base: Pass, rounded_base: Pass, dtype: Dtype) -> MergeReport:
@@ -99,12 +109,21 @@ def compare(expected: Pass, actual: Pass, base: Pass, rounded_base: Pass, dtype:
         raise _unsound(dtype, f"the merge error is {report.drift:.3g}, and the tolerance is {report.tolerance:.3g}")
     if actual.routing.changed_share > _NEAR_TIES + _TIMES_THE_BASE_NOISE * rounded_base.routing.changed_share:
         raise _unsound(dtype, f"{actual.routing.changed_share:.0%} of its choices of experts differ")
+    if wrong := _count_wrong_embeddings(expected.embeddings, actual.embeddings, dtype):
+        raise _unsound(dtype, f"the embeddings of {wrong} of its added tokens differ")
     if dtype != "fp32" and report.drift > report.adapter_effect / 2:
         log.warning(
             "Rounding to %s moves the logits by %.3g and the adapter only by %.3g. An fp32 merge keeps the update.",
             *(dtype, report.drift, report.adapter_effect),
         )
     return report
+
+
+def _count_wrong_embeddings(expected: Tensor, actual: Tensor, dtype: Dtype) -> int:
+    """A reserved token's may be so small that fp16 has only zero for it."""
+    precision = torch.finfo(TORCH_DTYPES[dtype])
+    tolerance = (_FP32_TOLERANCE + _EPSILONS * precision.eps) * expected.abs().amax(1) + precision.tiny
+    return int((~((actual - expected).abs().amax(1) <= tolerance)).sum())
 
 
 def _unsound(dtype: Dtype, finding: str) -> RegraftError:

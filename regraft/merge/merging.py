@@ -50,7 +50,7 @@ def merge_and_verify(job: MergeJob) -> None:
     tokenizer = load_tokenizer(tokenizer_folder(job.adapter, job.base.folder), trusted)
     processor = _image_processor(job)
     image = processor and processor.fitted(trial_image())
-    probe = Probe(_probe_rows(job, tokenizer), _with_an_image(processor, image))
+    probe = Probe(_probe_rows(job, tokenizer), sorted(tokenizer.added_tokens_decoder), _with_an_image(processor, image))
     base, expected = _merge(job, tokenizer, probe)
     of_the_files = probe
     if processor:
@@ -170,9 +170,7 @@ def save_weights(model: Model, out: Path) -> None:
 
 def _probe_rows(job: MergeJob, tokenizer: Tokenizer) -> list[list[int]]:
     rows = job.rows or [tokenizer.encode(sentence) for sentence in _SENTENCES]
-    # The latest tokens may be absent from the rows, and they are where a merge goes wrong.
-    latest_tokens = sorted(tokenizer.added_tokens_decoder)[-32:]
-    return [row[: job.base.shape.max_positions] for row in [*rows, latest_tokens] if row]
+    return [row[: job.base.shape.max_positions] for row in rows if row]
 
 
 def _streamed(job: MergeJob, mapped: MappedModel, probe: Probe, routed_as: Pass) -> Pass:

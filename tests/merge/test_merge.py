@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from regraft import InputError, RegraftError
 from regraft.merge import check, merging
 from regraft.merge.check import Routing
-from regraft.merge.jobs import merge_source
+from regraft.merge.jobs import MERGE_REPORT, MergeReport, merge_source
 from regraft.runs.run import ensure_merged
 
 from reference import random_adapter, weights_of, with_adapter
@@ -278,7 +278,7 @@ def test_the_tolerance_is_three_times_what_rounding_does_to_the_base_and_nan_fai
     def compared(error):
         base, routing = torch.zeros(4, 9), Routing()
         logits = base + 10, base + 10 + error, base, base + 0.1
-        return check.compare(*(check.Pass(one, routing) for one in logits), "bf16")
+        return check.compare(*(check.Pass(one, torch.ones(1, 9), routing) for one in logits), "bf16")
 
     assert compared(0.3).tolerance == pytest.approx(3 * 0.1 + 1e-4 * 10)
     for error in (0.31, float("nan")):
@@ -292,12 +292,29 @@ def test_another_precision_is_merged_anew(plan, train):
     assert {one.dtype for one in load_file(run.folder.merged / "model.safetensors").values()} == {torch.bfloat16}
 
 
-def test_a_new_token_that_no_row_has_is_verified_too(plan, train, monkeypatch):
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_new_token_that_no_row_has_is_verified_too(plan, train, monkeypatch, dtype):
     def save_and_spoil(model, tokenizer, job, save=merging._save):
-        model.get_input_embeddings().weight.data[-1] *= -1
+        model.get_input_embeddings().weight.data[-1] *= 1.05
         save(model, tokenizer, job)
 
     monkeypatch.setattr(merging, "_save", save_and_spoil)
-    run = train(plan(model__new_tokens="<unused>"))
-    with pytest.raises(RegraftError, match="does not behave like the adapter"):
+    run = train(plan(model__new_tokens="<unused>", merge__dtype=dtype))
+    with pytest.raises(RegraftError, match="does not behave like the adapter: the embeddings of 1 of its added"):
         ensure_merged(run)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_a_reserved_token_has_no_part_in_the_merge_error(tmp_path, dtype):
+    """Its embedding may be nearly zero, and fp16 then has no other number for it."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<reserved>"]})
+    base = save_base(tmp_path / "base", tokenizer=tokenizer, tie_word_embeddings=False)
+    adapter, drifts = random_adapter(base, tmp_path / "adapter", target_modules=["q_proj"]), []
+    for scale in (1, 1e-20):
+        weights = {name: weight.clone() for name, weight in load_file(base / "model.safetensors").items()}
+        weights["model.embed_tokens.weight"][-1] *= scale
+        save_file(weights, base / "model.safetensors")
+        merge_source(adapter, out := tmp_path / f"times-{scale}", dtype)
+        drifts.append(MergeReport.load(out / MERGE_REPORT).drift)
+    assert drifts[0] == drifts[1] > 0
