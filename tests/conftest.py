@@ -51,9 +51,16 @@ SLOWEST_FILES = [
     "kills",
     "server",
     "gpu_branch",
+    "image_training",
     "stored",
     "skip_check",
     "doctor",
+    "sweep",
+    "tune",
+    "serving",
+    "memory",
+    "full_fine_tuning",
+    "api",
 ]
 
 
