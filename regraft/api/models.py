@@ -13,6 +13,7 @@ from regraft.api.console import on_the_console
 from regraft.api.frames import Rows, are_rows, as_files, cells_of, is_a_column, save_rows, split_off_frames
 from regraft.api.results import Evaluation, Predictions
 from regraft.config.loading import Files, load_config_without_training
+from regraft.config.schema import Config
 from regraft.config.schema.types import Auto
 from regraft.errors import InputError
 from regraft.objectives.interface import PredictRequest
@@ -26,12 +27,15 @@ if TYPE_CHECKING:
 Place = str | os.PathLike[str]
 
 
-def load_options(dtype: Dtype | Auto, base: Place | None, trust_remote_code: bool) -> LoadOptions:
+def load_options(
+    dtype: Dtype | Auto, base: Place | None, trust_remote_code: bool, config: Config | None = None
+) -> LoadOptions:
     from regraft.lora.lookup import LoadOptions
 
     if dtype not in (known := ("auto", *get_args(Dtype))):
         raise InputError(f"dtype cannot be '{dtype}'. Choose from: {', '.join(known)}.")
-    return LoadOptions(dtype, os.fspath(base) if base else None, trust_remote_code)
+    is_trusted = trust_remote_code or bool(config and config.model.trust_remote_code)
+    return LoadOptions(dtype, os.fspath(base) if base else None, is_trusted)
 
 
 @on_the_console()
@@ -123,7 +127,7 @@ def evaluate(
     from regraft.runs import result
     from regraft.runs.standalone_evaluation import evaluate_model
 
-    located = locate(os.fspath(model), load_options(dtype, base, trust_remote_code or config.model.trust_remote_code))
+    located = locate(os.fspath(model), load_options(dtype, base, trust_remote_code, config))
     with as_files(frames, f"{config.name}.evaluate") as files:
         folder = evaluate_model(located, load_config_without_training(configs, settings | files))
     return Evaluation(eval_dir=folder, **dict(result.Evaluation.read(EvalFolder(root=folder), ("candidate",))))

@@ -49,7 +49,7 @@ def promote(
     from regraft.registry.rollback import Request, promote_by_hand
 
     name = config.name if "name" in config.model_fields_set or configs else None
-    loading = load_options("auto", base, trust_remote_code or config.model.trust_remote_code)
+    loading = load_options("auto", base, trust_remote_code, config)
     return _announced("promoted", promote_by_hand(Request(os.fspath(model), loading, config, name)))
 
 

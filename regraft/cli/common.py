@@ -9,7 +9,6 @@ from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.segment import Segment
 
 from regraft.api.models import load_options
-from regraft.config.schema import Config
 from regraft.redaction import harmless
 from regraft.system.hardware import Dtype
 
@@ -71,6 +70,5 @@ def count_argument(text: str) -> int:
     return int(text)
 
 
-def loading_of(arguments: Namespace, config: Config | None = None) -> "LoadOptions":
-    trusted = arguments.trust_remote_code or bool(config and config.model.trust_remote_code)
-    return load_options(getattr(arguments, "dtype", "auto"), arguments.base, trusted)
+def loading_of(arguments: Namespace) -> "LoadOptions":
+    return load_options(getattr(arguments, "dtype", "auto"), arguments.base, arguments.trust_remote_code)
