@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PINNED := --quiet --constraint constraints.txt
 # A file stays in one process, since its tests may share a server. conftest.py puts the slowest files first.
 # A third process keeps two cores busy while another waits for a server.
 SIDE_BY_SIDE := --numprocesses=3 --dist=loadfile --no-loadscope-reorder
@@ -11,9 +12,15 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: .venv/.installed
 
+# uv is several times faster, but reads none of pip's settings. So it is optional, and pip chooses the build of torch.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+ifdef WITH_UV
+	$(BIN)/python -m pip install $(PINNED) --no-deps --no-compile torch uv
+	$(BIN)/uv pip install $(PINNED) --python $(BIN)/python --editable '.[dev]'
+else
+	$(BIN)/python -m pip install $(PINNED) --editable '.[dev]'
+endif
 	touch $@
 
 # The tests that need llama.cpp are skipped without it.
