@@ -11,7 +11,6 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import yaml
@@ -128,25 +127,14 @@ def forked_processes(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def copied_mlflow_databases(tmp_path_factory):
-    """MLflow takes a second or two to create a database, so it makes one, and each home gets a copy."""
+def copied_mlflow_databases():
     if ON_GPU:  # Those tests need no MLflow.
         yield
         return
-    from regraft.tracking import store
-
-    from servers import read_mlflows_migrations_once
+    from servers import copying_mlflow_databases, read_mlflows_migrations_once
 
     read_mlflows_migrations_once()
-    template, create = tmp_path_factory.mktemp("template") / "mlflow.db", store._create_database
-
-    def create_or_copy():
-        if not template.exists():
-            create()
-            shutil.copyfile(store.home() / "mlflow.db", template)
-        shutil.copyfile(template, store.home() / "mlflow.db")
-
-    with mock.patch.object(store, "_create_database", create_or_copy):
+    with copying_mlflow_databases():
         yield
 
 

@@ -11,6 +11,7 @@ import importlib
 import inspect
 import os
 import pickle
+import pkgutil
 import runpy
 import signal
 import socket
@@ -18,17 +19,19 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partialmethod
 from unittest import mock
 
 from regraft.system import jobs, spawn
 
-from servers import copy_prefect_database, read_mlflows_migrations_once
+from servers import copy_prefect_database, copying_mlflow_databases, read_mlflows_migrations_once
 
 MIGRATE = "REGRAFT_TEST_MIGRATE"
-"""If set, a forked Prefect server creates its database as it does for users."""
+"""If set, a fork creates its databases as it does for users."""
 _JOBS = "regraft.system.child"
 _PREFECT_SERVER = "regraft.system.environment"
-_PROGRAMS = ("regraft", "prefect", "mlflow")
+_PROGRAMS = ("regraft", "prefect", "mlflow", "lm_eval")
 _FORKED = (*_PROGRAMS, _JOBS, _PREFECT_SERVER)
 _IMPORTS = (
     *jobs._IMPORTS,
@@ -82,7 +85,7 @@ class ForkServer:
         given = (asked[name] for name in ("p2cread", "c2pwrite", "errwrite"))
         streams = {number: number if own == -1 else own for number, own in enumerate(given)}
         streams |= {number: number for number in asked["pass_fds"]}
-        folder = os.fspath(asked["cwd"] or os.getcwd())  # noqa: PTH109
+        folder = os.path.abspath(asked["cwd"] or ".")  # noqa: PTH100
         request = list(map(os.fspath, asked["args"])), environment, folder, asked["start_new_session"], list(streams)
         with self._lock, _adopting_orphans():
             self._connection = self._connection or self._start()
@@ -213,6 +216,22 @@ def _with_a_server_of_its_own(command):
     return _serve(theirs)
 
 
+def _with_defaults(name, **defaults):
+    kind = pkgutil.resolve_name(name)
+    kind.__init__ = partialmethod(kind.__init__, **defaults)
+
+
+def _spare_needless_work(module):
+    if module == "regraft" and MIGRATE not in os.environ:
+        copying_mlflow_databases().start()
+    if module == _PREFECT_SERVER:
+        MIGRATE in os.environ or copy_prefect_database(os.environ["PREFECT_HOME"])
+        # It has no timed services, yet would look for due ones four times a second, throughout the tests.
+        _with_defaults("docket:Worker", scheduling_resolution=timedelta(seconds=10))
+    if module == "lm_eval":  # Listing its own tasks takes ten times as long as a test's task.
+        _with_defaults("lm_eval.tasks:TaskManager", include_defaults=False)
+
+
 def _run(command):
     if spawn.__file__ in command:
         sys.argv = command[command.index(spawn.__file__) :]
@@ -222,8 +241,7 @@ def _run(command):
     sys.meta_path.insert(0, _AsIfPrefectWereImportedByFlows())
     if sys.argv[0] in ("prefect", _PREFECT_SERVER):
         _read_prefects_settings_again()
-    if sys.argv[0] == _PREFECT_SERVER:
-        MIGRATE in os.environ or copy_prefect_database(os.environ["PREFECT_HOME"])
+    _spare_needless_work(sys.argv[0])
     if sys.argv[0] not in _PROGRAMS:
         sys.modules.pop(sys.argv[0], None)  # runpy warns of a module that is there already
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

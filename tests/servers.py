@@ -20,6 +20,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import version
 from pathlib import Path
 from socketserver import ThreadingTCPServer
+from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 import psutil
@@ -253,6 +254,27 @@ def copy_prefect_database(folder):
             Path(home, "prefect.db").rename(template)
     if not Path(folder, "prefect.db").exists():
         shutil.copyfile(template, Path(folder, "prefect.db"))
+
+
+def copying_mlflow_databases():
+    """MLflow takes a second or two to create a database, so inside it makes one, and each home gets a copy."""
+    from regraft.tracking import store
+
+    template = Path(tempfile.gettempdir(), f"regraft-tests-{os.getuid()}-mlflow-{version('mlflow')}.db")
+
+    def create_or_copy(create=store._create_database):
+        database = store.home() / "mlflow.db"
+        if template.exists():
+            return _copy_whole(template, database)
+        create()
+        return _copy_whole(database, template)
+
+    return mock.patch.object(store, "_create_database", create_or_copy)
+
+
+def _copy_whole(source, target):
+    """Another process may look at any time, and this one may be killed."""
+    shutil.copyfile(source, target.with_suffix(f".{os.getpid()}")).rename(target)
 
 
 def read_mlflows_migrations_once():

@@ -5,6 +5,7 @@ import os
 import sqlite3
 import tarfile
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -25,12 +26,16 @@ def pack(root, archive):
                 out.addfile(member, io.BytesIO(content))
 
 
-def unpack(archive, root):
+@cache
+def _files_of(archive):
     with tarfile.open(archive) as members:
-        for member in members:
-            path = root / member.name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(members.extractfile(member).read().replace(b"@ROOT@", bytes(root)))
-            os.utime(path, (0, 0))
+        return {member.name: members.extractfile(member).read() for member in members}
+
+
+def unpack(archive, root):
+    for name, content in _files_of(archive).items():
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.replace(b"@ROOT@", bytes(root)))
+        os.utime(path, (0, 0))
     with closing(sqlite3.connect(root / "home" / "mlflow.db")) as database:
         database.executescript((root / "mlflow.sql").read_text())
