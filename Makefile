@@ -8,7 +8,7 @@ SIDE_BY_SIDE := --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 # Without bytecode, each process that a test starts would compile regraft again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-llama demo test test-quick test-gpu test-kills test-services test-installed lint reference site simulate
+.PHONY: install install-llama bytecode demo test test-quick test-gpu test-kills test-services test-installed lint reference site simulate
 
 install: .venv/.installed
 
@@ -26,6 +26,10 @@ endif
 # The tests that need llama.cpp are skipped without it.
 install-llama: install
 	test -d .venv/llama.cpp || micromamba create --quiet --yes --prefix $(CURDIR)/.venv/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
+
+# uv compiles none, and the tests' processes would each compile the same libraries at the same time.
+bytecode: install
+	$(BIN)/python tests/forks.py
 
 demo: install
 	$(BIN)/regraft run configs/demo.yaml

@@ -252,6 +252,8 @@ if __name__ == "__main__":
     gc.disable()
     for name in _IMPORTS:
         importlib.import_module(name)
+    if not sys.argv[1:]:  # for 'make bytecode'
+        os._exit(0)
     sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("llama")  # It builds a table.
     read_mlflows_migrations_once()
     sys.stdout.flush()
