@@ -208,12 +208,15 @@ def plan(config_file, tmp_path):
 @pytest.fixture
 def inline_jobs(monkeypatch):
     """Runs one-process jobs in this process, which saves their seconds of imports. Several ranks stay real children."""
+    from torch.nn import functional
+
     from regraft.system.jobs import run_job
 
     def run_inline(title, target, job, on_event=lambda event: None, environments=({},), stall_minutes=None):
         if len(environments) > 1:
             return run_job(title, target, job, on_event, environments, stall_minutes)
         with monkeypatch.context() as patch:
+            patch.setattr(functional, "linear", functional.linear)  # ZeRO-3 would leave its own to every later test.
             for name, value in environments[0].items():
                 patch.setenv(name, value)
             for event in pkgutil.resolve_name(target)(job) or ():
@@ -288,6 +291,14 @@ def fresh_compiler(monkeypatch):
 
 
 @pytest.fixture
+def dynamo_alone(monkeypatch):
+    """For a test of what is compiled and when. The graphs then run as they are, which halves its time."""
+    import torch
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+
+
+@pytest.fixture
 def tracing_compiler(monkeypatch):
     """Dynamo and AOTAutograd, which every device shares, without the C++ that only a CPU's last stage writes."""
     import torch
@@ -352,15 +363,18 @@ def prefect_url(tmp_path_factory):
 
 
 @pytest.fixture
-def retrain(prefect_url, config_file, inline_jobs, one_rank_world, monkeypatch):
+def retrain(prefect_url, config_file, inline_jobs, one_rank_world, monkeypatch, request):
     """A flow in this process. Its charts are made but not drawn, which tests/report and the real commands do."""
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+    from prefect.settings import PREFECT_API_URL, PREFECT_LOGGING_TO_API_ENABLED, temporary_settings
 
     from regraft import flows
     from regraft.flows.server import prefect_server
 
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, text, **__: text.write("<svg ></svg>"))
-    with temporary_settings({PREFECT_API_URL: prefect_url}), prefect_server():
+    if not (is_shown := bool(request.node.get_closest_marker("prefect_ui"))):
+        monkeypatch.setattr("prefect.task_engine.emit_task_run_state_change_event", lambda *_, **__: None)
+        monkeypatch.setattr("regraft.tasks.progress_bar.ProgressBar._send", lambda *_: None)
+    with temporary_settings({PREFECT_API_URL: prefect_url, PREFECT_LOGGING_TO_API_ENABLED: is_shown}), prefect_server():
         yield lambda overrides=None: flows.retrain([str(config_file)], overrides)
 
 

@@ -200,9 +200,8 @@ def own_model(folder, adapter=None, **options):
     return (peft.PeftModel.from_pretrained(model, adapter, **options) if adapter else model).eval()
 
 
-def own_answer(folder, row, max_new_tokens):
-    processor = processor_of(folder)
+def own_answer(model, processor, row, max_new_tokens):
     inputs = own_inputs(processor, row)
-    output = own_model(folder).generate(**inputs, do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=1)
+    output = model.generate(**inputs, do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=1)
     written = output[0, inputs["input_ids"].shape[1] :].tolist()
     return processor.tokenizer.decode(written[: written.index(1)] if 1 in written else written)

@@ -1,6 +1,7 @@
 """The Python functions do what the commands do."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from regraft.cli.main import COMMANDS, PURPOSES
 from regraft.data.readers import rows_of
 from regraft.data.sources import find_files
 
+from servers import SELDOM_COLLECTING
 from tiny import colour_rows
 
 
@@ -97,6 +99,7 @@ def test_from_a_data_frame_to_a_rollback(retrain, regraft, config_file, colours)
 def test_in_a_notebook(config_file, prefect_url, monkeypatch):
     """Its kernel has a running event loop, and output that is no file."""
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+    monkeypatch.setenv("PYTHONPATH", str(SELDOM_COLLECTING), prepend=os.pathsep)
     cells = [
         "import pandas, regraft; rows = pandas.read_json('train.jsonl', lines=True)",
         "result = regraft.train('config.yaml', {'gate.min_gain': -9, 'evaluate.metrics': []}, data=rows)",

@@ -185,6 +185,7 @@ def test_a_run_that_is_overtaken_at_the_last_moment_compares_again(
     ] == [better.name]
 
 
+@pytest.mark.prefect_ui
 def test_prefect_shows_each_task_and_retries_only_what_may_pass(retrain, monkeypatch, mlflow, caplog):
     from prefect.client.orchestration import get_client
     from prefect.client.schemas.filters import FlowRunFilter

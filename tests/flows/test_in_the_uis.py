@@ -33,6 +33,7 @@ def table(run_id, name):
     return [dict(zip(stored["columns"], row, strict=True)) for row in stored["data"]]
 
 
+@pytest.mark.prefect_ui
 def test_two_nights(retrain, colours, config_file, regraft, monkeypatch):
     settings = {"evaluate.metrics": ["macro_f1"], "gate.hold_suspicious": False}
     first, client = retrain(colours(2) | settings), open_client()

@@ -100,7 +100,7 @@ def test_a_pass_whose_activations_were_overwritten_is_refused(base, captured):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_run_with_them_follows_a_plain_loop(plan, train, captured, fresh_compiler, tracing_compiler, compiled):
+def test_a_run_with_them_follows_a_plain_loop(plan, train, captured, fresh_compiler, dynamo_alone, compiled):
     run = train(plan(two_prompts(), train__precision="bf16", train__compile=compiled))
     assert (state_of(run).cuda_graphs, state_of(run).compiled) == (True, compiled)
     assert losses_of(run) == pytest.approx(plain_training(run)[1], rel=0.01)

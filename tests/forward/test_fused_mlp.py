@@ -75,6 +75,6 @@ def test_logits_and_gradients_are_the_models_own(tmp_path, calls, family, settin
 
 
 def test_a_compiled_run_uses_it_and_follows_a_plain_loop(plan, train, calls, fresh_compiler, tracing_compiler):
-    run = train(plan(train__compile=True, train__max_steps=3))
+    run = train(plan(train__compile=True, train__max_steps=3, lora__targets="gate_proj,up_proj,down_proj"))
     assert (state_of(run).compiled, bool(calls)) == (True, True)
     assert losses_of(run) == pytest.approx(plain_training(run)[1], rel=1e-5)

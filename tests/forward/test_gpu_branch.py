@@ -55,7 +55,8 @@ def assert_follows_the_plain_path(train, flash_kernel):
 
 def test_a_decoder_compiles_once_for_every_block_and_length(plan, tmp_path, assert_follows_the_plain_path):
     base = save_base(tmp_path / "base", "qwen3")
-    run = assert_follows_the_plain_path(partial(plan, rows_with_two_prompts()), compiled=True, model__base=base)
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):  # It would build and load a trial program first.
+        run = assert_follows_the_plain_path(partial(plan, rows_with_two_prompts()), compiled=True, model__base=base)
     assert counters["stats"]["unique_graphs"] == 2  # a block, and the loss
     assert any((run.setup.compile_cache / "fxgraph").iterdir())
 
@@ -68,7 +69,8 @@ def test_an_encoder(plan_embedder, tmp_path, tracing_compiler, assert_follows_th
 
 
 @pytest.mark.parametrize("targets", [{}, ATTENTION_ONLY], ids=["LoRA on the experts", "LoRA on attention"])
-def test_a_mixture_of_experts(plan, tmp_path, tracing_compiler, assert_follows_the_plain_path, targets):
+def test_a_mixture_of_experts(plan, tmp_path, request, assert_follows_the_plain_path, targets):
+    request.getfixturevalue("dynamo_alone" if targets else "tracing_compiler")
     base = save_base(tmp_path / "base", "qwen3_moe", num_experts=4, **EXPERTS)
     plan = partial(plan, rows_with_two_prompts(), model__base=base, **targets)
     run = assert_follows_the_plain_path(plan, compiled=True, tolerance=0.2)  # Rounding changes a few choices.

@@ -67,11 +67,13 @@ def calls(monkeypatch, fresh_compiler, tracing_compiler):
 @pytest.mark.usefixtures("captured")
 @pytest.mark.parametrize(("window", "longest"), [(None, 2048), (5, 2048), (None, 10)])
 def test_a_compiled_run_uses_them_unless_it_has_a_window_or_long_rows(
-    plan, train, calls, tmp_path, monkeypatch, window, longest
+    plan, train, calls, tmp_path, monkeypatch, request, window, longest
 ):
+    if not (uses_them := not window and longest > 10):
+        request.getfixturevalue("dynamo_alone")
     monkeypatch.setattr(tree_attention, "_LONGEST_ROW", longest)
     base = save_base(tmp_path / "base", "mistral", sliding_window=window, num_hidden_layers=1)
     settings = {"train__precision": "bf16", "train__compile": True, "train__max_steps": 2}
     run = train(plan(two_prompts(), model__base=base, lora__targets=["q_proj", "k_proj", "v_proj"], **settings))
-    assert (state_of(run).compiled, state_of(run).cuda_graphs, bool(calls)) == (True, True, not window and longest > 10)
+    assert (state_of(run).compiled, state_of(run).cuda_graphs, bool(calls)) == (True, True, uses_them)
     assert losses_of(run) == pytest.approx(plain_training(run)[1], rel=0.01)

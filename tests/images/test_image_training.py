@@ -234,11 +234,12 @@ def test_evaluation_and_predict_give_plain_transformers_answers(plan_images, fin
     rows = mixed_rows()
     settings = {"data__eval": write_jsonl(tmp_path / "test.jsonl", rows), "evaluate__max_new_tokens": 7, **TEMPLATES}
     finish(run := plan_images(rows, model_type, **settings))
-    expected = [own_answer(run.folder.merged, row, 7) for row in rows]
+    model, processor = own_model(run.folder.merged), processor_of(run.folder.merged)
+    expected = [own_answer(model, processor, row, 7) for row in rows]
     assert len(set(expected)) > 2
-    outcomes, processor = EvalFolder(root=run.folder.eval).outcomes("candidate"), processor_of(run.folder.merged)
+    outcomes = EvalFolder(root=run.folder.eval).outcomes("candidate")
     assert [one.prediction for one in outcomes] == expected
-    losses = [summed_loss(own_model(run.folder.merged), own_inputs(processor, row, row["answer"])) for row in rows]
+    losses = [summed_loss(model, own_inputs(processor, row, row["answer"])) for row in rows]
     assert [one.loss_sum for one in outcomes] == pytest.approx([one.item() for one in losses], abs=1e-3)
     expected = [one.removeprefix(" " * (model_type in ("idefics3", "llava"))) for one in expected]
     found = regraft("predict", run.folder.merged, "--file", "test.jsonl", "--max-new-tokens=7")["predictions"]
@@ -293,10 +294,11 @@ def test_the_reference_of_preferences_is_computed_again_for_another_size(plan_im
     assert losses_of(first) + losses_of(train(second)) == pytest.approx([0.693147] * 2, abs=1e-5)
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl"])
+@pytest.mark.parametrize(("model_type", "compiler"), [("gemma3", "dynamo_alone"), ("qwen3_vl", "tracing_compiler")])
 def test_the_gpus_path_in_bf16_gives_nearly_the_same_losses(
-    plan_images, train, flash_kernel, tracing_compiler, model_type
+    plan_images, train, flash_kernel, fresh_compiler, request, model_type, compiler
 ):
+    request.getfixturevalue(compiler)
     settings = {"lora__vision": ["projector"], **TEMPLATES, **WHOLE_BATCHES}
     exact = train(plan_images(mixed_rows(), model_type, **settings))
     run = train(plan_images(mixed_rows(), model_type, train__precision="bf16", train__compile=True, **settings))

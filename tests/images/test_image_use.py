@@ -154,7 +154,8 @@ def test_an_export_has_a_template_that_puts_images_where_training_did(plan_image
 def test_the_server_takes_data_urls_and_fetches_only_from_listed_hosts(plan_images, train, tmp_path):
     rows = [*question_rows(3, 1), {"image": None, "question": "is item 0 even?", "answer": "red"}]
     ensure_merged(run := train(plan_images(rows, "qwen2_5_vl", **TEMPLATES)))
-    expected = [own_answer(run.folder.merged, row, 6) for row in rows]
+    model, processor = own_model(run.folder.merged), processor_of(run.folder.merged)
+    expected = [own_answer(model, processor, row, 6) for row in rows]
     assert len(set(expected)) > 2
     shutil.rmtree(home("cache"))
     asked_for = []
@@ -259,7 +260,7 @@ def test_an_incremental_night_takes_a_changed_image_for_a_new_row(retrain, image
 
 def test_an_answer_comes_without_the_space_that_the_template_puts_before_it(retrain, image_config, regraft):
     merged, image = retrain()["merged_dir"], image_config[0]["image"]
-    assert own_answer(Path(merged), image_config[0], 4) == " yes"
+    assert own_answer(own_model(merged), processor_of(Path(merged)), image_config[0], 4) == " yes"
     assert regraft("predict", merged, "is item 0 even?", "--image", image)["predictions"][0]["prediction"] == "yes"
     call = Call(route="chat/completions", messages=asking("is item 0 even?", data_url(Image.open(image))))
     loaded = LoadedModel(locate(merged, LoadOptions()))

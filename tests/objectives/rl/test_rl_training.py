@@ -71,7 +71,7 @@ def test_it_follows_a_textbook_loop(plan_rl, train, settings):
     assert_follows_a_textbook_loop(run)
 
 
-def test_compiled_blocks_sample_too(plan_rl, train, fresh_compiler, tracing_compiler):
+def test_compiled_blocks_sample_too(plan_rl, train, fresh_compiler, dynamo_alone):
     run = train(plan_rl(train__compile=True))
     assert state_of(run).compiled
     assert_follows_a_textbook_loop(run)
