@@ -29,7 +29,7 @@ install-llama: install
 
 # uv compiles none, and the tests' processes would each compile the same libraries at the same time.
 bytecode: install
-	$(BIN)/python tests/forks.py
+	$(BIN)/pytest --collect-only -qq >/dev/null || true  # 'make test' reports what fails
 
 demo: install
 	$(BIN)/regraft run configs/demo.yaml

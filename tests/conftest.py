@@ -143,6 +143,14 @@ def away_from_the_users_prefect(tmp_path_factory):
     os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect-home"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def brief_model_configs():
+    """transformers writes each one out for a log line that nobody gets, which is a quarter of loading a tiny model."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.PreTrainedConfig.__repr__", object.__repr__)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def quick_garbage_collection():
     """Evaluation collects garbage, and would search all that the libraries and earlier tests have left, each time."""

@@ -24,6 +24,7 @@ from functools import partialmethod
 from unittest import mock
 
 from regraft.system import jobs, spawn
+from regraft.system.environment import collect_seldom
 
 from servers import copy_prefect_database, copying_mlflow_databases, read_mlflows_migrations_once
 
@@ -224,6 +225,8 @@ def _with_defaults(name, **defaults):
 def _spare_needless_work(module):
     if module == "regraft" and MIGRATE not in os.environ:
         copying_mlflow_databases().start()
+    if module not in ("regraft", _JOBS):  # Those two choose for themselves.
+        collect_seldom()
     if module == _PREFECT_SERVER:
         MIGRATE in os.environ or copy_prefect_database(os.environ["PREFECT_HOME"])
         # It has no timed services, yet would look for due ones four times a second, throughout the tests.
@@ -252,8 +255,6 @@ if __name__ == "__main__":
     gc.disable()
     for name in _IMPORTS:
         importlib.import_module(name)
-    if not sys.argv[1:]:  # for 'make bytecode'
-        os._exit(0)
     sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("llama")  # It builds a table.
     read_mlflows_migrations_once()
     sys.stdout.flush()
