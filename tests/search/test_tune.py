@@ -167,11 +167,11 @@ def test_the_climb_finds_the_best_of_a_large_space_in_few_trials_although_the_es
         return 1000 * fill * by_stage[setup.zero] * by_compile[setup.compile] * (0.75 if checkpointing else 1)
 
     tried = machine(run, speed)
-    found = tune(run).best
-    of_sizes = max(0.8 ** max(sweet_spot.bit_length() - most_tokens.bit_length(), 0), 0.75)  # or with checkpointing
-    of_the_rest = max(max(by_stage[:3]) * max(by_compile), by_stage[3])  # Stage 3 is never compiled.
-    assert 0.95 <= found["tokens_per_second"] / (1000 * of_sizes * of_the_rest) < 1 + 1e-9
-    assert len(tried) <= 56 / 3  # of the 56 that are valid
+    found, trials = tune(run).best, len(tried)
+    every = tune(planned(run.config.tune.space, tune__exhaustive=True))
+    assert len(every.trials) == 56
+    assert found["tokens_per_second"] >= 0.95 * every.best["tokens_per_second"]
+    assert trials <= 56 / 3
 
 
 def test_close_leaders_are_measured_again_and_a_lucky_one_loses(planned, machine):
