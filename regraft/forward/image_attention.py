@@ -31,13 +31,16 @@ class WholeImages(AttentionLayout):
             for start, end in edges.reshape(-1, 2).tolist():
                 keys.append(path[: len(path) - added + end])
                 query_counts.append(end - start)
-        return cls(causal, torch.from_numpy(np.concatenate(keys)), list(map(len, keys)), query_counts)
+        joined = np.concatenate([np.empty(0, np.int64), *keys])
+        return cls(causal, torch.from_numpy(joined), list(map(len, keys)), query_counts)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         return self._with_images(self.causal.attend(query, key, value, scoring), query, key, value, scoring)  # type: ignore[no-any-return]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Each pack has its own number of images.
     def _with_images(self, output: Tensor, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if not self.key_counts:
+            return output
         places, outputs = [], []
         for row, count in zip(self.keys.split(self.key_counts), self.query_counts, strict=True):
             positions = torch.arange(len(row), device=row.device)

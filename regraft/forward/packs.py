@@ -39,7 +39,8 @@ class Pack(OnDevice):
         if bidirectional:
             return cls(*tensors, Bidirectional.of(tree, model.device, model.dtype))
         layout = lay_out(tree, model.device, model.dtype, suits_kernel=not changes_scores(model))
-        if (images := image_inputs_of(model)) and images.processor.attends_both_ways and (tree.input_ids < 0).any():
+        if (images := image_inputs_of(model)) and images.processor.attends_both_ways:
+            # Also without an image, or the blocks would compile anew after the start-up check, whose rows are text.
             layout = WholeImages.of(tree, layout)
         return cls(*tensors, layout)
 

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from regraft.data.store import TokenStore
 from regraft.errors import RegraftError
@@ -17,6 +18,7 @@ from regraft.merge.jobs import MERGE_REPORT, MergeReport
 from regraft.merge.merging import save_weights
 from regraft.runs.run import ensure_merged
 from regraft.system.folders import home
+from regraft.training import task
 
 from pictures import (
     FOUR_FAMILIES,
@@ -296,14 +298,22 @@ def test_the_reference_of_preferences_is_computed_again_for_another_size(plan_im
 
 @pytest.mark.parametrize(("model_type", "compiler"), [("gemma3", "dynamo_alone"), ("qwen3_vl", "tracing_compiler")])
 def test_the_gpus_path_in_bf16_gives_nearly_the_same_losses(
-    plan_images, train, flash_kernel, fresh_compiler, request, model_type, compiler
+    plan_images, train, flash_kernel, fresh_compiler, request, monkeypatch, model_type, compiler
 ):
+    def counting_graphs(test, check=task.compiled_fallback_reason):
+        reason = check(test)
+        checked_graphs.append(counters["stats"]["unique_graphs"])
+        return reason
+
+    checked_graphs = []
+    monkeypatch.setattr(task, "compiled_fallback_reason", counting_graphs)
     request.getfixturevalue(compiler)
     settings = {"lora__vision": ["projector"], **TEMPLATES, **WHOLE_BATCHES}
     exact = train(plan_images(mixed_rows(), model_type, **settings))
     run = train(plan_images(mixed_rows(), model_type, train__precision="bf16", train__compile=True, **settings))
     assert (state_of(run).compiled, state_of(run).cuda_graphs) == (True, False)
     assert losses_of(run) == pytest.approx(losses_of(exact), abs=0.05)
+    assert checked_graphs == [counters["stats"]["unique_graphs"]]  # Training ran none that the check had not.
     assert not ensure_merged(run)
 
 
