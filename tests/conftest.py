@@ -298,20 +298,22 @@ def fresh_compiler(monkeypatch):
     counters.clear()
 
 
+def _compile_with(backend, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+
+
 @pytest.fixture
 def dynamo_alone(monkeypatch):
     """For a test of what is compiled and when. The graphs then run as they are, which halves its time."""
-    import torch
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    _compile_with("eager", monkeypatch)
 
 
 @pytest.fixture
 def tracing_compiler(monkeypatch):
     """Dynamo and AOTAutograd, which every device shares, without the C++ that only a CPU's last stage writes."""
-    import torch
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    _compile_with("aot_eager", monkeypatch)
 
 
 @pytest.fixture

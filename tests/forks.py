@@ -29,7 +29,7 @@ from regraft.system.environment import collect_seldom
 from servers import copy_prefect_database, copying_mlflow_databases, read_mlflows_migrations_once
 
 MIGRATE = "REGRAFT_TEST_MIGRATE"
-"""If set, a fork creates its databases as it does for users."""
+"""It names the database, mlflow or prefect, that a fork creates as it does for users. Any other is copied."""
 _JOBS = "regraft.system.child"
 _PREFECT_SERVER = "regraft.system.environment"
 _PROGRAMS = ("regraft", "prefect", "mlflow", "lm_eval")
@@ -223,12 +223,13 @@ def _with_defaults(name, **defaults):
 
 
 def _spare_needless_work(module):
-    if module == "regraft" and MIGRATE not in os.environ:
+    if module == "regraft" and os.environ.get(MIGRATE) != "mlflow":
         copying_mlflow_databases().start()
-    if module not in ("regraft", _JOBS):  # Those two choose for themselves.
+    if module not in ("regraft", _JOBS, _PREFECT_SERVER):  # Those choose for themselves.
         collect_seldom()
     if module == _PREFECT_SERVER:
-        MIGRATE in os.environ or copy_prefect_database(os.environ["PREFECT_HOME"])
+        if os.environ.get(MIGRATE) != "prefect":
+            copy_prefect_database(os.environ["PREFECT_HOME"])
         # It has no timed services, yet would look for due ones four times a second, throughout the tests.
         _with_defaults("docket:Worker", scheduling_resolution=timedelta(seconds=10))
     if module == "lm_eval":  # Listing its own tasks takes ten times as long as a test's task.

@@ -176,7 +176,7 @@ def test_a_kill_while_a_database_is_created_leaves_none_that_is_half_made(config
         with suppress(FileNotFoundError):
             return any(path.stat().st_size > 2**16 for path in tmp_path.glob(f"home/*{database}*/*.db*"))
 
-    with overridden(os.environ, {MIGRATE: "1"}):
+    with overridden(os.environ, {MIGRATE: database}):
         command = Command(config_file, colours())
     wait_until(is_being_created, pause=0.002)
     kill_all(command.process)
