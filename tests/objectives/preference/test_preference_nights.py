@@ -144,22 +144,26 @@ def test_a_champion_makes_a_limit_stricter_and_never_looser(of_base, of_champion
     assert {check.metric: check.passed for check in check_degeneration(*models)}["endless_answers"] == passes
 
 
-def test_preferences_improve_a_champion_and_a_model_that_was_driven_too_far_is_refused(retrain, colours, regraft):
+def test_preferences_improve_a_champion_and_a_model_that_has_learnt_to_gush_is_refused(retrain, colours, regraft):
     assert retrain(colours(known=2, gate__confidence=0.5))["gate"]["outcome"] == "promoted"
     files = {"data.train": colour_pairs(48), "data.eval": colour_pairs(36, start=100)}
     settings = colours(task="preference", lora__continue_from="models:/tiny@champion", gate__hold_suspicious=False)
     settings |= {key: str(write_jsonl(Path(f"{key}.jsonl"), rows)) for key, rows in files.items()}
-    settings |= {"gate.metric": "preference_accuracy", "gate.confidence": 0.5}
+    settings |= {"gate.metric": "preference_accuracy", "gate.confidence": 0.5, "preference.sft_weight": 1}
 
-    wild = retrain(settings | {"train.lr": 0.03})
+    # The rows cause the failure. Where too high a learning rate would end depends on the CPU's rounding.
+    gushing = [row | {"label": row["label"] + "!" * 12} for row in colour_pairs(48)]
+    gushing = settings | {"data.train": str(write_jsonl(Path("gushing.jsonl"), gushing)), "train.lr": 0.005}
+    wild = retrain(gushing)
     assert wild["metrics"]["candidate"]["preference_accuracy"] > wild["metrics"]["champion"]["preference_accuracy"]
-    assert (wild["gate"]["outcome"], "A guard blocks" in wild["gate"]["reason"]) == ("rejected", True), str(
-        wild["gate"]["guards"]
-    )
+    assert (wild["gate"]["outcome"], "A guard blocks" in wild["gate"]["reason"]) == ("rejected", True)
+    assert "endless_answers" in [guard["metric"] for guard in wild["gate"]["guards"] if not guard["passed"]]
+    unchecked = retrain(gushing | {"train.max_steps": 41, "gate.check_answers": False, "gate.min_gain": 0.9})
+    assert [guard["metric"] for guard in unchecked["gate"]["guards"]] == ["recall"]
+    assert ["score_reference" in night["cached"] for night in (wild, unchecked)] == [False, True]
 
-    result = retrain(settings | {"preference.sft_weight": 1})
+    result = retrain(settings)
     assert (result["gate"]["outcome"], result["gate"]["compared_with"]) == ("promoted", 1), result["gate"]
-    assert ["score_reference" in night["cached"] for night in (wild, result)] == [False, True]
     assert result["metrics"]["champion"] == wild["metrics"]["champion"]
     assert regraft("predict", "models:/tiny@champion", "item 900 c")["predictions"][0]["prediction"] == "blue"
     assert json.loads(Path(result["merged_dir"], "regraft.json").read_text())["format_version"] == 2
@@ -167,9 +171,7 @@ def test_preferences_improve_a_champion_and_a_model_that_was_driven_too_far_is_r
     assert (logged["train/accuracy"], logged["train/reward_good"] > logged["train/reward_bad"]) == (1, True)
     report = Path(result["run_dir"], "report.html").read_text()
     assert all(words in report for words in ("The metrics of training", "Good answer", "Guard holds"))
-    assert retrain(settings | {"preference.sft_weight": 1})["skipped"]
-    unchecked = retrain(settings | {"train.lr": 0.03, "gate.check_answers": False})
-    assert [guard["metric"] for guard in unchecked["gate"]["guards"]] == ["recall"]
+    assert retrain(settings)["skipped"]
 
 
 def test_a_champion_that_cannot_read_the_rows_is_named_before_training(retrain, colours):
