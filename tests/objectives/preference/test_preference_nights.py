@@ -152,12 +152,13 @@ def test_preferences_improve_a_champion_and_a_model_that_has_learnt_to_gush_is_r
     settings |= {"gate.metric": "preference_accuracy", "gate.confidence": 0.5, "preference.sft_weight": 1}
 
     # The rows cause the failure. Where too high a learning rate would end depends on the CPU's rounding.
-    gushing = [row | {"label": row["label"] + "!" * 12} for row in colour_pairs(48)]
-    gushing = settings | {"data.train": str(write_jsonl(Path("gushing.jsonl"), gushing)), "train.lr": 0.005}
+    gushing_rows = [row | {"label": row["label"] + "!" * 12} for row in files["data.train"]]
+    gushing = settings | {"data.train": str(write_jsonl(Path("gushing.jsonl"), gushing_rows)), "train.lr": 0.005}
     wild = retrain(gushing)
     assert wild["metrics"]["candidate"]["preference_accuracy"] > wild["metrics"]["champion"]["preference_accuracy"]
     assert (wild["gate"]["outcome"], "A guard blocks" in wild["gate"]["reason"]) == ("rejected", True)
     assert "endless_answers" in [guard["metric"] for guard in wild["gate"]["guards"] if not guard["passed"]]
+    # Another step count trains anew on the same reference scores. The unreachable gain keeps the champion in place.
     unchecked = retrain(gushing | {"train.max_steps": 41, "gate.check_answers": False, "gate.min_gain": 0.9})
     assert [guard["metric"] for guard in unchecked["gate"]["guards"]] == ["recall"]
     assert ["score_reference" in night["cached"] for night in (wild, unchecked)] == [False, True]
